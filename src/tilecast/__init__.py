@@ -1,0 +1,36 @@
+"""Tilecast compiles ONNX and PyTorch models to native code.
+
+module = tilecast.compile("model.onnx")
+y = module(x)
+module.save("model.tcm")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tilecast.errors import DeviceError, InputError, InternalError, TilecastError, UnsupportedError
+
+if TYPE_CHECKING:
+    from tilecast.compiler import compile
+    from tilecast.runtime.module import Module, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "DeviceError",
+    "InputError",
+    "InternalError",
+    "Module",
+    "TilecastError",
+    "UnsupportedError",
+    "compile",
+    "load",
+]
+
+# Imported on first use, so that a program that only loads modules never imports the compiler.
+_HOMES = {"compile": "tilecast.compiler", "load": "tilecast.runtime.module", "Module": "tilecast.runtime.module"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilecast' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Front ends: each turns a source model into a `Program` by calling `ops`."""

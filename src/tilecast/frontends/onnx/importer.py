@@ -1,0 +1,255 @@
+"""Walking an ONNX model: its signature, its nodes, and the functions and branches that they expand to."""
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilecast import ops
+from tilecast.errors import InputError, UnsupportedError
+from tilecast.files import refusing_os_errors
+from tilecast.frontends.onnx import layers, operators
+from tilecast.frontends.onnx.tensors import element_type, read_tensor
+from tilecast.frontends.program import Program, Translation, parameters_of
+from tilecast.ir.expr import size
+from tilecast.ir.graph import Constant, Graph, Input, Location, Tensor, recording
+from tilecast.runtime.structure import Tree
+
+CONVERTERS = operators.CONVERTERS | layers.CONVERTERS
+OLDEST_OPSET = 7
+DEEPEST_NESTING = 64
+
+# A value is None when the node that makes it is unsupported.
+Scope = MutableMapping[str, Tensor | None]
+Opsets = Mapping[str, int]
+Attributes = Mapping[str, onnx.AttributeProto]
+
+
+def import_onnx(source: Path | onnx.ModelProto) -> Program:
+    path = source if isinstance(source, Path) else None
+    model = _read_model(source) if isinstance(source, Path) else source
+    if not model.graph.output:
+        raise InputError(f"{path or 'the model'} is not an ONNX model with outputs")
+    opsets = _opsets(model.opset_import)
+    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+        raise UnsupportedError(f"the model uses opset {opsets['']}; the oldest supported is {OLDEST_OPSET}")
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = tuple(_input(value) for value in model.graph.input if value.name not in stored)
+    with recording() as recorded:
+        importer = _Importer(model, path, Translation(recorded))
+        outputs = importer.graph(model.graph, {x.name: x for x in inputs}, opsets, {})
+        importer.translation.finish()
+    graph = Graph(inputs, tuple(y for y in outputs if y is not None), tuple(recorded.requirements.values()))
+    leaves: list[Tree] = [{"tensor": position} for position in range(len(outputs))]
+    return Program(
+        graph,
+        output_names=tuple(value.name for value in model.graph.output),
+        parameters={x.name: {"tensor": position} for position, x in enumerate(inputs)},
+        result=leaves[0] if len(leaves) == 1 else {"tuple": leaves},
+    )
+
+
+def _read_model(path: Path) -> onnx.ModelProto:
+    try:
+        with refusing_os_errors("read", path):
+            return onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise InputError(f"{path} is not an ONNX model, or it is damaged") from None
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _input(value: onnx.ValueInfoProto) -> Input:
+    declared = value.type.tensor_type
+    if not value.type.HasField("tensor_type") or not declared.HasField("shape"):
+        raise UnsupportedError(f"input '{value.name}' must be a tensor of known rank")
+    shape = [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else size(dim.dim_param if dim.dim_param not in ("", "?", "None") else f"{value.name}_dim{position}")
+        for position, dim in enumerate(declared.shape.dim)
+    ]
+    try:
+        return Input(value.name, shape, element_type(declared.elem_type))
+    except (InputError, UnsupportedError) as error:
+        raise type(error)(f"input '{value.name}': {error}") from None
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, path: Path | None, translation: Translation) -> None:
+        self.translation = translation
+        self._path = path
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._depth = 0
+
+    def graph(self, graph: onnx.GraphProto, outer: Scope, opsets: Opsets, given: Attributes) -> list[Tensor | None]:
+        scope: Scope = ChainMap({}, outer)
+        for tensor in graph.initializer:
+            scope[tensor.name] = None
+            with self.translation.at(Location("initializer", tensor.name)):
+                scope[tensor.name] = Constant(read_tensor(tensor, self._path))
+        self._nodes(graph.node, scope, opsets, given, None)
+        return [_look_up(scope, value.name) for value in graph.output]
+
+    def _nodes(
+        self, nodes: Sequence[onnx.NodeProto], scope: Scope, opsets: Opsets, given: Attributes, within: Location | None
+    ) -> None:
+        """Translate `nodes`. Those that spell out a standard op count as that op, which is `within`."""
+        self._depth += 1
+        if self._depth > DEEPEST_NESTING:
+            raise InputError(f"functions and branches nest more than {DEEPEST_NESTING} deep")
+        for node in nodes:
+            op = ".".join(filter(None, (_domain(node.domain), node.op_type)))
+            location = within or Location(op, node.name or next(iter(node.output), ""))
+            results: Sequence[Tensor | None] = ()
+            with self.translation.at(location):
+                results = self._node(_with_attributes(node, given), scope, opsets, given, location)
+            scope.update(dict.fromkeys(filter(None, node.output)))
+            scope.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
+        self._depth -= 1
+
+    def _node(
+        self, node: onnx.NodeProto, scope: Scope, opsets: Opsets, given: Attributes, location: Location
+    ) -> Sequence[Tensor | None]:
+        domain = _domain(node.domain)
+        inputs = [_look_up(scope, name) if name else None for name in node.input]
+        if (function := self._functions.get((domain, node.op_type, node.overload))) is not None:
+            return self._call(function, node, inputs, opsets, function.attribute_proto, None)
+        version = min(opsets.get(domain, 1), onnx.defs.onnx_opset_version())
+        if domain or not onnx.defs.has(node.op_type, version):
+            raise UnsupportedError("unknown operation")
+        schema = onnx.defs.get_schema(node.op_type, version)
+        expands = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+        if node.op_type not in CONVERTERS and node.op_type != "If" and not expands:
+            raise UnsupportedError("not implemented")
+        if any(name and value is None for name, value in zip(node.input, inputs, strict=True)):
+            return ()
+        _check_against_schema(node, inputs, schema)
+        if node.op_type == "If":
+            assert inputs[0] is not None
+            (taken,) = ops.known_values(inputs[0], "the condition")
+            branch = onnx.helper.get_node_attr_value(node, "then_branch" if taken else "else_branch")
+            return self.graph(branch, scope, opsets, given)
+        if node.op_type in CONVERTERS:
+            return self._convert(node, inputs, version)
+        defaults = [entry.default_value for entry in schema.attributes.values() if entry.default_value.name]
+        return self._call(_definition(schema, node, inputs, version), node, inputs, opsets, defaults, location)
+
+    def _convert(self, node: onnx.NodeProto, inputs: list[Tensor | None], version: int) -> Sequence[Tensor]:
+        converter = CONVERTERS[node.op_type]
+        options = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        if unknown := options.keys() - parameters_of(converter):
+            raise UnsupportedError(f"the attribute '{min(unknown)}' is not implemented")
+        context = {"opset": version, "outputs": len(node.output)}
+        options |= {name: value for name, value in context.items() if name in parameters_of(converter)}
+        made = converter(*inputs, **options)
+        results = [made] if isinstance(made, Tensor) else made
+        if any(node.output[len(results) :]):
+            raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
+        return results
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return Constant(read_tensor(value, self._path))
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Tensor | None],
+        opsets: Opsets,
+        defaults: Sequence[onnx.AttributeProto],
+        within: Location | None,
+    ) -> list[Tensor | None]:
+        scope: Scope = {name: x for name, actual, x in zip(function.input, node.input, inputs, strict=False) if actual}
+        absent = set(function.input) - scope.keys()
+        body = [_without_inputs(inner, absent) for inner in function.node]
+        given = {attribute.name: attribute for attribute in (*defaults, *node.attribute)}
+        self._nodes(body, scope, {**opsets, **_opsets(function.opset_import)}, given, within)
+        return [scope.get(name) for name in function.output]
+
+
+def _look_up(scope: Scope, name: str) -> Tensor | None:
+    if name not in scope:
+        raise InputError(f"'{name}' is used, but no input, initializer or earlier node defines it")
+    return scope[name]
+
+
+def _copied(node: onnx.NodeProto) -> onnx.NodeProto:
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    return copy
+
+
+def _without_inputs(node: onnx.NodeProto, absent: set[str]) -> onnx.NodeProto:
+    if not absent.isdisjoint(node.input):
+        node = _copied(node)
+        node.input[:] = ["" if name in absent else name for name in node.input]
+    return node
+
+
+def _with_attributes(node: onnx.NodeProto, given: Attributes) -> onnx.NodeProto:
+    """Fill in the attributes that a node in a function takes from the call."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    filled = _copied(node)
+    del filled.attribute[:]
+    for attribute in node.attribute:
+        if (source := given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute) is not None:
+            filled.attribute.append(source)
+            filled.attribute[-1].name = attribute.name
+    return filled
+
+
+def _type_code(x: Tensor) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(x.dtype.numpy)
+
+
+def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None], schema: onnx.defs.OpSchema) -> None:
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise InputError(f"it cannot take {len(inputs)} inputs")
+    present = {attribute.name: attribute.type for attribute in node.attribute}
+    for name, expected in schema.attributes.items():
+        if name not in present and expected.required:
+            raise InputError(f"the attribute '{name}' is missing")
+        if present.get(name, int(expected.type)) != int(expected.type):
+            raise InputError(f"the attribute '{name}' must be of type {expected.type.name}")
+    bound: dict[str, Tensor] = {}
+    for position, x in enumerate(inputs):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if x is None:
+            if formal.option.name != "Optional":
+                raise InputError(f"its input {formal.name} is missing")
+        elif f"tensor({onnx.TensorProto.DataType.Name(_type_code(x)).lower()})" not in formal.types:
+            raise InputError(f"its input {formal.name} cannot be of type {x.dtype}")
+        elif bound.setdefault(formal.type_str, x).dtype is not x.dtype:
+            raise InputError(
+                f"its inputs must be of one type, but they are {bound[formal.type_str].dtype} and {x.dtype}"
+            )
+
+
+def _definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Tensor | None], version: int) -> onnx.FunctionProto:
+    """The standard's own definition of an op in terms of others."""
+    if schema.has_function:
+        versions = schema.function_opset_versions
+        text = schema.get_function_with_opset_version(max([v for v in versions if v <= version] or versions[:1]))
+    else:
+        types = [
+            onnx.helper.make_tensor_type_proto(_type_code(x), [e.value for e in x.shape]) if x else onnx.TypeProto()
+            for x in inputs
+        ]
+        text = schema.get_context_dependent_function(node.SerializeToString(), [t.SerializeToString() for t in types])
+    if not text:
+        raise UnsupportedError("not implemented for these inputs")
+    return onnx.FunctionProto.FromString(text)

@@ -1,0 +1,257 @@
+"""ONNX's neural-network layers. Converters are called as described in `operators`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tilecast import ops
+from tilecast.errors import InputError, UnsupportedError
+from tilecast.frontends.onnx.operators import Values, fixed, known, one_of
+from tilecast.frontends.onnx.tensors import element_type
+from tilecast.frontends.program import Converter, Converters
+from tilecast.ir import index
+from tilecast.ir.expr import Expr, Size
+from tilecast.ir.graph import Tensor
+from tilecast.ops import formulas as f
+from tilecast.ops.resize import COORDINATES, ROUNDINGS, scaled_length
+
+CONVERTERS = Converters(
+    MatMul=lambda a, b: ops.matmul(a, b),
+    Einsum=lambda *operands, equation: ops.einsum(equation, operands),
+    GlobalAveragePool=lambda x: ops.mean(x, range(2, x.rank), keepdims=True),
+    GlobalMaxPool=lambda x: ops.reduce("max", x, range(2, x.rank), keepdims=True),
+    InstanceNormalization=lambda x, scale, bias, epsilon=1e-5: ops.group_norm(x, x.shape[1], scale, bias, epsilon),
+)
+Ints = Sequence[int] | None
+
+
+@CONVERTERS.of("Gemm")
+def _gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Tensor:
+    ops.require_rank(a, 2, "A")
+    ops.require_rank(b, 2, "B")
+    return ops.matmul(ops.swap_axes(a, 0, transA), ops.swap_axes(b, 0, transB), c, alpha, beta)
+
+
+def _windows(x: Tensor, sizes: Sequence[Size], strides: Ints, dilations: Ints, pads: Ints) -> list[ops.Window]:
+    count = x.rank - 2
+    strides, dilations, pads = strides or [1] * count, dilations or [1] * count, pads or [0] * 2 * count
+    if not count == len(sizes) == len(strides) == len(dilations) == len(pads) / 2:
+        raise InputError(f"the kernel, strides, dilations and pads must each cover {count} spatial dimensions")
+    return [ops.Window(sizes[n], strides[n], dilations[n], pads[n], pads[count + n]) for n in range(count)]
+
+
+def _padded_by(window: ops.Window, total: Expr, auto_pad: str) -> ops.Window:
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return replace(window, before=before, after=total - before)
+
+
+def _auto_padded(x: Tensor, windows: Sequence[ops.Window], auto_pad: str, ceil_mode: int = 0) -> list[ops.Window]:
+    if one_of(auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad") == "NOTSET":
+        return [replace(window, ceil_mode=bool(ceil_mode)) for window in windows]
+    needed = [
+        (index.ceildiv(n, w.stride) - 1) * w.stride + w.span - n for w, n in zip(windows, x.shape[2:], strict=True)
+    ]
+    return [_padded_by(w, f.relu(n) * (auto_pad != "VALID"), auto_pad) for w, n in zip(windows, needed, strict=True)]
+
+
+@CONVERTERS.of("Conv")
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = _auto_padded(x, _windows(x, weight.shape[2:], strides, dilations, pads), auto_pad)
+    return ops.convolution(x, weight, bias, windows, group)
+
+
+@CONVERTERS.of("ConvTranspose")
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = _windows(x, weight.shape[2:], strides, dilations, pads)
+    for n, (window, extent) in enumerate(zip(windows, x.shape[2:], strict=True)):
+        extra = output_padding[n] if output_padding else 0
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[n - len(windows)] if output_shape else extent * window.stride
+            excess = (extent - 1) * window.stride + window.span + extra - wanted
+            window = _padded_by(window, f.relu(excess), auto_pad)
+            extra -= f.minimum(excess, 0)  # type: ignore[assignment]
+        windows[n] = replace(window, after=window.after - extra)
+    return ops.transposed_convolution(x, weight, bias, windows, group)
+
+
+@CONVERTERS.of("MaxPool")
+def _max_pool(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> Tensor:
+    return ops.max_pool(x, _auto_padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode))
+
+
+@CONVERTERS.of("AveragePool")
+def _average_pool(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = _auto_padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    return ops.average_pool(x, windows, bool(count_include_pad))
+
+
+def _softmax(operation: Callable[[Tensor, int], Tensor]) -> Converter:
+    def convert(x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
+        if opset >= 13:
+            return operation(x, -1 if axis is None else axis)
+        return ops.reshape(operation(ops.flatten(x, min(1, x.rank - 1) if axis is None else axis), -1), x.shape)
+
+    return convert
+
+
+CONVERTERS.update(Softmax=_softmax(ops.softmax), LogSoftmax=_softmax(ops.log_softmax))
+
+
+def _from_axis(x: Tensor, axis: int) -> range:
+    return range(ops.normalize_axis(axis, x.rank), x.rank)
+
+
+@CONVERTERS.of("LayerNormalization")
+def _layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    *,
+    outputs: int,
+) -> list[Tensor]:
+    axes = _from_axis(x, axis)
+    statistics = ops.moments(x, axes, epsilon) if outputs > 1 else ()
+    return [ops.layer_norm(x, axes, scale, bias, epsilon), *(ops.cast(s, element_type(stash_type)) for s in statistics)]
+
+
+@CONVERTERS.of("RMSNormalization")
+def _rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    return ops.cast(ops.rms_norm(x, _from_axis(x, axis), scale, epsilon), scale.dtype)
+
+
+@CONVERTERS.of("BatchNormalization")
+def _batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    if training_mode or not spatial:
+        raise UnsupportedError("only inference with statistics for each channel is implemented")
+    return ops.batch_norm(x, mean, variance, scale, bias, epsilon)
+
+
+@CONVERTERS.of("LpNormalization")
+def _lp_norm(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
+    return ops.elementwise(lambda v, norm: f.select(norm.eq(0), 0, v / norm), x, ops.vector_norm(x, p, [axis], True))
+
+
+@CONVERTERS.of("LRN")
+def _local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    windows = [ops.Window(size, before=(size - 1) // 2, after=size // 2), *[ops.Window(1)] * (x.rank - 2)]
+    squares = ops.unsqueeze(ops.elementwise(lambda v: v * v, x), 1)
+    power = ops.squeeze(ops.average_pool(squares, windows, count_padding=True), 1)
+    return ops.elementwise(lambda v, p: v * f.exp(f.log(bias + alpha * p) * -beta), x, power)
+
+
+@CONVERTERS.of("DepthToSpace")
+def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    ops.require_rank(x, 4, "the input")
+    (n, channels, height, width), b = x.shape, blocksize
+    split, order = ([b, b, -1], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([-1, b, b], [0, 1, 4, 2, 5, 3])
+    blocks = ops.transpose(ops.reshape(x, [n, *split, height, width]), order)
+    return ops.reshape(blocks, [n, channels // (b * b), height * b, width * b])
+
+
+@CONVERTERS.of("SpaceToDepth")
+def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    ops.require_rank(x, 4, "the input")
+    (n, channels, height, width), b = x.shape, blocksize
+    blocks = ops.reshape(x, [n, channels, height // b, b, width // b, b])
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    return ops.reshape(ops.transpose(blocks, order), [n, channels * b * b, height // b, width // b])
+
+
+@CONVERTERS.of("Upsample")
+def _upsample(x: Tensor, scales: Values, mode: str = "nearest") -> Tensor:
+    how = "linear" if mode == "bilinear" else mode
+    return _resize(
+        x, None, scales, mode=how, coordinate_transformation_mode="asymmetric", nearest_mode="floor", opset=11
+    )
+
+
+@CONVERTERS.of("Resize")
+def _resize(
+    x: Tensor,
+    roi: Values = None,
+    scales: Values = None,
+    sizes: Values = None,
+    *,
+    antialias: int = 0,
+    axes: Ints = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Tensor:
+    if opset < 11:
+        return _upsample(x, roi, mode)
+    if antialias or exclude_outside or keep_aspect_ratio_policy != "stretch":
+        raise UnsupportedError("antialias, exclude_outside and keep_aspect_ratio_policy are not implemented")
+    sampling = ops.Sampling(
+        one_of(mode, ("nearest", "linear", "cubic"), "mode"),
+        one_of(coordinate_transformation_mode, list(COORDINATES), "coordinate mode"),
+        one_of(nearest_mode, list(ROUNDINGS), "nearest mode"),
+        cubic_coeff_a,
+    )
+    along = [ops.normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
+    factors, lengths = fixed(scales, "the scales"), known(sizes, "the sizes")
+    if len(factors or lengths) != len(along):
+        raise InputError(f"it needs a scale or a size for each of {len(along)} axes")
+    for n, axis in enumerate(along):
+        length = scaled_length(x.shape[axis], factors[n]) if factors else lengths[n]
+        x = ops.resize_axis(x, axis, length, sampling, factors[n] if factors else None)
+    return x

@@ -1,0 +1,293 @@
+"""ONNX's arithmetic, reductions and shape operations.
+
+A converter takes a node's inputs by position and its attributes by name, so a parameter such as `axes`,
+which later opsets turned from an attribute into an input, is one parameter here. A converter that has a
+parameter `opset` or `outputs` is given the opset's version or the node's number of outputs.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from tilecast import ops
+from tilecast.dtypes import BOOL, F32, I64, INDEX, DType
+from tilecast.errors import InputError, UnsupportedError
+from tilecast.frontends.onnx.tensors import element_type
+from tilecast.frontends.program import Converter, Converters
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, Expr, as_index
+from tilecast.ir.graph import Constant, Tensor, compute
+from tilecast.ops import formulas as f
+
+CONVERTERS = Converters()
+Values = Tensor | Sequence[Any] | None  # An input or an attribute.
+
+
+def known(values: Values, purpose: str) -> list[Any]:
+    return ops.known_values(values, purpose) if isinstance(values, Tensor) else list(values or ())
+
+
+def fixed(values: Values, purpose: str) -> list[Any]:
+    numbers = known(values, purpose)
+    if any(isinstance(number, Expr) for number in numbers):
+        raise UnsupportedError(f"{purpose} cannot depend on dynamic dimensions")
+    return numbers
+
+
+def one_of(value: str, choices: Sequence[str], name: str) -> Any:
+    if value not in choices:
+        raise UnsupportedError(f"the {name} '{value}' is not implemented")
+    return value
+
+
+def _mapping(formula: f.Formula) -> Converter:
+    return lambda *inputs: ops.elementwise(formula, *inputs)
+
+
+def _chained(combine: f.Formula) -> f.Formula:
+    return lambda *values: reduce(combine, values)
+
+
+FORMULAS: dict[str, f.Formula] = {
+    "Abs": abs,
+    "Add": operator.add,
+    "And": operator.and_,
+    "BitwiseAnd": operator.and_,
+    "BitwiseNot": operator.invert,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "Ceil": f.ceil,
+    "Cos": f.cos,
+    "Div": lambda a, b: a / b if a.dtype.is_float else f.truncated_divide(a, b),
+    "Equal": Expr.eq,
+    "Erf": lambda x: f.erf(f.as_float(x)).to(x.dtype),
+    "Exp": f.exp,
+    "Floor": f.floor,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "HardSwish": f.hard_swish,
+    "IsNaN": f.is_nan,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Log": f.log,
+    "Max": _chained(f.maximum),
+    "Mean": lambda *values: reduce(operator.add, values) / len(values),
+    "Min": _chained(f.minimum),
+    "Mish": f.mish,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": operator.invert,
+    "Or": operator.or_,
+    "PRelu": f.leaky_relu,
+    "Reciprocal": f.reciprocal,
+    "Relu": f.relu,
+    "Round": f.round_to_even,
+    "Sigmoid": f.sigmoid,
+    "Sign": f.sign,
+    "Sin": f.sin,
+    "Softplus": f.softplus,
+    "Sqrt": f.sqrt,
+    "Sub": operator.sub,
+    "Sum": _chained(operator.add),
+    "Tan": f.tan,
+    "Tanh": f.tanh,
+    "Where": f.select,
+    "Xor": operator.xor,
+}
+CONVERTERS.update({name: _mapping(formula) for name, formula in FORMULAS.items()})
+CONVERTERS.update(
+    Identity=lambda x: x,
+    Pow=lambda x, y: ops.cast(ops.elementwise(f.power, x, ops.cast(y, y.dtype.widened)), x.dtype),
+    Mod=lambda a, b, fmod=0: ops.elementwise(f.truncated_remainder if fmod else f.floored_remainder, a, b),
+    Elu=lambda x, alpha=1.0: ops.elementwise(lambda v: f.elu(v, alpha), x),
+    Gelu=lambda x, approximate="none": ops.elementwise(lambda v: f.gelu(v, approximate), x),
+    HardSigmoid=lambda x, alpha=0.2, beta=0.5: ops.elementwise(lambda v: f.hard_sigmoid(v, alpha, beta), x),
+    LeakyRelu=lambda x, alpha=0.01: ops.elementwise(lambda v: f.leaky_relu(v, alpha), x),
+    # The other attributes concern 8-bit floats, which are refused by type.
+    Cast=lambda x, to, saturate=1, round_mode="up": ops.cast(x, element_type(to)),
+    CastLike=lambda x, like, saturate=1, round_mode="up": ops.cast(x, like.dtype),
+    Shape=lambda x, start=0, end=None: ops.from_sizes(x.shape[start:end]),
+    Size=lambda x: ops.full([], x.size, I64),
+    Concat=lambda *parts, axis: ops.concatenate(parts, axis),
+    Transpose=lambda x, perm=None: ops.transpose(x, range(x.rank)[::-1] if perm is None else perm),
+    Unsqueeze=lambda x, axes: ops.unsqueeze(x, *fixed(axes, "the axes")),
+    Tile=lambda x, repeats: ops.tile(x, known(repeats, "the repeats")),
+    Gather=lambda x, indices, axis=0: ops.take(x, indices, axis),
+    GatherElements=lambda x, indices, axis=0: ops.take_along_axis(x, indices, axis),
+    Trilu=lambda x, k=None, upper=1: ops.triangle(x, 0 if k is None else _single(k).to(INDEX), bool(upper)),
+    ArgMax=lambda x, axis=0, keepdims=1, select_last_index=0: ops.arg_extreme(
+        "max", x, axis, keepdims, select_last_index
+    ),
+    ArgMin=lambda x, axis=0, keepdims=1, select_last_index=0: ops.arg_extreme(
+        "min", x, axis, keepdims, select_last_index
+    ),
+)
+
+
+def _single(x: Tensor) -> Expr:
+    return ops.reshape(x, [])[()]
+
+
+@CONVERTERS.of("IsInf")
+def _is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return ops.elementwise(lambda v: (v.eq(-math.inf) & detect_negative) | (v.eq(math.inf) & detect_positive), x)
+
+
+@CONVERTERS.of("Clip")
+def _clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    for limit, formula in ((min, f.maximum), (max, f.minimum)):
+        if limit is not None:
+            x = ops.elementwise(formula, x, limit if isinstance(limit, Tensor) else ops.full([], limit, x.dtype))
+    return x
+
+
+@CONVERTERS.of("Dropout")
+def _dropout(x: Tensor, ratio: object = None, training_mode: Tensor | None = None, seed: int = 0) -> list[Tensor]:
+    if any(fixed(training_mode, "the training mode")):
+        raise UnsupportedError("training mode is not implemented")
+    return [x, ops.full(x.shape, True, BOOL)]
+
+
+@CONVERTERS.of("Constant")
+def _constant(
+    value: Tensor | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Tensor:
+    if value is not None:
+        return value
+    for numbers, dtype in ((value_float, F32), (value_floats, F32), (value_int, I64), (value_ints, I64)):
+        if numbers is not None:
+            return Constant(np.array(numbers, dtype.numpy))
+    raise InputError("it has no value")
+
+
+@CONVERTERS.of("ConstantOfShape")
+def _constant_of_shape(shape: Tensor, value: Tensor | None = None) -> Tensor:
+    return ops.full(known(shape, "the shape"), _single(value) if value else 0.0, value.dtype if value else F32)
+
+
+@CONVERTERS.of("Range")
+def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
+    first, stop, step = (known(ops.reshape(x, []), "a range's bounds")[0] for x in (start, limit, delta))
+    return ops.arange(first, stop, step, start.dtype)
+
+
+@CONVERTERS.of("Reshape")
+def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
+    extents = known(shape, "the new shape")
+    copies = [not allowzero and n < x.rank and as_index(extent).value == 0 for n, extent in enumerate(extents)]
+    return ops.reshape(x, [x.shape[n] if copies[n] else extent for n, extent in enumerate(extents)])
+
+
+@CONVERTERS.of("Flatten")
+def _flatten(x: Tensor, axis: int = 1) -> Tensor:
+    return ops.reshape(x, [index.product(x.shape[:axis]), index.product(x.shape[axis:])])
+
+
+@CONVERTERS.of("Squeeze")
+def _squeeze(x: Tensor, axes: Values = None) -> Tensor:
+    if axes is None and any(extent.value is None for extent in x.shape):
+        raise UnsupportedError("with no axes given, the rank of its result would depend on dynamic dimensions")
+    units = [axis for axis, extent in enumerate(x.shape) if extent is ONE]
+    return ops.squeeze(x, *(units if axes is None else fixed(axes, "the axes")))
+
+
+@CONVERTERS.of("Expand")
+def _expand(x: Tensor, shape: Tensor) -> Tensor:
+    return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, [as_index(e) for e in known(shape, "the shape")]))
+
+
+@CONVERTERS.of("Slice")
+def _slice(x: Tensor, starts: Values, ends: Values, axes: Values = None, steps: Values = None) -> Tensor:
+    firsts, lasts = known(starts, "a slice's start"), known(ends, "a slice's end")
+    along, strides = fixed(axes, "the axes") or range(len(firsts)), fixed(steps, "the steps") or [1] * len(firsts)
+    if not len(firsts) == len(lasts) == len(along) == len(strides):
+        raise InputError("starts, ends, axes and steps differ in length")
+    for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
+        # Unlike in Python, a backward slice that starts before the first element still takes that one.
+        extent = x.shape[ops.normalize_axis(axis, x.rank)]
+        x = ops.slice_axis(x, axis, f.maximum(first, -extent) if step < 0 else first, last, step)
+    return x
+
+
+@CONVERTERS.of("Split")
+def _split(x: Tensor, split: Values = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Tensor]:
+    if split is not None:
+        return ops.split(x, axis, known(split, "the lengths"))
+    return ops.split_evenly(x, axis, outputs, index.ceildiv(x.shape[ops.normalize_axis(axis, x.rank)], outputs))
+
+
+@CONVERTERS.of("Pad")
+def _pad(
+    x: Tensor, pads: Values, value: Tensor | float | None = None, axes: Values = None, mode: str = "constant"
+) -> Tensor:
+    amounts = known(pads, "the padding")
+    padded = [ops.normalize_axis(axis, x.rank) for axis in fixed(axes, "the axes") or range(x.rank)]
+    if len(amounts) != 2 * len(padded):
+        raise InputError(f"{len(padded)} axes need {2 * len(padded)} pads, but there are {len(amounts)}")
+    widths = {axis: (amounts[n], amounts[n + len(padded)]) for n, axis in enumerate(padded)}
+    fill = _single(value) if isinstance(value, Tensor) else value or 0
+    how = one_of(mode, ("constant", "edge", "reflect", "wrap"), "mode")
+    return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], how, fill)
+
+
+@CONVERTERS.of("GatherND")
+def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    depth = indices.shape[-1].value
+    if depth is None:
+        raise UnsupportedError("the last dimension of the indices must be static")
+    batch = [compute(indices.shape[:-1], partial(_coordinate, axis)) for axis in range(batch_dims)]
+    return ops.advanced_index(x, [*batch, *(ops.pick(indices, -1, n) for n in range(depth))])
+
+
+def _coordinate(axis: int, *indices: Expr) -> Expr:
+    return indices[axis].to(I64)
+
+
+def _running(reducer: str, neutral: int) -> Converter:
+    def convert(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        along, step = ops.normalize_axis(fixed(axis, "the axis")[0], x.rank), -1 if reverse else 1
+        shift = [(exclusive, -exclusive) if n == along else (0, 0) for n in range(x.rank)]
+        terms = ops.pad(ops.slice_axis(x, along, None, None, step), shift, fill=neutral)
+        return ops.slice_axis(ops.cumulative(reducer, terms, along), along, None, None, step)
+
+    return convert
+
+
+def _reducing(reduction: Callable[..., Tensor]) -> Converter:
+    def convert(x: Tensor, axes: Values = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        chosen = fixed(axes, "the axes") or ([] if noop_with_empty_axes else None)
+        return reduction(x, axes=chosen, keepdims=bool(keepdims))
+
+    return convert
+
+
+def _through_floats(reduction: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def convert(x: Tensor, **options: Any) -> Tensor:
+        working: DType = x.dtype if x.dtype.is_float else F32
+        return ops.cast(reduction(ops.cast(x, working), **options), x.dtype)
+
+    return convert
+
+
+CONVERTERS.update(
+    CumSum=_running("sum", 0),
+    CumProd=_running("product", 1),
+    ReduceSum=_reducing(partial(ops.reduce, "sum")),
+    ReduceProd=_reducing(partial(ops.reduce, "product")),
+    ReduceMax=_reducing(partial(ops.reduce, "max")),
+    ReduceMin=_reducing(partial(ops.reduce, "min")),
+    ReduceMean=_reducing(ops.mean),
+    ReduceL1=_reducing(lambda x, **how: ops.reduce("sum", ops.elementwise(abs, x), **how)),
+    ReduceL2=_reducing(_through_floats(partial(ops.vector_norm, order=2))),
+    ReduceSumSquare=_reducing(lambda x, **how: ops.reduce("sum", ops.elementwise(lambda v: v * v, x), **how)),
+    ReduceLogSum=_reducing(_through_floats(lambda x, **how: ops.elementwise(f.log, ops.reduce("sum", x, **how)))),
+    ReduceLogSumExp=_reducing(_through_floats(ops.log_sum_exp)),
+)

@@ -1,0 +1,71 @@
+"""What all front ends produce, and how they report what they cannot translate."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tilecast.errors import InputError, UnsupportedError
+from tilecast.ir.graph import Graph, Location, Recording
+from tilecast.runtime.structure import Tree
+
+Converter = Callable[..., Any]
+
+_NODES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph, and how a caller's arguments and results map onto its flat inputs and outputs."""
+
+    graph: Graph
+    output_names: tuple[str, ...]
+    parameters: dict[str, Tree]
+    result: Tree
+    updates: tuple[tuple[int, int], ...] = ()  # (input, the output that replaces its contents)
+    restructure: Callable[[list[Any]], Any] | None = None  # Builds the source's own result classes from leaves.
+
+
+class Converters(dict[str, Converter]):
+    """A source's operations by name."""
+
+    def of(self, *names: str) -> Callable[[Converter], Converter]:
+        def register(converter: Converter) -> Converter:
+            self.update(dict.fromkeys(names, converter))
+            return converter
+
+        return register
+
+
+@cache
+def parameters_of(converter: Converter) -> frozenset[str]:
+    return frozenset(inspect.signature(converter).parameters)
+
+
+class Translation:
+    """Goes on past unsupported operations, so that one message can name them all."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._unsupported: dict[tuple[str, str], list[Location]] = {}
+
+    @contextmanager
+    def at(self, location: Location) -> Iterator[None]:
+        self._recording.location = location
+        try:
+            yield
+        except UnsupportedError as error:
+            self._unsupported.setdefault((location.op, str(error)), []).append(location)
+        except InputError as error:
+            raise InputError(f"{location}: {error}") from None
+
+    def finish(self) -> None:
+        lines = []
+        for (op, reason), locations in self._unsupported.items():
+            nodes = [f"'{at.node}'" + (f" ({at.line})" if at.line else "") for at in locations[:_NODES_NAMED]]
+            more = f" and {len(locations) - _NODES_NAMED} more" if len(locations) > _NODES_NAMED else ""
+            lines.append(f"  {op} at node {', '.join(nodes)}{more}: {reason}")
+        if lines:
+            raise UnsupportedError("\n".join(["the model has operations that are not supported:", *lines]))

@@ -1,0 +1,150 @@
+"""Reading a .pt2 archive without running anything that is in it.
+
+`torch.export.load` unpickles, passes size expressions to `eval`, imports the modules that containers name, and
+pastes names into Python source. So this reads the archive itself, and hands torch's deserializer only a
+document in which every string has been checked against what its place allows.
+"""
+
+import ast
+import io
+import json
+import pickle
+import re
+import zipfile
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import sympy
+import torch
+from torch._export.serde import schema, serialize
+from torch.utils._sympy import functions
+
+from tilecast.errors import InputError, TilecastError
+from tilecast.files import refusing_os_errors
+
+_NAME = re.compile(r"[\w.+-]*")
+_TARGET = re.compile(r"torch\.ops\.\w+\.\w+(\.\w+)?|_operator\.[a-z_]+|math\.[a-z]+|torch\._?sym_[a-z]+")
+_FREE_TEXT = ("as_string", "as_strings", "stack_trace")
+_SIZE_NAMES = {
+    *(name for name in vars(functions) if isinstance(getattr(functions, name), sympy.FunctionClass)),
+    *("Symbol", "Integer", "Rational", "Float", "Add", "Mul", "Pow", "Max", "Min", "And", "Or", "Not", "floor"),
+    *("Equality", "Unequality", "GreaterThan", "LessThan", "StrictGreaterThan", "StrictLessThan", "true", "false"),
+    *("Piecewise", "ExprCondPair", "ceiling", "Abs"),
+}
+
+
+def read_archive(path: Path) -> torch.export.ExportedProgram:
+    try:
+        with refusing_os_errors("read", path), zipfile.ZipFile(path) as archive:
+            return _Reader(archive).program()
+    except TilecastError as error:
+        raise type(error)(f"{path}: {error}") from None
+    except Exception as error:  # The deserializer raises all kinds for a malformed document.
+        raise InputError(f"{path} is not a .pt2 archive, or it is damaged: {error}") from None
+
+
+def _refuse_code(what: str) -> InputError:
+    return InputError(f"{what}, which could run code when loaded")
+
+
+class _Reader:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._files = {name.partition("/")[2]: name for name in archive.namelist()}
+
+    def _read(self, name: str) -> bytes:
+        return self._archive.read(self._files[name])
+
+    def program(self) -> torch.export.ExportedProgram:
+        models = [PurePosixPath(name).stem for name in self._files if name.startswith("models/")]
+        if len(models) != 1:
+            raise InputError(f"it must hold one exported program, but it holds {len(models)}")
+        (model,) = models
+        for name in self._files:
+            if name.startswith("data/sample_inputs/"):
+                self._require_plain_tensors(name)
+        weights, constants = (self._tensors(f"data/{kind}/", f"{model}_{kind}") for kind in ("weights", "constants"))
+        document = json.loads(self._read(f"models/{model}.json"))
+        document["guards_code"] = []
+        checked = serialize._dict_to_dataclass(schema.ExportedProgram, _checked(document, ""))
+        return serialize.ExportedProgramDeserializer().deserialize(checked, weights, constants, b"")
+
+    def _require_plain_tensors(self, name: str) -> None:
+        try:
+            if data := self._read(name):
+                torch.load(io.BytesIO(data), map_location="meta", weights_only=True)
+        except pickle.UnpicklingError:
+            raise _refuse_code(f"{name} holds a pickled object") from None
+
+    def _tensors(self, folder: str, stem: str) -> dict[str, torch.Tensor]:
+        if f"{folder}{stem}_config.json" not in self._files:
+            raise _refuse_code(f"{folder} is in the older, pickled format")
+        tensors, storages = {}, {}
+        for name, entry in json.loads(self._read(f"{folder}{stem}_config.json"))["config"].items():
+            if entry["use_pickle"] or not entry["path_name"].startswith(("weight_", "tensor_")):
+                raise _refuse_code(f"'{name}' is a pickled object")
+            meta, file = entry["tensor_meta"], folder + entry["path_name"]
+            dtype = serialize.deserialize_scalar_type(meta["dtype"])
+            shape, strides = ([extent["as_int"] for extent in meta[key]] for key in ("sizes", "strides"))
+            if file not in storages:
+                storages[file] = bytearray(self._read(file))
+            flat = torch.frombuffer(storages[file], dtype=dtype) if storages[file] else torch.empty(0, dtype=dtype)
+            tensor = flat.as_strided(shape, strides, meta["storage_offset"]["as_int"])
+            tensors[name] = torch.nn.Parameter(tensor, requires_grad=False) if entry["is_param"] else tensor
+        return tensors
+
+
+def _checked(value: Any, key: str) -> Any:
+    """A JSON value with every string checked. `key` is the name that it stands under."""
+    if isinstance(value, list):
+        return [_checked(item, key) for item in value]
+    if isinstance(value, dict):
+        if key == "metadata":
+            value = {name: text for name, text in value.items() if name in _FREE_TEXT}
+        if key == "treespec_namedtuple_fields":
+            return {}
+        return {
+            name if key == "range_constraints" else _checked(name, ""): _checked(v, name) for name, v in value.items()
+        }
+    if not isinstance(value, str) or key in _FREE_TEXT:
+        return value
+    if key in ("in_spec", "out_spec"):
+        protocol, tree = json.loads(value)
+        return json.dumps([protocol, _builtin_containers(tree)])
+    allowed = (
+        _is_size(value)
+        if key == "expr_str"
+        else (_TARGET if key in ("target", "as_operator") else _NAME).fullmatch(value)
+    )
+    if not allowed:
+        raise _refuse_code(f"it has {value[:60]!r} as {key or 'a key'}")
+    return value
+
+
+def _is_size(text: str) -> bool:
+    """Whether `text` only builds a SymPy expression from numbers and symbols."""
+    nodes = list(ast.walk(ast.parse(text, mode="eval")))
+    # Any other constructor would evaluate a string.
+    literals = [n.args[0] for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) in ("Symbol", "Float")]
+    for node in nodes:
+        match node:
+            case ast.Name(name) if name in _SIZE_NAMES:
+                continue
+            case ast.Constant(value) if not isinstance(value, str) or (node in literals and _NAME.fullmatch(value)):
+                continue
+            case ast.Expression() | ast.Call() | ast.keyword() | ast.Load() | ast.UnaryOp() | ast.USub():
+                continue
+        return False
+    return True
+
+
+def _builtin_containers(tree: dict[str, Any]) -> dict[str, Any]:
+    """A serialised pytree in which every class has become a tuple, a list or a dict."""
+    children = [_builtin_containers(child) for child in tree["children_spec"]]
+    if tree["type"] is None:
+        return {"type": None, "context": None, "children_spec": []}
+    keys = json.loads(tree["context"]) if isinstance(tree["context"], str) and tree["context"][:1] == "[" else None
+    if keys is not None and len(keys) == len(children) and all(isinstance(key, str | int) for key in keys):
+        return {"type": "builtins.dict", "context": json.dumps(keys), "children_spec": children}
+    kind = "builtins.list" if tree["type"] == "builtins.list" else "builtins.tuple"
+    return {"type": kind, "context": "null", "children_spec": children}

@@ -1,0 +1,252 @@
+"""ATen's neural-network layers. Converters are called as described in `operators`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+
+from tilecast import ops
+from tilecast.errors import UnsupportedError
+from tilecast.frontends.program import Converter, Converters
+from tilecast.frontends.torch.operators import result_type
+from tilecast.ir.expr import Size
+from tilecast.ir.graph import Tensor
+from tilecast.ops import formulas as f
+from tilecast.ops.resize import scaled_length
+
+Ints = Sequence[int]
+
+
+def _last(x: Tensor, shape: Sequence[Size]) -> range:
+    return range(x.rank - len(shape), x.rank)
+
+
+CONVERTERS = Converters(
+    linear=lambda x, weight, bias=None: ops.matmul(x, ops.swap_axes(weight, 0, -1), bias),
+    einsum=lambda equation, operands, path=None: ops.einsum(equation, operands),
+    layer_norm=lambda x, shape, w=None, b=None, eps=1e-5, cudnn=True: ops.layer_norm(x, _last(x, shape), w, b, eps),
+    native_layer_norm=lambda x, shape, w, b, eps: (
+        ops.layer_norm(x, _last(x, shape), w, b, eps),
+        *ops.moments(x, _last(x, shape), eps),
+    ),
+    rms_norm=lambda x, shape, w=None, eps=None: ops.rms_norm(
+        x, _last(x, shape), w, float(np.finfo(x.dtype.widened.numpy).eps) if eps is None else eps
+    ),
+    group_norm=lambda x, groups, w=None, b=None, eps=1e-5, cudnn=True: ops.group_norm(x, groups, w, b, eps),
+    native_group_norm=lambda x, w, b, n, c, area, groups, eps: [ops.group_norm(x, groups, w, b, eps)],
+    _native_batch_norm_legit_no_training=lambda x, w, b, mean, var, momentum, eps: [
+        ops.batch_norm(x, mean, var, w, b, eps)
+    ],
+    prelu=lambda x, slope: ops.elementwise(
+        f.leaky_relu, x, ops.per_channel(slope, x) if x.rank > 1 and slope.rank else slope
+    ),
+)
+
+
+@CONVERTERS.of("matmul", "mm", "bmm", "mv", "dot")
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return ops.matmul(a, b)
+
+
+@CONVERTERS.of("addmm", "baddbmm", "addmv")
+def _add_product(addend: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return ops.matmul(a, b, addend, alpha, beta)
+
+
+@CONVERTERS.of("softmax", "_softmax")
+def _softmax(x: Tensor, dim: int, *_: Any, node: Node) -> Tensor:
+    return ops.softmax(ops.cast(x, result_type(node)), dim)
+
+
+@CONVERTERS.of("_safe_softmax")
+def _safe_softmax(x: Tensor, dim: int, *_: Any, node: Node) -> Tensor:
+    return ops.softmax(ops.cast(x, result_type(node)), dim, zero_if_masked=True)
+
+
+@CONVERTERS.of("log_softmax", "_log_softmax")
+def _log_softmax(x: Tensor, dim: int, *_: Any, node: Node) -> Tensor:
+    return ops.log_softmax(ops.cast(x, result_type(node)), dim)
+
+
+def _require_inference(training: bool) -> None:
+    if training:
+        raise UnsupportedError("the model is in training mode; call .eval() before compiling it")
+
+
+@CONVERTERS.of("dropout", "feature_dropout")
+def _dropout(x: Tensor, probability: float, training: bool) -> Tensor:
+    _require_inference(training and probability > 0)
+    return x
+
+
+@CONVERTERS.of("batch_norm")
+def _batch_norm(
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Tensor:
+    _require_inference(training and mean is not None)
+    if mean is None:
+        others = [0, *range(2, x.rank)]
+        mean, variance = ops.mean(x, others), ops.variance(x, others)
+    return ops.batch_norm(x, mean, variance, weight, bias, eps)
+
+
+@CONVERTERS.of("instance_norm")
+def _instance_norm(
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    own_moments: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Tensor:
+    _require_inference(own_moments and mean is not None)
+    if own_moments:
+        return ops.group_norm(x, x.shape[1], weight, bias, eps)
+    return ops.batch_norm(x, mean, variance, weight, bias, eps)
+
+
+@CONVERTERS.of("scaled_dot_product_attention")
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    _require_inference(dropout > 0)
+    return ops.attention(query, key, value, mask, is_causal, scale, enable_gqa)
+
+
+def _each(values: Any, count: int) -> list[Any]:
+    """One setting for each spatial dimension."""
+    values = list(values) if isinstance(values, Sequence) else [values]
+    return values * count if len(values) == 1 else values
+
+
+def _windows(
+    sizes: Sequence[Size], stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+) -> list[ops.Window]:
+    settings = (_each(values, len(sizes)) for values in (stride, dilation, 0 if isinstance(padding, str) else padding))
+    windows = [ops.Window(size, s, d, p, p, ceil_mode) for size, s, d, p in zip(sizes, *settings, strict=True)]
+    return [replace(w, before=(w.span - 1) // 2, after=w.span // 2) for w in windows] if padding == "same" else windows
+
+
+def _batched(operation: Callable[[Tensor], Tensor], x: Tensor, spatial: int) -> Tensor:
+    """Apply an operation on batches to a tensor that may lack the batch dimension."""
+    return operation(x) if x.rank == spatial + 2 else ops.squeeze(operation(ops.unsqueeze(x, 0)), 0)
+
+
+@CONVERTERS.of("conv1d", "conv2d", "conv3d")
+def _conv(
+    x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Tensor:
+    windows = _windows(weight.shape[2:], stride, padding, dilation)
+    return _batched(lambda batch: ops.convolution(batch, weight, bias, windows, groups), x, len(windows))
+
+
+@CONVERTERS.of("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    extra: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    windows = _windows(weight.shape[2:], stride, padding, dilation)
+    windows = [replace(w, after=w.after - more) for w, more in zip(windows, _each(extra, len(windows)), strict=True)]
+    return _batched(lambda batch: ops.transposed_convolution(batch, weight, bias, windows, groups), x, len(windows))
+
+
+@CONVERTERS.of("convolution")
+def _convolution(
+    x: Tensor,
+    w: Tensor,
+    b: Any,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    extra: Ints,
+    groups: int,
+) -> Any:
+    if transposed:
+        return _conv_transpose(x, w, b, stride, padding, extra, groups, dilation)
+    return _conv(x, w, b, stride, padding, dilation, groups)
+
+
+def _max_pool(
+    spatial: int, x: Tensor, size: Ints, stride: Ints = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    windows = _windows(_each(size, spatial), stride or size, padding, dilation, ceil_mode)
+    return _batched(lambda batch: ops.max_pool(batch, windows), x, spatial)
+
+
+def _average_pool(
+    spatial: int,
+    x: Tensor,
+    size: Ints,
+    stride: Ints = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Tensor:
+    windows = _windows(_each(size, spatial), stride or size, padding, 1, ceil_mode)
+    return _batched(lambda batch: ops.average_pool(batch, windows, count_padding, divisor), x, spatial)
+
+
+def _first_of_pair(converter: Converter) -> Converter:
+    return lambda *args: [converter(*args)]
+
+
+for _count in (1, 2, 3):
+    CONVERTERS[f"max_pool{_count}d"] = functools.partial(_max_pool, _count)
+    CONVERTERS[f"max_pool{_count}d_with_indices"] = _first_of_pair(CONVERTERS[f"max_pool{_count}d"])
+    CONVERTERS[f"avg_pool{_count}d"] = functools.partial(_average_pool, _count)
+    CONVERTERS[f"adaptive_avg_pool{_count}d"] = CONVERTERS[f"_adaptive_avg_pool{_count}d"] = ops.adaptive_average_pool
+
+
+def _upsample(x: Tensor, lengths: Sequence[Size] | None, scales: Sequence[Any], sampling: ops.Sampling) -> Tensor:
+    """`scales` holds either one list for all spatial dimensions, or a number for each."""
+    factors = (scales[0] if scales and isinstance(scales[0], Sequence) else scales) or ()
+    for n, axis in enumerate(range(2, x.rank)):
+        factor = factors[n] if n < len(factors) else None
+        length = lengths[n] if lengths else scaled_length(x.shape[axis], factors[n])
+        x = ops.resize_axis(x, axis, length, sampling, factor)
+    return x
+
+
+@CONVERTERS.of("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
+def _upsample_nearest(x: Tensor, lengths: Sequence[Size] | None, *scales: Any) -> Tensor:
+    return _upsample(x, lengths, scales, ops.Sampling("nearest", "reciprocal"))
+
+
+def _interpolating(mode: Any) -> Converter:
+    def convert(x: Tensor, lengths: Sequence[Size] | None, align_corners: bool, *scales: Any) -> Tensor:
+        return _upsample(x, lengths, scales, ops.Sampling(mode, "align_corners" if align_corners else "half_pixel"))
+
+    return convert
+
+
+CONVERTERS.of("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(_interpolating("linear"))
+CONVERTERS.of("upsample_bicubic2d")(_interpolating("cubic"))

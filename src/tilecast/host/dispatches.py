@@ -1,0 +1,67 @@
+"""From a fused graph to dispatches: those of every call, and those that prepare the weights once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilecast.ir.expr import Expr
+from tilecast.ir.graph import Compute, Graph, Location, Tensor
+from tilecast.ir.nest import RESULT, LoopNest, nest_of, operand_pointer
+from tilecast.kernels import choose_kernel
+from tilecast.kernels.base import Kernel
+from tilecast.passes.naming import describe
+from tilecast.targets.cpu import Cpu
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    name: str
+    kernel: Kernel
+    tensors: Mapping[Expr, Tensor]  # What each of the kernel's pointers points to.
+    flops: Expr
+    locations: Sequence[Location] = ()
+
+    @property
+    def result(self) -> Tensor:
+        return self.tensors[RESULT]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for pointer, tensor in self.tensors.items() if pointer is not RESULT]
+
+
+def form_dispatches(graph: Graph, target: Cpu, host: Cpu) -> tuple[list[Dispatch], list[Dispatch]]:
+    """The dispatches that fold and pack constants on the `host`, and those that run on the `target`."""
+    setup: list[Dispatch] = []
+    main: list[Dispatch] = []
+    kernels: dict[tuple[LoopNest, Cpu], Kernel] = {}
+    packed: dict[tuple[object, ...], Tensor] = {}
+
+    def kernel_for(nest: LoopNest, cpu: Cpu) -> Kernel:
+        if (nest, cpu) not in kernels:
+            kernels[nest, cpu] = choose_kernel(nest, cpu)
+        return kernels[nest, cpu]
+
+    def used(kernel: Kernel, tensors: Mapping[Expr, Tensor]) -> dict[Expr, Tensor]:
+        return {pointer: tensors[pointer] for pointer in kernel.parameters if pointer in tensors}
+
+    def pack(nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Tensor:
+        kernel, result = kernel_for(nest, host), Tensor([nest.size], nest.value.dtype)
+        key = nest, *(tensor for pointer, tensor in used(kernel, tensors).items() if pointer is not RESULT)
+        if key not in packed:
+            packed[key], result.is_constant = result, True
+            setup.append(
+                Dispatch(f"setup_{len(setup)}_pack", kernel, used(kernel, {**tensors, RESULT: result}), nest.size)
+            )
+        return packed[key]
+
+    for tensor in graph.tensors:
+        if not isinstance(tensor, Compute):
+            continue
+        kernel = kernel_for(nest_of(tensor), host if tensor.is_constant else target)
+        tensors = {operand_pointer(n): operand for n, operand in enumerate(tensor.operands)} | {RESULT: tensor}
+        tensors |= {part.pointer: pack(part.nest, tensors) for part in kernel.packed}
+        description = describe(tensor)
+        name = f"setup_{len(setup)}" if tensor.is_constant else f"main_dispatch_{len(main)}"
+        dispatch = Dispatch(f"{name}_{description}", kernel, used(kernel, tensors), description.flops, tensor.locations)
+        (setup if tensor.is_constant else main).append(dispatch)
+    return setup, main

@@ -1,0 +1,108 @@
+"""The host program: `plan` and `run`, in kernel IR. `runtime.abi` describes how they are called."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from tilecast.dtypes import I8, INDEX, POINTER
+from tilecast.host.dispatches import Dispatch
+from tilecast.host.memory import Block
+from tilecast.ir.expr import Expr, variable
+from tilecast.ir.graph import Requirement, Tensor
+from tilecast.ir.kernel import Assign, Builder, Function, symbol
+from tilecast.ir.nest import as_loads
+from tilecast.ir.reduction import REDUCERS, axes_of, operands_of, reducer_of
+from tilecast.ir.rewrite import find, substitute
+from tilecast.ir.scalar import advance, load, select
+from tilecast.kernels.base import THREADS, Kernel
+from tilecast.runtime.abi import Call
+
+_CALL = variable("call", POINTER, mutable=True)
+
+
+@dataclass
+class HostProgram:
+    arguments: Sequence[Tensor]  # The inputs, then the outputs.
+    sizes: Sequence[Expr]
+    dispatches: Sequence[Dispatch]
+    requirements: Sequence[Requirement]
+    weights: Block
+    arena: Block
+    answers: dict[Expr, int] = field(default_factory=dict)
+
+    def answer(self, quantity: Expr) -> int:
+        """Have `plan` work out a quantity, and say which of its answers that will be."""
+        return self.answers.setdefault(quantity, len(self.answers))
+
+    @property
+    def answer_count(self) -> int:
+        return max([len(self.answers), *(len(requirement.values) for requirement in self.requirements)])
+
+    def functions(self, kernel_names: Mapping[Kernel, str]) -> list[Function]:
+        return [self._plan(), self._run(kernel_names)]
+
+    def _begin(self) -> Builder:
+        code, first = Builder(), Call.ARGUMENTS + len(self.arguments)
+        code.body += [Assign(size, load(_CALL, first + n, INDEX)) for n, size in enumerate(self.sizes)]
+        return code
+
+    def _reply(self, code: Builder, values: Sequence[Expr]) -> None:
+        for n, value in enumerate(values):
+            code.store(_CALL, Call.ARGUMENTS + len(self.arguments) + len(self.sizes) + n, value)
+
+    def _check(self, code: Builder, number: int, pointers: dict[Tensor, Expr]) -> None:
+        requirement = self.requirements[number].map(lambda part: as_loads(part, pointers))
+        with code.when(~_reduced(code, requirement.condition)):
+            self._reply(code, [_reduced(code, value) for value in requirement.values])
+            code.effect("return", number + 1)
+
+    def _plan(self) -> Function:
+        code = self._begin()
+        for number, requirement in enumerate(self.requirements):
+            if not requirement.operands:
+                self._check(code, number, {})
+        self._reply(code, list(self.answers))
+        return Function("plan", (_CALL,), code.body)
+
+    def _run(self, kernel_names: Mapping[Kernel, str]) -> Function:
+        code = self._begin()
+        code.assign(THREADS, load(_CALL, Call.THREADS, INDEX))
+        launch, weights, workspace = (
+            code.let(load(_CALL, w, POINTER)) for w in (Call.LAUNCH, Call.WEIGHTS, Call.WORKSPACE)
+        )
+        pointers = {tensor: advance(weights, offset, I8) for tensor, offset in self.weights.offsets.items()}
+        pointers |= {tensor: advance(workspace, offset, I8) for tensor, offset in self.arena.offsets.items()}
+        pointers |= {tensor: load(_CALL, Call.ARGUMENTS + n, POINTER) for n, tensor in enumerate(self.arguments)}
+        arguments = code.allocate(8 * max((len(d.kernel.parameters) for d in self.dispatches), default=1))
+
+        # Data is checked as soon as it exists.
+        made_by = {dispatch.result: number for number, dispatch in enumerate(self.dispatches)}
+        checks: dict[int, list[int]] = {}
+        for number, requirement in enumerate(self.requirements):
+            if requirement.operands:
+                checks.setdefault(max(made_by.get(x, -1) for x in requirement.operands), []).append(number)
+        for number in checks.get(-1, ()):
+            self._check(code, number, pointers)
+        for position, dispatch in enumerate(self.dispatches):
+            kernel = dispatch.kernel
+            for n, parameter in enumerate(kernel.parameters):
+                code.store(
+                    arguments, n, pointers[dispatch.tensors[parameter]] if parameter.dtype is POINTER else parameter
+                )
+            threads = select(kernel.is_worth_sharing, THREADS, 1)
+            code.call(launch, _CALL, position, symbol(kernel_names[kernel]), arguments, kernel.tasks, threads)
+            for number in checks.get(position, ()):
+                self._check(code, number, pointers)
+        return Function("run", (_CALL,), code.body)
+
+
+def _reduced(code: Builder, value: Expr) -> Expr:
+    """Run the reductions in `value` as plain loops."""
+    totals = {}
+    for reduction in find(value, "reduce"):
+        reducer = REDUCERS[reducer_of(reduction)]
+        totals[reduction] = total = code.local(reducer.start(reduction.dtype))
+        with ExitStack() as loops:
+            at = {axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(reduction)}
+            code.assign(total, reducer.step(total, substitute(operands_of(reduction)[0], at)))
+    return substitute(value, totals)

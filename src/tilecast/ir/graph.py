@@ -1,0 +1,264 @@
+"""The graph IR: pure tensor values.
+
+Beside inputs and constants there is one kind of node, `Compute`, which gives each element as an
+expression of its position. A transpose is `x[j, i]`, a gather `table[ids[i], j]`, and a matmul
+`sum over k of a[i, k] * b[k, j]`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tilecast import dtypes
+from tilecast.dtypes import DType
+from tilecast.errors import InputError
+from tilecast.ir import index
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, const, intern
+from tilecast.ir.rewrite import find, masked, postorder, substitute, walk
+from tilecast.ir.scalar import OPERATIONS, select
+
+Shape = tuple[Expr, ...]
+
+# A longer chain of reshapes and transposes is cut by a copy, or its index could grow without limit.
+_LARGEST_VIEW = 80
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Location:
+    """An operation of the source model."""
+
+    op: str
+    node: str
+    line: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op} '{self.node}'" + (f" ({self.line})" if self.line else "")
+
+
+class Tensor:
+    operands: tuple[Tensor, ...] = ()
+    locations: tuple[Location, ...] = ()
+    is_constant = False  # Whether the compiler can work out its value.
+
+    def __init__(self, shape: Sequence[Size], dtype: DType) -> None:
+        self.shape: Shape = tuple(map(as_index, shape))
+        self.dtype = dtype
+        self.serial = next(_serials)
+        self.layout = tuple(range(len(shape)))  # The dimensions as they are stored, outermost first.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Expr:
+        return index.product(self.shape)
+
+    def __getitem__(self, indices: Size | Sequence[Size]) -> Expr:
+        return self.element(indices if isinstance(indices, Sequence) else [indices])
+
+    def element(self, indices: Sequence[Size], mask: Expr = TRUE) -> Expr:
+        """The value at `indices`, which must be in bounds where `mask` holds. Elsewhere it is 0."""
+        if mask is FALSE or self.size is ZERO:
+            return const(0, self.dtype)
+        positions = [ZERO if extent is ONE else as_index(i) for i, extent in zip(indices, self.shape, strict=True)]
+        if (known := self._known_element(positions, mask)) is not None:
+            return known
+        return intern("element", self.dtype, (*positions, mask), self)
+
+    def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
+        return None
+
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        """Where the element at `indices` is stored."""
+        return index.ravel([indices[d] for d in self.layout], [self.shape[d] for d in self.layout])
+
+
+class Input(Tensor):
+    def __init__(self, name: str, shape: Sequence[Size], dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.name = name
+
+
+class Constant(Tensor):
+    is_constant = True
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(array.shape, dtypes.from_numpy_name(array.dtype.name))
+        self.array = array
+
+    @cached_property
+    def _is_uniform(self) -> bool:
+        """True of single numbers, and of the masks that exporters store though they mask nothing."""
+        return self.array.size == 1 or (self.dtype is dtypes.BOOL and bool((self.array == self.array.flat[0]).all()))
+
+    def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
+        if self._is_uniform:
+            return select(mask, const(self.array.flat[0], self.dtype), 0)
+        if all(i.op == "const" and 0 <= i.attr < extent for i, extent in zip(indices, self.array.shape, strict=True)):
+            return select(mask, const(self.array[tuple(i.attr for i in indices)], self.dtype), 0)
+        return None
+
+
+class Compute(Tensor):
+    def __init__(
+        self, shape: Sequence[Size], body: Expr, locations: Sequence[Location], layout: Sequence[int] | None = None
+    ) -> None:
+        super().__init__(shape, body.dtype)
+        self.axes = axes_for(self.shape)
+        self.body = body
+        self.locations = tuple(locations)
+        if layout is not None:
+            self.layout = tuple(layout)
+        nodes = walk(body)
+        self.reads = [node for node in nodes if node.op == "element"]
+        self.reductions = [node for node in nodes if node.op in ("reduce", "scan")]
+        self.operands = tuple(dict.fromkeys(read.attr for read in self.reads))
+        is_static = all(v.op != "size" for v in body.free) and all(extent.op == "const" for extent in self.shape)
+        self.is_constant = is_static and all(operand.is_constant for operand in self.operands)
+        # A view is never stored: whoever reads it gets its formula. That covers aranges and masks too.
+        is_formula = not self.reads and all(OPERATIONS[n.op].cost <= 4 for n in nodes if n.op in OPERATIONS)
+        is_alias = self.reads == [body]
+        self.is_view = (is_alias or is_formula) and not self.reductions and len(nodes) <= _LARGEST_VIEW
+
+    def at(self, indices: Sequence[Expr], mask: Expr = TRUE) -> Expr:
+        """The formula of the element at `indices`."""
+        value = masked(substitute(self.body, dict(zip(self.axes, indices, strict=True))), mask)
+        return value if value.op == "element" else select(mask, value, 0)
+
+    def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
+        return self.at(indices, mask) if self.is_view else None
+
+    def with_body(self, body: Expr) -> Compute:
+        return self if body is self.body else stored(self.shape, body, self.locations, self.layout)
+
+
+def stored(
+    shape: Sequence[Size], body: Expr, locations: Sequence[Location], layout: Sequence[int] | None = None
+) -> Compute:
+    """A tensor that is kept in memory even if it could be a view."""
+    tensor = Compute(shape, body, locations, layout)
+    tensor.is_view = False
+    return tensor
+
+
+def axes_for(shape: Sequence[Size]) -> tuple[Expr, ...]:
+    return tuple(axis(f"i{position}", extent) for position, extent in enumerate(shape))
+
+
+def positions_for(shape: Sequence[Size]) -> list[Expr]:
+    """The indices that a body is written in: the axes, with 0 for those of extent 1."""
+    return [ZERO if position.extent is ONE else position for position in axes_for(shape)]
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on sizes or on data that every call must meet. `message` has a {} for each of `values`."""
+
+    condition: Expr
+    message: str
+    values: tuple[Expr, ...] = ()
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        reads = (read for part in (self.condition, *self.values) for read in find(part, "element"))
+        return tuple(dict.fromkeys(read.attr for read in reads))
+
+    def map(self, change: Callable[[Expr], Expr]) -> Requirement:
+        return Requirement(change(self.condition), self.message, tuple(map(change, self.values)))
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Input, ...]
+    outputs: tuple[Tensor, ...]
+    requirements: tuple[Requirement, ...] = ()
+
+    @cached_property
+    def roots(self) -> tuple[Tensor, ...]:
+        """The tensors that are read from outside the graph. Those of requirements come first, to fail early."""
+        return (*(tensor for requirement in self.requirements for tensor in requirement.operands), *self.outputs)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """Every live tensor, each after its operands."""
+        return postorder(self.roots, lambda tensor: sorted(tensor.operands, key=lambda operand: operand.serial))
+
+    @cached_property
+    def users(self) -> dict[Tensor, list[Tensor | None]]:
+        """Who reads each tensor. None stands for the outside."""
+        users: dict[Tensor, list[Tensor | None]] = {tensor: [] for tensor in self.tensors}
+        for tensor in self.tensors:
+            for operand in tensor.operands:
+                users[operand].append(tensor)
+        for root in self.roots:
+            users[root].append(None)
+        return users
+
+    def rewrite(self, rule: Callable[[Compute, Expr], Tensor]) -> Graph:
+        """Replace each `Compute` by `rule(tensor, body)`, where `body` already reads its operands' replacements."""
+        new: dict[Tensor, Tensor] = {}
+
+        def redirect(expression: Expr, reads: Sequence[Expr]) -> Expr:
+            changed: dict[Expr, Expr] = {}
+            for read in reads:  # Inner reads come first, since they may be the indices of later ones.
+                if read.attr in new:
+                    *indices, mask = (substitute(arg, changed) if arg.reads_memory else arg for arg in read.args)
+                    changed[read] = new[read.attr].element(indices, mask)
+            return substitute(expression, changed)
+
+        for tensor in self.tensors:
+            if isinstance(tensor, Compute):
+                result = rule(tensor, redirect(tensor.body, tensor.reads))
+                if result is not tensor:
+                    new[tensor] = result
+        requirements = (r.map(lambda part: redirect(part, find(part, "element"))) for r in self.requirements)
+        return replace(self, outputs=tuple(new.get(t, t) for t in self.outputs), requirements=tuple(requirements))
+
+
+@dataclass
+class Recording:
+    """What a front end's calls to `ops` leave behind beside tensors."""
+
+    location: Location | None = None
+    requirements: dict[Expr, Requirement] = field(default_factory=dict)
+
+
+_recording: ContextVar[Recording] = ContextVar("recording")
+
+
+@contextmanager
+def recording() -> Iterator[Recording]:
+    token = _recording.set(Recording())
+    try:
+        yield _recording.get()
+    finally:
+        _recording.reset(token)
+
+
+def compute(shape: Sequence[Size], formula: Callable[..., Expr]) -> Compute:
+    """The tensor whose element at `*indices` is `formula(*indices)`."""
+    location = _recording.get(Recording()).location
+    return Compute(shape, formula(*positions_for(shape)), [location] if location else [])
+
+
+def require(condition: Expr, message: str, *values: Size) -> None:
+    """Refuse the model now if `condition` is false, or else any call for which it is."""
+    if condition is FALSE:
+        raise InputError(message.format(*values))
+    if condition is not TRUE:
+        current = _recording.get()
+        place = f"{current.location}: ".replace("{", "{{").replace("}", "}}") if current.location else ""
+        current.requirements.setdefault(
+            condition, Requirement(condition, place + message, tuple(map(as_index, values)))
+        )

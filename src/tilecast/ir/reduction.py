@@ -1,0 +1,89 @@
+"""Reductions, as expressions that bind their own axes.
+
+Since they nest, a whole softmax or attention is one expression, and a kernel decides where each part runs.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilecast.dtypes import DType
+from tilecast.ir import index, scalar
+from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, const, fresh_axis, intern
+from tilecast.ir.rewrite import substitute
+
+
+@dataclass(frozen=True)
+class Reducer:
+    op: str
+    identity: Callable[[DType], float]
+
+    def start(self, dtype: DType) -> Expr:
+        return const(self.identity(dtype), dtype)
+
+    def step(self, total: Expr, term: Expr) -> Expr:
+        if self.op == "add" and term.op == "mul":
+            return scalar.multiply_add(term.args[0], term.args[1], total)
+        return scalar.apply(self.op, total, term)
+
+
+REDUCERS = {
+    "sum": Reducer("add", lambda dtype: 0),
+    "product": Reducer("mul", lambda dtype: 1),
+    "max": Reducer("max", lambda dtype: dtype.limits[0]),
+    "min": Reducer("min", lambda dtype: dtype.limits[1]),
+}
+
+# These reduce (score, value) pairs to the values' average, weighted by the softmax of the scores.
+# They differ in where they give 0 rather than NaN: nowhere, where all scores are -inf, or everywhere.
+SOFTMAX, SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_NAN = SOFTMAX_REDUCERS = ("softmax", "masked_softmax", "nan_softmax")
+
+
+def bind(reducer: str, operands: Sequence[Expr], axes: Sequence[Expr]) -> Expr:
+    return intern("reduce", operands[-1].dtype, (*operands, *axes), (reducer, len(operands)))
+
+
+def reduce(reducer: str, extents: Sequence[Size], term: Callable[..., Expr]) -> Expr:
+    """Reduce `term(*indices)` over all indices below `extents`."""
+    indices = [ZERO if as_index(extent) is ONE else fresh_axis(extent) for extent in extents]
+    value, axes = term(*indices), [position for position in indices if position is not ZERO]
+    if any(axis.extent is ZERO for axis in axes):
+        return REDUCERS[reducer].start(value.dtype)
+    return bind(reducer, [value], axes) if axes else value
+
+
+def reducer_of(reduction: Expr) -> str:
+    name: str = reduction.attr[0]
+    return name
+
+
+def operands_of(reduction: Expr) -> tuple[Expr, ...]:
+    return reduction.args[: reduction.attr[1]]
+
+
+def axes_of(reduction: Expr) -> tuple[Expr, ...]:
+    return reduction.args[reduction.attr[1] :]
+
+
+def extent_of(reduction: Expr) -> Expr:
+    return index.product(axis.extent for axis in axes_of(reduction))
+
+
+def unrolled(node: Expr, longest: int = 16) -> Expr:
+    """A short reduction written out term by term. Anything else is returned as it is."""
+    if node.op != "reduce" or not 0 < (extent_of(node).value or 0) <= longest:
+        return node
+    axes, (term,) = axes_of(node), operands_of(node)
+    points = itertools.product(*(range(axis.extent.value) for axis in axes))
+    terms = (substitute(term, dict(zip(axes, point, strict=True))) for point in points)
+    return functools.reduce(REDUCERS[reducer_of(node)].step, terms)
+
+
+def scan(reducer: str, term: Expr, axis: Expr) -> Expr:
+    """The running reduction of `term` along `axis`. It may only be the whole body of a tensor."""
+    return intern("scan", term.dtype, (term, axis), reducer)
+
+
+def reduce_lanes(reducer: str, vector: Expr) -> Expr:
+    return intern("reduce_lanes", vector.dtype, (vector,), REDUCERS[reducer].op)

@@ -1,0 +1,108 @@
+"""Walking and rebuilding expressions. Nothing here recurses, so depth is no concern."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from tilecast.ir import index, scalar
+from tilecast.ir.expr import FALSE, TRUE, VARIABLES, Expr, Size, as_index, const, intern
+
+Node = TypeVar("Node")
+
+# Stands in for every dynamic dimension wherever a heuristic needs a number.
+TYPICAL_SIZE = 128
+
+
+def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """Every node of a DAG once, each after its children."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterable[Node]]] = [(None, iter(roots))]
+    while stack:
+        parent, pending = stack[-1]
+        for child in pending:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(children(child))))
+                break
+        else:
+            stack.pop()
+            if parent is not None:
+                ordered.append(parent)
+    return ordered
+
+
+def walk(*roots: Expr) -> list[Expr]:
+    return postorder(roots, lambda node: () if node.op in VARIABLES else node.args)
+
+
+def find(root: Expr, op: str) -> list[Expr]:
+    """The subexpressions with this op, inner ones first."""
+    return [node for node in walk(root) if node.op == op]
+
+
+def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
+    """`node` with other operands, normalised afresh."""
+    match node.op:
+        case "poly":
+            return index.with_factors(node, args)
+        case "select":
+            return scalar.select(*args)
+        case "cast":
+            return scalar.cast(args[0], node.dtype)
+        case "element":
+            element: Expr = node.attr.element(args[:-1], args[-1])
+            return element
+        case "load" if args[-1] is FALSE:
+            return const(0, node.dtype)
+        case op if op in scalar.OPERATIONS and op != "bitcast":
+            return scalar.apply(op, *args)
+    return intern(node.op, node.dtype, tuple(args), node.attr)
+
+
+def _rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
+    args = tuple(done.get(arg, arg) for arg in node.args)
+    return node if args == node.args or node.op in VARIABLES else rebuild(node, args)
+
+
+def transform(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Apply `rule` to every subexpression, from the leaves up."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        done[node] = rule(_rebuilt(node, done))
+    return done[root]
+
+
+def substitute(root: Expr, replacements: Mapping[Expr, Size]) -> Expr:
+    """Replace variables, or whole subexpressions, all at once."""
+    done = {old: as_index(new) for old, new in replacements.items()}
+    if all(old is new for old, new in done.items()):
+        return root
+    for node in postorder([root], lambda node: () if node in done or node.op in VARIABLES else node.args):
+        if node not in done:
+            done[node] = _rebuilt(node, done)
+    return done[root]
+
+
+def masked(root: Expr, mask: Expr, depending_on: Expr | None = None) -> Expr:
+    """`root`, reading no memory where `mask` fails. Only reads that depend on the given variable are changed."""
+
+    def restrict(node: Expr) -> Expr:
+        if node.op in ("element", "load") and (depending_on is None or depending_on in node.free):
+            return rebuild(node, (*node.args[:-1], node.args[-1] & mask))
+        return node
+
+    return root if mask is TRUE else transform(root, restrict)
+
+
+def cost(root: Expr) -> int:
+    """Roughly how many vector instructions one evaluation takes, leaving out loads and addresses."""
+    nodes = postorder([root], lambda node: () if node.op in ("element", "load", *VARIABLES) else node.args)
+    return sum(scalar.OPERATIONS[node.op].cost for node in nodes if node.op in scalar.OPERATIONS)
+
+
+def estimate(size: Size) -> int:
+    """A size's value for typical dynamic dimensions."""
+    size = as_index(size)
+    if size.op != "const":
+        size = substitute(size, {v: int(min(max(TYPICAL_SIZE, v.low), v.high)) for v in size.free})
+    return TYPICAL_SIZE if size.value is None else int(size.value)

@@ -1,0 +1,23 @@
+"""CPU kernels: for each kind of loop nest, a schedule and the code that follows it."""
+
+from tilecast.ir.nest import LoopNest, normalized
+from tilecast.ir.patterns import anchor_of, is_attention
+from tilecast.kernels.attention import AttentionKernel
+from tilecast.kernels.base import Kernel
+from tilecast.kernels.contraction import Contraction
+from tilecast.kernels.gemm import GemmKernel
+from tilecast.kernels.loops import LoopKernel
+from tilecast.targets.cpu import Cpu
+
+# A loop nest's innermost axis is split to undo a reshape only if that leaves about a vector.
+_SHORTEST_VECTOR_AXIS = 8
+
+
+def choose_kernel(nest: LoopNest, cpu: Cpu) -> Kernel:
+    if (anchor := anchor_of(nest.value)) is not None:
+        split = normalized(nest, 1)
+        if is_attention(anchor):
+            return AttentionKernel(split, cpu)
+        if (contraction := Contraction.of(split)) is not None:
+            return GemmKernel(split, cpu, contraction)
+    return LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), cpu)

@@ -1,0 +1,1 @@
+"""From kernel IR to machine code: LLVM text, objects, and the linker."""

@@ -1,0 +1,65 @@
+"""The pool of LLVM processes. They start when first needed, and end with this process."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tilecast.errors import InternalError
+from tilecast.llvm.functions import TRIPLE
+from tilecast.runtime.machine import available_cores
+
+MOST_WORKERS = 8
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        their_input, requests = os.pipe()
+        replies, their_output = os.pipe()
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), TRIPLE]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        self._process = subprocess.Popen(
+            command, stdin=their_input, stdout=their_output, stderr=self._errors, env=environment
+        )
+        os.close(their_input)
+        os.close(their_output)
+        self._requests, self._replies = Connection(requests, readable=False), Connection(replies, writable=False)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def translate(self, text: str, as_assembly: bool) -> bytes:
+        try:
+            self._requests.send((text, as_assembly))
+            return self._replies.recv_bytes()
+        except (EOFError, OSError):
+            status = self._process.wait()
+            self._errors.seek(0)
+            raise InternalError(f"LLVM ended with status {status}: {self._errors.read().decode()[-2000:]}") from None
+
+
+class _Pool(threading.local):
+    worker: _Worker | None = None
+
+    def translate(self, text: str, as_assembly: bool) -> bytes:
+        if self.worker is None or not self.worker.is_alive():
+            self.worker = _Worker()
+        return self.worker.translate(text, as_assembly)
+
+
+@cache
+def _pool(process_id: int) -> tuple[ThreadPoolExecutor, _Pool]:
+    """Keyed by the process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(min(available_cores(), MOST_WORKERS), "tilecast-llvm"), _Pool()
+
+
+def translate(text: str, as_assembly: bool = False) -> Future[bytes]:
+    """Compile LLVM text to a relocatable object, or to assembly."""
+    threads, pool = _pool(os.getpid())
+    return threads.submit(pool.translate, text, as_assembly)

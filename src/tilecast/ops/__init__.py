@@ -1,0 +1,62 @@
+"""Tensor operations in the manner of NumPy. Their meaning lives here; front ends only translate names."""
+
+from tilecast.ops.core import (
+    arange,
+    as_value,
+    broadcast_shapes,
+    broadcast_to,
+    cast,
+    elementwise,
+    from_sizes,
+    full,
+    known_values,
+    normalize_axis,
+    require_rank,
+)
+from tilecast.ops.indexing import advanced_index, take, take_along_axis
+from tilecast.ops.linalg import attention, einsum, matmul
+from tilecast.ops.reductions import (
+    arg_extreme,
+    batch_norm,
+    cumulative,
+    group_norm,
+    layer_norm,
+    log_softmax,
+    log_sum_exp,
+    mean,
+    moments,
+    per_channel,
+    reduce,
+    rms_norm,
+    softmax,
+    variance,
+    vector_norm,
+)
+from tilecast.ops.resize import Sampling, resize_axis
+from tilecast.ops.views import (
+    concatenate,
+    flatten,
+    narrow,
+    pad,
+    pick,
+    replaced,
+    reshape,
+    slice_axis,
+    split,
+    split_evenly,
+    squeeze,
+    swap_axes,
+    tile,
+    transpose,
+    triangle,
+    unsqueeze,
+    update_slice,
+)
+from tilecast.ops.windows import (
+    Window,
+    adaptive_average_pool,
+    average_pool,
+    convolution,
+    max_pool,
+    transposed_convolution,
+)

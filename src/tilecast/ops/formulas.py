@@ -1,0 +1,156 @@
+"""Functions of single values. `ops.elementwise` maps them over tensors."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from tilecast.dtypes import BOOL, F32, F64
+from tilecast.ir.expr import FALSE, Expr, Operand, const
+from tilecast.ir.scalar import apply, clamp, is_nan, maximum, minimum, multiply_add, select
+
+__all__ = ["clamp", "is_nan", "maximum", "minimum", "select"]
+
+Formula = Callable[..., Expr]
+
+exp, log, sqrt, tanh, erf, sin, cos = (partial(apply, op) for op in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos"))
+
+
+def _rounding(op: str) -> Formula:
+    return lambda x: apply(op, x) if x.dtype.is_float else x
+
+
+floor, ceil, trunc, round_to_even = map(_rounding, ("floor", "ceil", "trunc", "round"))
+
+
+def reciprocal(x: Expr) -> Expr:
+    return 1 / x
+
+
+def rsqrt(x: Expr) -> Expr:
+    return 1 / sqrt(x)
+
+
+def sign(x: Expr) -> Expr:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def is_infinite(x: Expr) -> Expr:
+    return abs(x).eq(math.inf) if x.dtype.is_float else FALSE
+
+
+def logical_not(x: Expr) -> Expr:
+    return ~x.to(BOOL)
+
+
+def truncated_divide(a: Expr, b: Expr) -> Expr:
+    return trunc(a / b) if a.dtype.is_float else apply("quotient", a, b)
+
+
+def truncated_remainder(a: Expr, b: Expr) -> Expr:
+    """The remainder with the sign of `a`."""
+    if not a.dtype.is_float:
+        return a - truncated_divide(a, b) * b
+    x, y = abs(a).to(F64), abs(b).to(F64)
+    # Each step is exact and removes 50 bits of the quotient or more; six cover any f32.
+    for _ in range(6):
+        x = select(abs(x) < y, x, multiply_add(-trunc(x / y), y, x))
+    magnitude = select(x < 0, x + y, x).to(a.dtype)
+    return select(a < 0, -magnitude, magnitude)
+
+
+def _overshoots(remainder: Expr, b: Expr) -> Expr:
+    return remainder.ne(0) & ((remainder < 0) ^ (b < 0))
+
+
+def floored_remainder(a: Expr, b: Expr) -> Expr:
+    """The remainder with the sign of `b`."""
+    remainder = truncated_remainder(a, b)
+    return select(_overshoots(remainder, b), remainder + b, remainder)
+
+
+def floored_divide(a: Expr, b: Expr) -> Expr:
+    remainder = truncated_remainder(a, b)
+    correction = _overshoots(remainder, b).to(a.dtype)
+    if not a.dtype.is_float:
+        return truncated_divide(a, b) - correction
+    return select(b.eq(0), a / b, round_to_even((a - remainder) / b) - correction)
+
+
+def power(x: Expr, y: Expr) -> Expr:
+    if y.value is not None and x.dtype.is_float and abs(y.value) == 0.5:
+        return sqrt(x) if y.value > 0 else rsqrt(x)
+    if y.value in range(-4 if x.dtype.is_float else 0, 5):
+        repeated = math.prod([x] * abs(int(y.value)), start=const(1, x.dtype))
+        return repeated if y.value >= 0 else 1 / repeated
+    if x.dtype.is_float:
+        return apply("pow", x, y.to(x.dtype))
+    if y.dtype.is_float:
+        return apply("pow", x.to(F64), y.to(F64)).to(x.dtype)
+    total, square = const(1, x.dtype), x
+    for bit in range(y.dtype.bits - 1):
+        total, square = select(((y >> bit) & 1).ne(0), total * square, total), square * square
+    return select((y < 0) & abs(x).ne(1), 0, total)
+
+
+def log1p(x: Expr) -> Expr:
+    rounded = 1 + x
+    # The ratio cancels what was lost in rounding 1 + x.
+    return select(rounded.eq(1) | x.eq(math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+def expm1(x: Expr) -> Expr:
+    half = tanh(x * 0.5)
+    return select(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
+
+
+def tan(x: Expr) -> Expr:
+    return sin(x) / cos(x)
+
+
+def relu(x: Expr) -> Expr:
+    return maximum(x, 0)
+
+
+def leaky_relu(x: Expr, slope: Operand) -> Expr:
+    return select(x < 0, x * slope, x)
+
+
+def elu(x: Expr, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Expr:
+    return select(x > 0, x, alpha * expm1(x * input_scale)) * scale
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def silu(x: Expr) -> Expr:
+    return x / (1 + exp(-x))
+
+
+def hard_sigmoid(x: Expr, slope: float = 1 / 6, offset: float = 0.5) -> Expr:
+    return clamp(multiply_add(x, slope, offset), 0, 1)
+
+
+def hard_swish(x: Expr) -> Expr:
+    return x * hard_sigmoid(x)
+
+
+def softplus(x: Expr) -> Expr:
+    return relu(x) + log1p(exp(-abs(x)))
+
+
+def mish(x: Expr) -> Expr:
+    return x * tanh(softplus(x))
+
+
+def gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        slope = math.sqrt(2 / math.pi)
+        gate = tanh(x * multiply_add(x * x, slope * 0.044715, slope))
+    else:
+        gate = erf(x * math.sqrt(0.5))
+    return x * multiply_add(gate, 0.5, 0.5)
+
+
+def as_float(x: Expr) -> Expr:
+    return x if x.dtype.is_float else x.to(F32)

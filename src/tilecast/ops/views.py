@@ -1,0 +1,219 @@
+"""Operations that only move elements. Most are index arithmetic, and never run."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
+from tilecast.errors import InputError
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, Expr, Operand, Size, as_index, const
+from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.printing import show_shape
+from tilecast.ir.scalar import all_of, clamp, in_range, maximum, minimum, select
+from tilecast.ops.core import as_value, broadcast_to, checked_shape, normalize_axis, require_rank, same_extent
+
+Item = TypeVar("Item")
+
+
+def replaced(items: Sequence[Item], position: int, *new: Item) -> list[Item]:
+    return [*items[:position], *new, *items[position + 1 :]]
+
+
+def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """One extent may be -1, for whatever is left."""
+    extents = list(map(as_index, shape))
+    unknown = [position for position, extent in enumerate(extents) if extent.value == -1]
+    if len(unknown) == 1:
+        rest = index.product(replaced(extents, unknown[0]))
+        extents[unknown[0]] = x.size // rest
+    target = checked_shape(extents)
+    blanks = [show_shape(["{}"] * rank) for rank in (x.rank, len(target))]
+    fits = x.size.eq(index.product(target))
+    require(fits, f"shape {blanks[0]} cannot be reshaped to {blanks[1]}", *x.shape, *map(as_index, shape))
+    if target == x.shape:
+        return x
+    return compute(target, lambda *indices: x[_reshaped_indices(indices, target, x.shape)])
+
+
+def _reshaped_indices(indices: Sequence[Expr], shape: Sequence[Expr], source: Sequence[Expr]) -> list[Expr]:
+    """Dimensions that both shapes begin or end with keep their index, which dynamic sizes would obscure."""
+    limit = min(len(shape), len(source))
+    head = next((n for n in range(limit) if shape[n] is not source[n]), limit)
+    tail = next((n for n in range(limit - head) if shape[-1 - n] is not source[-1 - n]), limit - head)
+    middle = slice(head, len(shape) - tail)
+    moved = index.unravel(index.ravel(indices[middle], shape[middle]), source[head : len(source) - tail])
+    return [*indices[:head], *moved, *indices[middle.stop :]]
+
+
+def flatten(x: Tensor, first: int = 0, last: int = -1) -> Tensor:
+    first, last = normalize_axis(first, x.rank), normalize_axis(last, x.rank)
+    return reshape(x, [*x.shape[:first], index.product(x.shape[first : last + 1]), *x.shape[last + 1 :]])
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    order = [normalize_axis(axis, x.rank) for axis in order]
+    if sorted(order) != list(range(x.rank)):
+        raise InputError(f"{order} is no permutation of {x.rank} dimensions")
+    return compute([x.shape[axis] for axis in order], lambda *i: x[[i[order.index(axis)] for axis in range(x.rank)]])
+
+
+def swap_axes(x: Tensor, a: int, b: int) -> Tensor:
+    a, b = normalize_axis(a, x.rank), normalize_axis(b, x.rank)
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
+
+
+def unsqueeze(x: Tensor, *axes: int) -> Tensor:
+    rank = x.rank + len(axes)
+    new = {normalize_axis(axis, rank) for axis in axes}
+    kept = [axis for axis in range(rank) if axis not in new]
+    if len(new) != len(axes):
+        raise InputError(f"the axes {list(axes)} repeat")
+    shape = [ONE if axis in new else x.shape[kept.index(axis)] for axis in range(rank)]
+    return compute(shape, lambda *indices: x[[indices[axis] for axis in kept]])
+
+
+def squeeze(x: Tensor, *axes: int) -> Tensor:
+    for axis in sorted({normalize_axis(axis, x.rank) for axis in axes}, reverse=True):
+        require(x.shape[axis].eq(1), f"axis {axis} cannot be squeezed, since its size is {{}}", x.shape[axis])
+        x = pick(x, axis, 0)
+    return x
+
+
+def _from_end(position: Size, extent: Expr) -> Expr:
+    position = as_index(position)
+    return select(position < 0, position + extent, position)
+
+
+def pick(x: Tensor, axis: int, position: Size) -> Tensor:
+    """The slice at one position, without that axis."""
+    axis = normalize_axis(axis, x.rank)
+    extent = x.shape[axis]
+    at = _from_end(position, extent)
+    require(in_range(at, extent), "index {} is out of range for a dimension of {}", position, extent)
+    return compute(replaced(x.shape, axis), lambda *i: x[[*i[:axis], at, *i[axis:]]])
+
+
+def narrow(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> Tensor:
+    """`length` elements from `start` on. The caller vouches for the bounds."""
+    shape = replaced(x.shape, axis, as_index(length))
+    return compute(shape, lambda *i: x[replaced(i, axis, start + step * i[axis])])
+
+
+def slice_range(extent: Expr, start: Size | None, stop: Size | None, step: int) -> tuple[Expr, Expr]:
+    """The first position and the length of a slice, by Python's rules."""
+    if step == 0:
+        raise InputError("a slice's step cannot be 0")
+    low, high = (const(0), extent) if step > 0 else (const(-1), extent - 1)
+
+    def bound(position: Size | None, default: Expr) -> Expr:
+        if position is None:
+            return default
+        value = as_index(position).value or 0
+        if abs(value) >= 2**31 - 1 and extent.value is None:  # How exporters spell "to the end".
+            return high if value > 0 else low
+        return clamp(_from_end(position, extent), low, high)
+
+    first, last = bound(start, low if step > 0 else high), bound(stop, high if step > 0 else low)
+    return first, maximum(index.ceildiv(last - first if step > 0 else first - last, abs(step)), 0)
+
+
+def slice_axis(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    return narrow(x, axis, *slice_range(x.shape[axis], start, stop, step), step)
+
+
+def update_slice(x: Tensor, update: Tensor, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Tensor:
+    """`x` with `update` in place of a slice."""
+    axis = normalize_axis(axis, x.rank)
+    first, length = slice_range(x.shape[axis], start, stop, step)
+    update = broadcast_to(update, replaced(x.shape, axis, length))
+
+    def element(*indices: Expr) -> Expr:
+        distance = indices[axis] - first
+        inside = in_range(distance // step, length) & (distance % step).eq(0)
+        return select(inside, update.element(replaced(indices, axis, distance // step), inside), x[indices])
+
+    return compute(x.shape, element)
+
+
+def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
+    axis = normalize_axis(axis, x.rank)
+    extents = checked_shape(lengths)
+    *starts, total = itertools.accumulate(extents, initial=const(0))
+    require(total.eq(x.shape[axis]), "parts that add up to {} cannot split a dimension of {}", total, x.shape[axis])
+    return [narrow(x, axis, start, length) for start, length in zip(starts, extents, strict=True)]
+
+
+def split_evenly(x: Tensor, axis: int, count: int, length: Size) -> list[Tensor]:
+    """`count` parts of `length`, but for the last, which takes what is left."""
+    return split(x, axis, [length] * (count - 1) + [x.shape[normalize_axis(axis, x.rank)] - (count - 1) * length])
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis = normalize_axis(axis, parts[0].rank)
+    shape = list(parts[0].shape)
+    for part in parts[1:]:
+        require_rank(part, len(shape), "each tensor to concatenate")
+        pairs = enumerate(zip(shape, part.shape, strict=True))
+        shape = [a + b if n == axis else same_extent(a, b, f"the sizes along axis {n}") for n, (a, b) in pairs]
+    starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=const(0)))
+
+    def element(*indices: Expr) -> Expr:
+        value = None
+        for part, start in zip(parts, starts, strict=False):
+            position = indices[axis] - start
+            own = part.element(replaced(indices, axis, position), in_range(position, part.shape[axis]))
+            value = own if value is None else select(position < 0, value, own)
+        assert value is not None
+        return value
+
+    return compute(shape, element)
+
+
+def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
+    x = unsqueeze(x, *range(len(repeats) - x.rank))
+    require_rank(x, len(repeats), "a tensor with this many repeats")
+    shape = checked_shape([extent * count for extent, count in zip(x.shape, repeats, strict=True)])
+    return compute(shape, lambda *indices: x[[i % extent for i, extent in zip(indices, x.shape, strict=True)]])
+
+
+def padded_element(x: Tensor, indices: Sequence[Expr], fill: Operand = 0) -> Expr:
+    """The element at `indices`, or `fill` where they lie outside `x`."""
+    inside = all_of(in_range(i, extent) for i, extent in zip(indices, x.shape, strict=True))
+    element, filler = x.element(indices, inside), as_value(fill, x.dtype)
+    return element if filler is const(0, x.dtype) else select(inside, element, filler)
+
+
+def pad(
+    x: Tensor,
+    widths: Sequence[tuple[Size, Size]],
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    fill: Operand = 0,
+) -> Tensor:
+    """Add (before, after) elements to each dimension. Negative widths cut."""
+
+    def source(position: Expr, extent: Expr) -> Expr:
+        if mode == "constant" or index.within(position, extent):
+            return position
+        require(extent > 0, f"an empty dimension cannot be padded in mode '{mode}'")
+        if mode == "edge":
+            return clamp(position, 0, extent - 1)
+        if mode == "wrap":
+            return position % extent
+        period = maximum(2 * extent - 2, 1)
+        return clamp(minimum(position % period, period - position % period), 0, extent - 1)
+
+    def element(*indices: Expr) -> Expr:
+        sources = [source(i - before, extent) for i, (before, _), extent in zip(indices, widths, x.shape, strict=True)]
+        return padded_element(x, sources, fill) if mode == "constant" else x[sources]
+
+    shape = [extent + before + after for extent, (before, after) in zip(x.shape, widths, strict=True)]
+    return compute(checked_shape(shape), element)
+
+
+def triangle(x: Tensor, diagonal: Size, upper: bool) -> Tensor:
+    def element(*indices: Expr) -> Expr:
+        above = indices[-1] - indices[-2]
+        return select(above >= diagonal if upper else above <= diagonal, x[indices], 0)
+
+    return compute(x.shape, element)

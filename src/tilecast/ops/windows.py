@@ -1,0 +1,192 @@
+"""Convolution and pooling, on tensors of shape [batch, channels, *space]."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilecast.errors import InputError
+from tilecast.ir import index, reduction
+from tilecast.ir.expr import ONE, Expr, Size, as_index
+from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.scalar import all_of, maximum, minimum
+from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
+from tilecast.ops.reductions import mean, per_channel
+from tilecast.ops.views import flatten, padded_element
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides along one spatial dimension."""
+
+    size: Size
+    stride: int = 1
+    dilation: int = 1
+    before: Size = 0
+    after: Size = 0
+    ceil_mode: bool = False  # Whether a last window may hang over the padding's end.
+
+    def __post_init__(self) -> None:
+        if self.stride < 1 or self.dilation < 1:
+            raise InputError(f"stride and dilation must be positive, but they are {self.stride} and {self.dilation}")
+
+    @property
+    def span(self) -> Expr:
+        return (as_index(self.size) - 1) * self.dilation + 1
+
+    def count(self, extent: Expr) -> Expr:
+        padded = extent + self.before + self.after
+        slack = padded - self.span + (self.stride - 1 if self.ceil_mode else 0)
+        require(slack >= 0, "a window of {} does not fit into a padded dimension of {}", self.span, padded)
+        if self.ceil_mode:  # No window may start in the padding after the data.
+            slack = minimum(slack, extent + self.before - 1)
+        return maximum(slack // self.stride + 1, 0)
+
+    def position(self, step: Expr, tap: Expr) -> Expr:
+        return step * self.stride + tap * self.dilation - self.before
+
+
+def _slide(x: Tensor, windows: Sequence[Window]) -> list[Expr]:
+    require_rank(x, len(windows) + 2, "the input")
+    return [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
+
+
+def _positions(windows: Sequence[Window], steps: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+    return [window.position(step, tap) for window, step, tap in zip(windows, steps, taps, strict=True)]
+
+
+def _sum_over_taps(
+    x: Tensor,
+    shape: Sequence[Size],
+    taps: Sequence[Size],
+    factors: Callable[..., tuple[Expr, Expr]],
+    bias: Tensor | None,
+) -> Tensor:
+    """Finish a convolution whose result has `shape`: [batch, groups, channels of a group, *space]."""
+
+    def element(*outer: Expr) -> Expr:
+        def term(*inner: Expr) -> Expr:
+            data, weight = factors(outer, inner)
+            return data.to(x.dtype.widened) * weight.to(x.dtype.widened)
+
+        return reduction.reduce("sum", taps, term)
+
+    total = flatten(compute(shape, element), 1, 2)
+    if bias is not None:
+        total = elementwise(lambda v, b: v + b, total, per_channel(cast(bias, total.dtype), total))
+    return cast(total, x.dtype)
+
+
+def _per_group(channels: Expr, groups: int) -> Expr:
+    require((as_index(groups) > 0) & (channels % groups).eq(0), "{} channels do not make {} groups", channels, groups)
+    return channels // groups
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1) -> Tensor:
+    """`weight` is [output channels, input channels of a group, *window]."""
+    space = _slide(x, windows)
+    inputs, outputs = weight.shape[1], _per_group(weight.shape[0], groups)
+    same_extent(x.shape[1], inputs * groups, "the channels of the input and of the weights")
+
+    def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
+        (n, group, output, *steps), (channel, *taps) = outer, inner
+        data = padded_element(x, [n, group * inputs + channel, *_positions(windows, steps, taps)])
+        return data, weight[[group * outputs + output, channel, *taps]]
+
+    return _sum_over_taps(x, [x.shape[0], groups, outputs, *space], weight.shape[1:], factors, bias)
+
+
+def transposed_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1
+) -> Tensor:
+    """The adjoint of `convolution`. `weight` is [input channels, output channels of a group, *window].
+
+    Of a window's taps only every stride-th meets an input, and which ones depends on the output's position
+    modulo the stride. So each such *phase* is an ordinary convolution, and the phases are then interleaved.
+    """
+    require_rank(x, len(windows) + 2, "the input")
+    same_extent(x.shape[1], weight.shape[0], "the channels of the input and of the weights")
+    inputs, outputs = _per_group(x.shape[1], groups), weight.shape[1]
+    strides = [window.stride for window in windows]
+    taps = [index.ceildiv(window.span, window.stride) for window in windows]
+    full = [(extent - 1) * w.stride + w.span for w, extent in zip(windows, x.shape[2:], strict=True)]
+    space = checked_shape([whole - w.before - w.after for w, whole in zip(windows, full, strict=True)])
+    steps = [index.ceildiv(extent + w.before, w.stride) for w, extent in zip(windows, space, strict=True)]
+    phases = index.product(strides)
+
+    def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
+        (n, group, column, *at), (channel, *back) = outer, inner
+        reach = [
+            b * s + phase for b, s, phase in zip(back, strides, index.unravel(column // outputs, strides), strict=True)
+        ]
+        hits = all_of((r % w.dilation).eq(0) & (r < w.span) for r, w in zip(reach, windows, strict=True))
+        tap = [r // w.dilation for r, w in zip(reach, windows, strict=True)]
+        data = padded_element(x, [n, group * inputs + channel, *(a - b for a, b in zip(at, back, strict=True))])
+        return data, weight.element([group * inputs + channel, column % outputs, *tap], hits)
+
+    by_phase = _sum_over_taps(
+        cast(x, x.dtype.widened), [x.shape[0], groups, phases * outputs, *steps], [inputs, *taps], factors, None
+    )
+
+    def interleave(n: Expr, channel: Expr, *at: Expr) -> Expr:
+        shifted = [a + w.before for a, w in zip(at, windows, strict=True)]
+        phase = index.ravel([p % s for p, s in zip(shifted, strides, strict=True)], strides)
+        column = (channel // outputs * phases + phase) * outputs + channel % outputs
+        total = padded_element(by_phase, [n, column, *(p // s for p, s in zip(shifted, strides, strict=True))])
+        return (total if bias is None else total + bias[channel].to(total.dtype)).to(x.dtype)
+
+    return compute([x.shape[0], outputs * groups, *space], interleave)
+
+
+def _pool(reducer: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    wide = x.dtype.widened
+    neutral = reduction.REDUCERS[reducer].identity(x.dtype)
+
+    def element(n: Expr, channel: Expr, *steps: Expr) -> Expr:
+        def term(*taps: Expr) -> Expr:
+            return padded_element(x, [n, channel, *_positions(windows, steps, taps)], neutral).to(wide)
+
+        return reduction.reduce(reducer, [window.size for window in windows], term)
+
+    return compute([*x.shape[:2], *_slide(x, windows)], element)
+
+
+def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return cast(_pool("max", x, windows), x.dtype)
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool, divisor: int | None = None) -> Tensor:
+    totals = _pool("sum", x, windows)
+
+    def taps_counted(window: Window, step: Expr, extent: Expr) -> Expr:
+        low, high = (-as_index(window.before), extent + window.after) if count_padding else (as_index(0), extent)
+        start = window.position(step, as_index(0))
+        first = maximum(index.ceildiv(low - start, window.dilation), 0)
+        return minimum(index.ceildiv(high - start, window.dilation), window.size) - first
+
+    def element(*indices: Expr) -> Expr:
+        counted = index.product(map(taps_counted, windows, indices[2:], x.shape[2:]))
+        return (totals[indices] / as_index(divisor or counted).to(totals.dtype)).to(x.dtype)
+
+    return compute(totals.shape, element)
+
+
+def adaptive_average_pool(x: Tensor, space: Sequence[Size]) -> Tensor:
+    """Average over the last dimensions, in windows that tile them as evenly as `space` allows."""
+    first = x.rank - len(space)
+    if all(as_index(extent) is ONE for extent in space):
+        return mean(x, range(first, x.rank), keepdims=True)
+    pairs = list(zip(x.shape[first:], map(as_index, space), strict=True))
+    longest = [have // want if (have % want).value == 0 else have // want + 2 for have, want in pairs]
+
+    def element(*indices: Expr) -> Expr:
+        starts = [i * have // want for i, (have, want) in zip(indices[first:], pairs, strict=True)]
+        stops = [index.ceildiv((i + 1) * have, want) for i, (have, want) in zip(indices[first:], pairs, strict=True)]
+        lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]
+
+        def term(*taps: Expr) -> Expr:
+            inside = all_of(tap < length for tap, length in zip(taps, lengths, strict=True))
+            at = [start + tap for start, tap in zip(starts, taps, strict=True)]
+            return x.element([*indices[:first], *at], inside).to(x.dtype.widened)
+
+        return (reduction.reduce("sum", longest, term) / index.product(lengths).to(x.dtype.widened)).to(x.dtype)
+
+    return compute([*x.shape[:first], *space], element)

@@ -1,0 +1,113 @@
+"""Recognising attention, so that its scores are never stored.
+
+After fusion, any spelling of attention is three tensors: a contraction with an epilogue (scale, mask, bias), a
+softmax, and a second contraction. They become one reduction over the keys, which a kernel can stream.
+"""
+
+import math
+
+from tilecast.dtypes import F32
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, TRUE, Expr, const
+from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.nest import extents, split_axes
+from tilecast.ir.patterns import AttentionParts, anchor_of, factors, is_attention, without_casts
+from tilecast.ir.reduction import (
+    SOFTMAX,
+    SOFTMAX_ZERO_IF_MASKED,
+    SOFTMAX_ZERO_IF_NAN,
+    axes_of,
+    bind,
+    extent_of,
+    operands_of,
+    reducer_of,
+)
+from tilecast.ir.rewrite import estimate, substitute, transform
+from tilecast.ir.scalar import apply
+
+DEEPEST_HEAD = 1024
+# The kernel's lanes run across queries. With fewer than this, the scores are a few rows, and cheaper to store.
+FEWEST_QUERIES = 4
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    private: set[Tensor] = set()  # Read by one tensor only.
+
+    def rule(tensor: Compute, body: Expr) -> Tensor:
+        result = _as_attention(tensor, body, private) or tensor.with_body(body)
+        if len(graph.users[tensor]) == 1:
+            private.add(result)
+        return result
+
+    return graph.rewrite(rule)
+
+
+def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:
+    if read.op == "element" and isinstance(read.attr, Compute) and read.attr in private and read.args[-1] is TRUE:
+        return None if read.attr.is_constant else without_casts(read.attr.at(read.args[:-1]))
+    return None
+
+
+def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Compute | None:
+    anchor = anchor_of(body) if tensor.reductions else None
+    pair = None if anchor is None else factors(anchor)
+    if anchor is None or pair is None or anchor.dtype is not F32 or len(axes_of(anchor)) != 1:
+        return None
+    (keys,) = axes_of(anchor)
+    for weight, value in (pair, pair[::-1]):
+        shares = _inlined(without_casts(weight), private)
+        softmax = None if shares is None else _match_softmax(shares, keys)
+        if softmax is None:
+            continue
+        reducer, score = softmax
+        sources: list[Tensor] = []
+
+        def inline_scores(node: Expr, sources: list[Tensor] = sources) -> Expr:
+            formula = _inlined(node, private)
+            dot = None if formula is None or sources else anchor_of(formula)
+            if formula is None or dot is None or is_attention(dot):
+                return node
+            sources.append(node.attr)
+            return formula.to(node.dtype) if node.dtype.widened is node.dtype else node.attr.at(node.args[:-1])
+
+        fused = substitute(body, {anchor: bind(reducer, [transform(score, inline_scores), value], [keys])})
+        if sources and _suits_kernel(tensor, fused):
+            locations = [place for part in (*sources, without_casts(weight).attr, tensor) for place in part.locations]
+            return stored(tensor.shape, fused, list(dict.fromkeys(locations)))
+    return None
+
+
+def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
+    """The reducer and the score, if `shares` is a softmax along `keys`."""
+    reducer, guard = SOFTMAX, None
+    match shares:
+        case Expr("select", (Expr("eq", (a, b)), kept, zero)) if a is b and zero.value == 0:
+            reducer, shares = SOFTMAX_ZERO_IF_NAN, without_casts(kept)
+            if without_casts(a) is not shares:
+                return None
+        case Expr("select", (guard, zero, kept)) if zero.value == 0:
+            reducer, shares = SOFTMAX_ZERO_IF_MASKED, kept
+    match shares:
+        case Expr("div", (Expr("exp", (Expr("sub", (score, peak)),)), total)) if score.dtype is F32:
+            is_softmax = _reduces(peak, "max", score, keys) and _reduces(total, "sum", apply("exp", score - peak), keys)
+            if is_softmax and guard in (None, peak.eq(const(-math.inf, F32))):
+                return reducer, score
+    return None
+
+
+def _reduces(reduction: Expr, reducer: str, term: Expr, along: Expr) -> bool:
+    if reduction.op != "reduce" or reducer_of(reduction) != reducer or along in reduction.free:
+        return False
+    own, *others = axes_of(reduction)
+    return not others and own.extent is along.extent and substitute(operands_of(reduction)[0], {own: along}) is term
+
+
+def _suits_kernel(tensor: Compute, body: Expr) -> bool:
+    axes, value = split_axes([axis for axis in tensor.axes if axis.extent is not ONE], body)
+    attention = anchor_of(value)
+    parts = None if attention is None else AttentionParts.of(axes, attention)
+    if parts is None or parts.dot.dtype is not F32 or max(map(estimate, extents(parts.queries))) < FEWEST_QUERIES:
+        return False
+    return all(
+        0 < (depth.value or 0) <= DEEPEST_HEAD for depth in (extent_of(parts.dot), index.product(extents(parts.depth)))
+    )

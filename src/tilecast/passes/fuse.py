@@ -1,0 +1,167 @@
+"""Fusion: deciding which tensors are stored, and inlining the rest into their readers.
+
+Working back from the outputs, each stored tensor grows a *group* by absorbing producers that only the group
+reads. A group ends as one of three things, each of which some kernel runs in a single pass:
+
+- a map, with no reduction;
+- a row operation, whose reductions all belong to the same rows (softmax, the norms, pooling);
+- one contraction with an epilogue.
+"""
+
+import heapq
+from collections.abc import Iterable
+
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, TRUE, Expr
+from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.nest import extents, split_axes
+from tilecast.ir.patterns import axes_in, is_contraction
+from tilecast.ir.reduction import axes_of
+from tilecast.ir.rewrite import cost, estimate, find
+
+LARGEST_GROUP = 96
+MOST_READS_OF_ONE_TENSOR = 8
+# Instructions for each element that are better recomputed than stored. Rows may afford one exp.
+RECOMPUTE_BUDGET, ROW_RECOMPUTE_BUDGET = 6, 28
+# A row operation runs its rows in parallel, so one with few rows must be small.
+FEWEST_ROWS, LARGEST_SERIAL_SIZE = 2, 2**18
+
+
+def fuse(graph: Graph) -> Graph:
+    facts = _Facts(graph)
+    groups: dict[Tensor, list[Compute]] = {}
+    inlined: set[Tensor] = set()
+    for tensor in reversed(graph.tensors):
+        if isinstance(tensor, Compute) and tensor not in inlined:
+            groups[tensor] = _Group(tensor, facts).grow()
+            inlined.update(groups[tensor][1:])
+
+    def rule(tensor: Compute, body: Expr) -> Tensor:
+        if tensor in inlined:
+            view = Compute(tensor.shape, body, tensor.locations)
+            view.is_view = True
+            return view
+        locations = dict.fromkeys(place for member in reversed(groups[tensor]) for place in member.locations)
+        return stored(tensor.shape, body, list(locations))
+
+    return graph.rewrite(rule)
+
+
+class _Facts:
+    def __init__(self, graph: Graph) -> None:
+        self.users = graph.users
+        self.position = {tensor: position for position, tensor in enumerate(graph.tensors)}
+        # Tensors that are a contraction, or a plain reduction, followed by nothing but elementwise steps.
+        self.epilogues: set[Tensor] = set()
+        self.statistics: set[Tensor] = set()
+        for tensor in graph.tensors:
+            if not isinstance(tensor, Compute):
+                continue
+            if tensor.reductions:
+                (self.epilogues if is_contraction(tensor.reductions[0]) else self.statistics).add(tensor)
+                continue
+            own = [x for x in tensor.operands if x.size is tensor.size and x.is_constant == tensor.is_constant]
+            if any(x in self.epilogues and _is_read_once(tensor, x) and self._is_read_elementwise(x) for x in own):
+                self.epilogues.add(tensor)
+            elif any(x in self.statistics for x in own):
+                self.statistics.add(tensor)
+
+    def _is_read_elementwise(self, x: Tensor) -> bool:
+        """Whether all of `x`'s readers could join one epilogue, as those within a spelled-out GELU do."""
+        return all(isinstance(user, Compute) and not user.reductions and user.size is x.size for user in self.users[x])
+
+
+def _is_read_once(tensor: Compute, operand: Tensor) -> bool:
+    return sum(read.attr is operand for read in tensor.reads) == 1
+
+
+def _count(axes: Iterable[Expr]) -> int:
+    return estimate(index.product(extents(list(axes))))
+
+
+class _Group:
+    def __init__(self, root: Compute, facts: _Facts) -> None:
+        self.root, self.facts = root, facts
+        self.axes = frozenset(axis for axis in root.axes if axis.extent is not ONE)
+        self.members: dict[Compute, None] = {}
+        self.reads: dict[Tensor, dict[Expr, None]] = {}  # How the group reads each tensor, in the root's axes.
+        self.frontier: list[tuple[int, Tensor]] = []
+        self.contracted: set[Expr] = set()  # The axes that the group's contraction sums over.
+        self.rows: frozenset[Expr] | None = None  # The axes that its other reductions depend on.
+        self.recomputed = 0.0
+        self._absorb(root, [root.body], self.axes)
+
+    def grow(self) -> list[Compute]:
+        while self.frontier and len(self.members) < LARGEST_GROUP:
+            _, producer = heapq.heappop(self.frontier)
+            reads = list(self.reads[producer])
+            if isinstance(producer, Compute) and self._accepts(producer, reads):
+                formulas = [producer.at(read.args[:-1], read.args[-1]) for read in reads]
+                self._absorb(producer, formulas, axes_in(reads[0]))
+        return list(self.members)
+
+    def _absorb(self, member: Compute, formulas: list[Expr], rows: frozenset[Expr]) -> None:
+        self.members[member] = None
+        for reduction in member.reductions:
+            if is_contraction(reduction):
+                self.contracted.update(axes_of(reduction))
+            else:
+                self.rows = rows
+        for read in (read for formula in formulas for read in find(formula, "element")):
+            if read.attr not in self.reads:
+                heapq.heappush(self.frontier, (-self.facts.position[read.attr], read.attr))
+            self.reads.setdefault(read.attr, {})[read] = None
+
+    def _accepts(self, producer: Compute, reads: list[Expr]) -> bool:
+        if producer.is_constant != self.root.is_constant or producer.body.op == "scan":
+            return False
+        if len(reads) > MOST_READS_OF_ONE_TENSOR or not all(
+            user in self.members for user in self.facts.users[producer]
+        ):
+            return False
+        if any(read.free & self.contracted for read in reads):
+            return False
+        if producer in self.facts.epilogues:
+            is_second_anchor = producer.reductions and self.contracted
+            return self.rows is None and not is_second_anchor and self._is_reshuffle(producer, reads)
+        if producer.reductions:
+            return self._is_row_statistic(producer, reads)
+        return self._is_row_shaped(producer, reads) or self._affords_recomputing(producer, reads)
+
+    def _is_reshuffle(self, producer: Compute, reads: list[Expr]) -> bool:
+        """Whether each element of the root reads its own element of `producer`, by an index that tiles well."""
+        read = reads[0]
+        if len(reads) > 1 or axes_in(read) != self.axes or read.args[-1] is not TRUE:
+            return False
+        if _count(self.axes) > estimate(producer.size) or any(position.reads_memory for position in read.args):
+            return False
+        axes, read = split_axes([axis for axis in self.root.axes if axis in self.axes], read)
+        slopes = [
+            [index.stride(position, axis) for position in read.args[:-1] if axis in position.free] for axis in axes
+        ]
+        return all(len(slope) == 1 and slope[0] is not None for slope in slopes)
+
+    def _is_row_shaped(self, producer: Compute, reads: list[Expr]) -> bool:
+        """Whether the group reads one element of a reduction's result for each of its rows."""
+        read, rows = reads[0], axes_in(reads[0])
+        if producer not in self.facts.statistics or len(reads) > 1 or self.contracted or self.root.body.op == "scan":
+            return False
+        if not rows <= self.axes or self.rows not in (None, rows) or read.args[-1] is not TRUE:
+            return False
+        return _count(rows) <= estimate(producer.size) and not any(position.reads_memory for position in read.args)
+
+    def _is_row_statistic(self, producer: Compute, reads: list[Expr]) -> bool:
+        rows = axes_in(reads[0])
+        is_parallel = rows == self.axes or _count(rows) >= FEWEST_ROWS or _count(self.axes) <= LARGEST_SERIAL_SIZE
+        return is_parallel and self._is_row_shaped(producer, reads)
+
+    def _affords_recomputing(self, producer: Compute, reads: list[Expr]) -> bool:
+        passes = [
+            _count((self.rows or frozenset()) | axes_in(r) if axes_in(r) - self.axes else self.axes) for r in reads
+        ]
+        repeated = max(sum(passes) - estimate(producer.size), 0) / max(*passes, 1)
+        waste = self.recomputed + repeated * max(cost(producer.body), 1)
+        if waste > (RECOMPUTE_BUDGET if self.rows in (None, self.axes) else ROW_RECOMPUTE_BUDGET):
+            return False
+        self.recomputed = waste
+        return True

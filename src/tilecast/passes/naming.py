@@ -1,0 +1,101 @@
+"""Describing a dispatch from its indexing: its category, ranges and types, and the arithmetic it does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilecast.dtypes import DType
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, ZERO, Expr
+from tilecast.ir.graph import Compute
+from tilecast.ir.nest import extents, nest_of, split_axes, stride_of
+from tilecast.ir.patterns import AttentionParts, Roles, anchor_of, axes_in, factors, is_attention, without_casts
+from tilecast.ir.reduction import axes_of, extent_of, operands_of, reducer_of
+from tilecast.ir.rewrite import cost, estimate, find, postorder, walk
+
+
+@dataclass(frozen=True)
+class Description:
+    category: str
+    ranges: Sequence[Expr]
+    types: Sequence[DType]
+    flops: Expr
+
+    def __str__(self) -> str:
+        ranges = "x".join("D" if extent.value is None else str(extent.value) for extent in self.ranges) or "1"
+        types = self.types[:1] if len(set(self.types)) == 1 else self.types
+        return f"{self.category}_{ranges}_{'x'.join(dtype.name for dtype in types)}"
+
+
+def describe(tensor: Compute) -> Description:
+    axes = [axis for axis in tensor.axes if axis.extent is not ONE]
+    anchor = anchor_of(tensor.body)
+    if anchor is not None:
+        return (_describe_attention if is_attention(anchor) else _describe_contraction)(tensor, axes, anchor)
+    types = [*dict.fromkeys(operand.dtype for operand in tensor.operands), tensor.dtype]
+    flops = tensor.size * _arithmetic(tensor.body)
+    reductions = find(tensor.body, "reduce")
+    for reduction in reductions:
+        rows = index.product(extents([axis for axis in axes if axis in reduction.free]))
+        flops += rows * extent_of(reduction) * (1 + _arithmetic(operands_of(reduction)[0]))
+    category = _category(tensor, axes, reductions)
+    summed = extents(axes_of(reductions[-1])) if category == "reduction" else []
+    return Description(category, extents(axes) + summed, types, flops)
+
+
+def _arithmetic(value: Expr) -> int:
+    """The floating-point operations in one evaluation, outside reductions. A call of exp counts as one."""
+    nodes = postorder([value], lambda node: () if node.op in ("element", "reduce") else node.args)
+    free = ("element", "reduce", "const", "cast", "select")
+    return sum(1 + (node.op == "fma") for node in nodes if node.dtype.is_float and node.op not in free)
+
+
+def _category(tensor: Compute, axes: Sequence[Expr], reductions: Sequence[Expr]) -> str:
+    if tensor.body.op == "scan":
+        return "scan"
+    if any(axes_in(reduction) == set(axes) for reduction in reductions):
+        return "reduction"
+    if reductions:
+        sums = (operands_of(reduction)[0] for reduction in reductions if reducer_of(reduction) == "sum")
+        return "softmax" if any(term.op == "exp" for term in sums) else "norm"
+    if any(position.reads_memory for read in tensor.reads for position in read.args):
+        return "gather"
+    nest = nest_of(tensor)
+    nest_axes, value = split_axes(nest.axes, nest.value)
+    strides = [[stride_of(load, axis) for axis in nest_axes] for load in find(value, "load")]
+    moving = [[abs(estimate(s)) for s in row if s is not None and s is not ZERO] for row in strides]
+    if any(row != sorted(row, reverse=True) for row in moving):
+        return "transpose"
+    if any(ZERO in row for row in strides):
+        return "broadcast"
+    moves_only = all(
+        node.op in ("element", "select", "const") for node in walk(tensor.body) if node.dtype is tensor.dtype
+    )
+    is_identity = all(load.args[1] is nest.offset for load in find(nest.value, "load"))
+    return "copy" if moves_only and (cost(tensor.body) == 0 or not is_identity) else "elementwise"
+
+
+def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -> Description:
+    reads = [without_casts(factor) for factor in factors(anchor) or ()]
+    types = [*(read.dtype for read in reads), tensor.dtype]
+    flops = 2 * tensor.size * extent_of(anchor)
+    summed = set(axes_of(anchor))
+    if any(axes_in(i) & summed and axes_in(i) - summed for read in reads for i in read.args[:-1]):
+        return Description("conv", extents([*axes, *axes_of(anchor)]), types, flops)
+    split, product = split_axes(axes, operands_of(anchor)[0])
+    roles = Roles.of(split, *product.args)
+    if len(summed) > 1 or min(len(roles.left), len(roles.right)) > 1:
+        return Description("contract", extents([*axes, *axes_of(anchor)]), types, flops)
+    sides = sorted(filter(None, (roles.left, roles.right)), key=lambda side: split.index(side[0]))
+    ranges = [index.product(extents(group)) for group in filter(None, (roles.batch, *sides))]
+    category = "matvec" if len(sides) < 2 else "batch_matmul" if roles.batch else "matmul"
+    return Description(category, [*ranges, extent_of(anchor)], types, flops)
+
+
+def _describe_attention(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -> Description:
+    split, attention = split_axes(axes, anchor)
+    parts = AttentionParts.of(split, attention)
+    assert parts is not None
+    depth, rows = index.product(extents(parts.depth)), index.product(a.extent for a in split if a not in parts.depth)
+    types = [*(without_casts(operand).dtype for operand in (parts.query, parts.key, parts.value)), tensor.dtype]
+    flops = 2 * rows * parts.keys.extent * (depth + extent_of(parts.dot))
+    return Description("attention", [*extents(split), parts.keys.extent, extent_of(parts.dot)], types, flops)

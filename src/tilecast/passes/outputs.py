@@ -1,0 +1,16 @@
+"""Giving each output a dispatch of its own to write it."""
+
+from dataclasses import replace
+
+from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
+
+
+def own_outputs(graph: Graph) -> Graph:
+    """Results belong to the caller, so an input, a constant or a repeated output is copied."""
+    outputs: list[Tensor] = []
+    for tensor in graph.outputs:
+        if not isinstance(tensor, Compute) or tensor.is_constant or tensor in outputs:
+            tensor = stored(tensor.shape, tensor[positions_for(tensor.shape)], tensor.locations)
+            tensor.is_constant = False
+        outputs.append(tensor)
+    return replace(graph, outputs=tuple(outputs))

@@ -1,0 +1,46 @@
+"""Removing repeated work: common subexpressions, and scalings of a contraction's operands."""
+
+from tilecast.ir.expr import Expr
+from tilecast.ir.graph import Compute, Graph, Shape, Tensor
+from tilecast.ir.nest import with_canonical_reductions
+from tilecast.ir.patterns import axes_in, factors, is_read
+from tilecast.ir.reduction import axes_of, bind
+
+
+def simplify(graph: Graph) -> Graph:
+    seen: dict[tuple[Shape, Expr], Tensor] = {}
+
+    def rule(tensor: Compute, body: Expr) -> Tensor:
+        body = _scale_after_summing(body)
+        key = tensor.shape, with_canonical_reductions(body) if tensor.reductions else body
+        if key not in seen:
+            seen[key] = tensor if body is tensor.body else Compute(tensor.shape, body, tensor.locations)
+        return seen[key]
+
+    return graph.rewrite(rule)
+
+
+def _scale_after_summing(body: Expr) -> Expr:
+    """Turn (q * s) @ k into (q @ k) * s, so that the operand need not be stored a second time."""
+    pair = factors(body)
+    if pair is None:
+        return body
+    (a, first), (b, second) = map(_unscaled, pair)
+    scales = [scale for scale in (first, second) if scale is not None]
+    if not scales:
+        return body
+    return bind("sum", [a * b], axes_of(body)) * (scales[0] * scales[1] if len(scales) == 2 else scales[0])
+
+
+def _unscaled(read: Expr) -> tuple[Expr, Expr | None]:
+    source = read.attr if read.op == "element" else None
+    if isinstance(source, Compute) and source.body.op == "mul" and not source.is_constant and read.args[-1].value:
+        for operand, scale in (source.at(read.args[:-1]).args[::step] for step in (1, -1)):
+            if is_read(operand) and not scale.reads_memory and not axes_in(scale) and _is_moderate(scale):
+                return operand, scale
+    return read, None
+
+
+def _is_moderate(scale: Expr) -> bool:
+    """An extreme scale may be there to keep the sum from overflowing."""
+    return scale.value is None or 2**-10 <= abs(scale.value) <= 2**10

@@ -1,0 +1,44 @@
+"""Showing a long compilation's progress on a terminal."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+QUIET_SECONDS = 1.0
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.stage, self.done, self.total = "reading the model", 0, 0
+
+    def begin(self, stage: str, total: int = 0) -> None:
+        self.stage, self.done, self.total = stage, 0, total
+
+    def advance(self) -> None:
+        self.done += 1
+
+    def __str__(self) -> str:
+        return f"Compiling: {self.stage}" + (f" ({100 * self.done // self.total}%)" if self.total else "")
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    progress, finished = Progress(), threading.Event()
+
+    def show() -> None:
+        if finished.wait(QUIET_SECONDS) or not (sys.stderr and sys.stderr.isatty()):
+            return
+        from rich.console import Console
+
+        with Console(stderr=True).status(str(progress)) as status:
+            while not finished.wait(0.1):
+                status.update(str(progress))
+
+    display = threading.Thread(target=show, name="tilecast-progress")
+    display.start()
+    try:
+        yield progress
+    finally:
+        finished.set()
+        display.join()

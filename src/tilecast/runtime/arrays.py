@@ -1,0 +1,57 @@
+"""Callers' arrays, of whatever library, as NumPy arrays and back. Nothing is copied."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilecast.dtypes import BF16
+from tilecast.errors import InputError
+
+Array = NDArray[Any]
+
+
+def _is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def torch_to_numpy(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().resolve_neg()
+    array: Array = (
+        tensor.view(torch.int16).numpy().view(BF16.numpy) if tensor.dtype is torch.bfloat16 else tensor.numpy()
+    )
+    return array
+
+
+def _numpy_to_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    return (
+        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if array.dtype == BF16.numpy
+        else torch.from_numpy(array)
+    )
+
+
+def to_numpy(value: Any, name: str) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise InputError(f"input '{name}' must be an array or a tensor, but is of type {type(value).__name__}")
+    try:
+        return torch_to_numpy(value) if _is_torch(value) else np.from_dlpack(value)
+    except (TypeError, RuntimeError, BufferError) as error:
+        raise InputError(f"input '{name}' cannot be read from the CPU: {error}") from None
+
+
+def converter_to_kind_of(value: Any) -> Callable[[Array], Any] | None:
+    """How to make results of the same library as `value`, if that is not NumPy."""
+    if _is_torch(value):
+        return _numpy_to_torch
+    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__array_namespace__"):
+        return None
+    convert: Callable[[Array], Any] = value.__array_namespace__().asarray
+    return convert

@@ -1,0 +1,184 @@
+"""A compiled model, as Python sees it."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilecast.errors import DeviceError, InputError
+from tilecast.files import PathLike
+from tilecast.runtime import abi, structure
+from tilecast.runtime.archive import Archive, read_archive, write_archive
+from tilecast.runtime.arrays import Array, converter_to_kind_of, to_numpy
+from tilecast.runtime.executable import Executable
+from tilecast.runtime.machine import address_of, available_cores
+from tilecast.runtime.profile import Profile, Span
+from tilecast.runtime.signature import TensorSpec, bind_sizes, example_shapes, resolved, shown
+
+_PLANS_KEPT = 256
+_addressof, _view_of = ctypes.addressof, (ctypes.c_char * 0).from_buffer
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    name: str
+    kernel: str  # The name of the first dispatch that runs the same code.
+    schedule: dict[str, Any]
+    reasons: list[str]
+    sources: list[dict[str, str]]  # The model's operations that it stands for, each with `op`, `node` and `line`.
+    flops: int | str
+
+
+class _Plan(NamedTuple):
+    sizes: list[int]
+    answers: list[int]
+    workspace_bytes: int
+    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+def checked_threads(threads: int | None) -> int:
+    if threads is None:
+        return min(available_cores(), abi.MOST_THREADS)
+    if not isinstance(threads, int) or not 1 <= threads <= abi.MOST_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {abi.MOST_THREADS}, but is {threads!r}")
+    return threads
+
+
+class Module:
+    """Call it with the model's inputs, by position or by name. Calls may overlap."""
+
+    def __init__(
+        self, archive: Archive, threads: int | None = None, restructure: Callable[[list[Any]], Any] | None = None
+    ) -> None:
+        self._archive, self._restructure = archive, restructure
+        self._manifest = manifest = archive.manifest
+        self.threads = checked_threads(threads)
+        self.target: str = manifest["target"]
+        self.inputs = [TensorSpec.from_manifest(entry) for entry in manifest["inputs"]]
+        self.outputs = [TensorSpec.from_manifest(entry) for entry in manifest["outputs"]]
+        self.weight_bytes = len(archive.weights)
+        self.workspace_bytes = shown(manifest["workspace"])
+        self._takes_tensors_only = all("tensor" in tree for tree in manifest["parameters"].values())
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    @cached_property
+    def dispatches(self) -> list[Dispatch]:
+        """In launch order."""
+        return [Dispatch(**entry | {"flops": shown(entry["flops"])}) for entry in self._manifest["dispatches"]]
+
+    @cached_property
+    def _executable(self) -> Executable:
+        """Opened at the first call, so that a module for another CPU can still be saved and inspected."""
+        return Executable(self._archive, self.threads)
+
+    def save(self, path: PathLike) -> None:
+        write_archive(self._archive, path)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
+        return f"<tilecast.Module ({inputs}) -> {', '.join(map(str, self.outputs))} for {self.target}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = self._bind(args, kwargs)
+        results: list[Any] = self.run(tensors)
+        if tensors and type(tensors[0]) is not np.ndarray and (convert := converter_to_kind_of(tensors[0])):
+            results = [convert(result) for result in results]
+        if self._restructure is not None:
+            return self._restructure(
+                [structure.build(leaf, results) for leaf in structure.leaves(self._manifest["result"])]
+            )
+        return structure.build(self._manifest["result"], results)
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        parameters = self._manifest["parameters"]
+        if self._takes_tensors_only and len(args) == len(parameters) and not kwargs:
+            return args
+        expected = f"the model takes {', '.join(map(repr, parameters)) or 'no inputs'}"
+        if len(args) > len(parameters):
+            raise InputError(f"{len(args)} inputs were given, but {expected}")
+        given = dict(zip(parameters, args, strict=False))
+        for name in kwargs:
+            if name in given or name not in parameters:
+                raise InputError(f"input '{name}' is {'given twice' if name in given else 'unknown'}; {expected}")
+        given = (
+            {name: tree["constant"] for name, tree in parameters.items() if "constant" in tree} | given | dict(kwargs)
+        )
+        if missing := [name for name in parameters if name not in given]:
+            raise InputError(f"input '{missing[0]}' is missing; {expected}")
+        return [tensor for name, tree in parameters.items() for tensor in structure.flatten(tree, given[name], name)]
+
+    def run(self, tensors: Sequence[Any]) -> list[Array]:
+        """Like a call, but with flat lists that follow `inputs` and `outputs`. The results are NumPy arrays."""
+        return self._invoke(tensors)[0]
+
+    def _invoke(self, tensors: Sequence[Any], trace: int = 0) -> tuple[list[Array], _Plan]:
+        if len(tensors) != len(self.inputs):
+            raise InputError(f"the model takes {len(self.inputs)} inputs, but {len(tensors)} were given")
+        arrays = [x if type(x) is np.ndarray else to_numpy(x, self.inputs[n].name) for n, x in enumerate(tensors)]
+        key = tuple([(x.shape, x.dtype) for x in arrays])
+        plan = self._plans.get(key) or self._make_plan(key, arrays)
+        try:
+            dense = [x if x.flags.carray and x.dtype.isnative else _dense(x) for x in arrays]
+            results = [np.empty(shape, dtype) for shape, dtype in plan.outputs]
+        except (MemoryError, ValueError) as error:
+            raise DeviceError(f"out of memory: {error}") from None
+        self._executable.run([_address(x) for x in dense + results] + plan.sizes, plan.workspace_bytes, trace)
+        for position, output in self._manifest["updates"]:
+            if not arrays[position].flags.writeable:
+                raise InputError(
+                    f"the model updates input '{self.inputs[position].name}' in place, but it is read-only"
+                )
+            arrays[position][...] = results[output]
+        return results, plan
+
+    def _make_plan(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> _Plan:
+        sizes = bind_sizes(self._manifest, arrays)
+        answers = self._executable.plan(sizes)
+        shapes = (tuple(resolved(d, answers) for d in entry["shape"]) for entry in self._manifest["outputs"])
+        outputs = [(shape, spec.dtype.numpy) for shape, spec in zip(shapes, self.outputs, strict=True)]
+        if len(self._plans) >= _PLANS_KEPT:
+            self._plans.clear()
+        plan = self._plans[key] = _Plan(sizes, answers, resolved(self._manifest["workspace"], answers), outputs)
+        return plan
+
+    def example_inputs(self, sizes: Mapping[str, int] | None = None) -> list[Array]:
+        """Made-up inputs: normal floats, and ones for the rest, which suit token ids and masks alike."""
+        generator = np.random.default_rng(0)
+        return [
+            np.asarray(
+                generator.standard_normal(shape, np.float32) if spec.dtype.is_float else np.ones(shape),
+                spec.dtype.numpy,
+            )
+            for spec, shape in zip(self.inputs, example_shapes(self._manifest, sizes or {}), strict=True)
+        ]
+
+    def profile(self, tensors: Sequence[Any], runs: int = 10) -> Profile:
+        """Time each dispatch over several calls, after one to warm up. `tensors` are as for `run`."""
+        stamps = np.zeros((runs + 1, len(self.dispatches), 2, 2), np.int64)
+        for one_run in stamps:
+            _, plan = self._invoke(tensors, address_of(one_run))
+        nanoseconds = stamps[1:, ..., 0] * 10**9 + stamps[1:, ..., 1]
+        spans = (
+            Span(entry["name"], entry["sources"], resolved(entry["flops"], plan.answers), nanoseconds[:, position])
+            for position, entry in enumerate(self._manifest["dispatches"])
+        )
+        return Profile(list(spans))
+
+
+def _dense(array: Array) -> Array:
+    return np.require(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, "CA")
+
+
+def _address(array: Array) -> int:
+    try:
+        return _addressof(_view_of(array))  # Several times quicker than asking NumPy.
+    except (TypeError, ValueError):  # It is read-only, or its type has no buffer format.
+        return address_of(array)
+
+
+def load(path: PathLike, *, threads: int | None = None) -> Module:
+    """Open a .tcm file. It holds native code, so trust it as you would a shared library."""
+    return Module(read_archive(path), threads)

@@ -1,0 +1,53 @@
+"""The times that dispatches took."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Span:
+    """One dispatch over several runs."""
+
+    name: str
+    sources: list[dict[str, str]]
+    flops: int
+    nanoseconds: NDArray[np.int64]  # Its start and end in each run.
+
+    @property
+    def seconds(self) -> float:
+        """The median."""
+        return float(np.median(self.nanoseconds[:, 1] - self.nanoseconds[:, 0])) / 1e9
+
+    @property
+    def gflops(self) -> float:
+        return self.flops / max(self.seconds, 1e-9) / 1e9
+
+
+@dataclass(frozen=True)
+class Profile:
+    spans: list[Span]  # In launch order.
+
+    @property
+    def seconds(self) -> float:
+        return sum(span.seconds for span in self.spans)
+
+    def trace(self) -> dict[str, Any]:
+        """Every run in the Trace Event Format, which Perfetto opens."""
+        origin = min((int(span.nanoseconds.min()) for span in self.spans), default=0)
+        events = [
+            {
+                "name": span.name,
+                "ph": "X",
+                "pid": 1,
+                "tid": 1,
+                "ts": (start - origin) / 1e3,
+                "dur": (end - start) / 1e3,
+                "args": {"run": run, "flops": span.flops, "sources": [f"{s['op']} {s['node']}" for s in span.sources]},
+            }
+            for span in self.spans
+            for run, (start, end) in enumerate(span.nanoseconds.tolist())
+        ]
+        return {"traceEvents": sorted(events, key=lambda event: event["ts"]), "displayTimeUnit": "ms"}

@@ -1,0 +1,52 @@
+"""Nested arguments and results. A `Tree` is JSON with one key that says what it is:
+
+{"tensor": position}    {"constant": value}    {"tuple" or "list": [trees]}    {"dict": [[key, tree]]}
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tilecast.errors import InputError
+
+Tree = dict[str, Any]
+
+
+def flatten(tree: Tree, value: Any, place: str) -> Iterator[Any]:
+    """The tensors in an argument, which must have the structure that the model was compiled with."""
+    ((kind, contents),) = tree.items()
+    if kind == "tensor":
+        yield value
+    elif kind == "constant":
+        if not isinstance(value, int | float | str | None) or value != contents:
+            raise InputError(
+                f"argument '{place}' was fixed to {contents!r} when the model was compiled, but is {value!r}"
+            )
+    elif kind == "dict":
+        keys = [key for key, _ in contents]
+        if not isinstance(value, Mapping) or value.keys() != set(keys):
+            raise InputError(f"argument '{place}' must be a mapping with the keys {keys}")
+        for key, child in contents:
+            yield from flatten(child, value[key], f"{place}[{key}]")
+    else:
+        if not isinstance(value, list | tuple) or len(value) != len(contents):
+            raise InputError(f"argument '{place}' must be a {kind} of {len(contents)}")
+        for position, child in enumerate(contents):
+            yield from flatten(child, value[position], f"{place}[{position}]")
+
+
+def build(tree: Tree, tensors: Sequence[Any]) -> Any:
+    ((kind, contents),) = tree.items()
+    if kind == "tensor":
+        return tensors[contents]
+    if kind == "constant":
+        return contents
+    if kind == "dict":
+        return {key: build(child, tensors) for key, child in contents}
+    return (tuple if kind == "tuple" else list)(build(child, tensors) for child in contents)
+
+
+def leaves(tree: Tree) -> list[Tree]:
+    ((kind, contents),) = tree.items()
+    if kind in ("tensor", "constant"):
+        return [tree]
+    return [leaf for child in contents for leaf in leaves(child[1] if kind == "dict" else child)]

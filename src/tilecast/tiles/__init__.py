@@ -1,0 +1,1 @@
+"""Pieces that kernels are assembled from. Each emits kernel IR into a builder."""

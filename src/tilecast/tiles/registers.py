@@ -1,0 +1,98 @@
+"""Register tiles: the innermost part of every matrix product.
+
+A tile keeps rows x vectors sums in registers. Each step loads one vector for each column of vectors, broadcasts
+one number for each row, and does a multiply-add for every pair.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.kernel import Builder
+from tilecast.ir.rewrite import estimate
+from tilecast.ir.scalar import minimum, multiply_add
+from tilecast.targets.cpu import Cpu
+
+# What recent x86 cores sustain in a cycle, and how long a multiply-add takes.
+MULTIPLY_ADDS, LOADS, L2_BYTES, LATENCY = 2, 2, 24, 4
+
+
+@dataclass(frozen=True)
+class TileShape:
+    rows: int
+    vectors: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.vectors}"
+
+
+def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
+    """The time of one step. The last term prefers, among equals, the tile that loads less."""
+    limits = (rows * vectors / MULTIPLY_ADDS, (rows + vectors) / LOADS, vectors * cpu.vector_bytes / L2_BYTES, LATENCY)
+    return max(limits) + 0.05 * (rows + vectors) if rows else 0
+
+
+def best_shape(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int) -> TileShape:
+    """The shape that covers products of each of these `heights` by `columns` in the fewest cycles."""
+
+    def total(shape: TileShape) -> float:
+        panels = math.ceil(estimate(columns) / (shape.vectors * width))
+        if as_index(columns).value is None:  # On average, half of the last panel is wasted.
+            panels = estimate(columns) / (shape.vectors * width) + 0.5
+        full = _cycles(shape.rows, shape.vectors, cpu)
+        cycles = 0.0
+        for height in heights:
+            tiles, rest = divmod(estimate(height), shape.rows)
+            is_static = as_index(height).value is not None
+            cycles += tiles * full + (_cycles(rest, shape.vectors, cpu) if is_static else rest / shape.rows * full)
+        return panels * cycles
+
+    tallest = min(most_rows, max(int(min(as_index(height).high, most_rows)) for height in heights))
+    shapes = [TileShape(rows, vectors) for vectors in range(1, 9) for rows in range(1, max(tallest, 1) + 1)]
+    return min((s for s in shapes if (s.rows + 1) * s.vectors + 1 <= cpu.registers), key=total)
+
+
+def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator[list[Expr]]:
+    """The rows of the tile at `first`, once for each branch that it opens: a whole tile, and a short last one."""
+    left = extent - first
+    if extent.high >= height:
+        with code.when(left >= height):
+            yield [first + n for n in range(height)]
+    if (rest := (extent % height).value) is not None:
+        if rest:
+            with code.when(left < height):
+                yield [extent - rest + n for n in range(rest)]
+        return
+    # Any number of rows may be left. A few sizes serve, with the spare rows repeating the last real one.
+    fewest = 1
+    for rows in sorted({1, height // 2, height - 1} - {0}):
+        with code.when((left >= fewest) & (left <= rows)):
+            yield [first + n if n < fewest else minimum(first + n, extent - 1) for n in range(rows)]
+        fewest = rows + 1
+
+
+class RegisterTile:
+    def __init__(
+        self, code: Builder, lanes: Expr, rows: int, vectors: int, initial: Callable[[int, int], Expr]
+    ) -> None:
+        self._code = code
+        self.sums = [[code.local(initial(row, vector), lanes) for vector in range(vectors)] for row in range(rows)]
+
+    def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr]) -> None:
+        vectors = [self._code.let(vector) for vector in vectors]
+        for sums, number in zip(self.sums, numbers, strict=True):
+            broadcast = self._code.let(number)
+            for total, vector in zip(sums, vectors, strict=True):
+                self._code.assign(total, multiply_add(broadcast, vector, total))
+
+    def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
+        """(row, vector, sum) for each register."""
+        return ((row, vector, total) for row, sums in enumerate(self.sums) for vector, total in enumerate(sums))
+
+
+def unrolled_steps(code: Builder, count: Expr, unroll: int) -> Iterator[Expr]:
+    """Open a loop of `count` steps, and yield the step once for each copy of the body."""
+    copies = 1 if count.value is None else math.gcd(count.value, unroll)
+    with code.loop(count // copies) as group:
+        yield from (group * copies + n for n in range(copies))

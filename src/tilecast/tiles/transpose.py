@@ -1,0 +1,54 @@
+"""Reading a two-dimensional region in one direction and delivering it in the other."""
+
+from collections.abc import Callable
+
+from tilecast.ir import index
+from tilecast.ir.expr import Expr, Size, fresh_axis, lane
+from tilecast.ir.kernel import Builder, shuffle
+from tilecast.ir.nest import is_streamed
+from tilecast.ir.rewrite import masked
+from tilecast.ir.scalar import load
+from tilecast.tiles.vectors import Step, block_length, vector_steps
+
+Source = Callable[[Expr, Expr], Expr]  # The value at (row, column).
+Sink = Callable[[Expr, Step, Expr], None]  # Takes a row, a vector's columns in it, and the vector.
+
+
+def for_each_vector(code: Builder, width: int, rows: Size, columns: Size, source: Source, sink: Sink) -> None:
+    """Give `sink` every vector along the columns, whichever way `source` lies in memory."""
+    row, column = fresh_axis(rows), fresh_axis(columns)
+    if is_streamed(source(row, column), row) and not is_streamed(source(row, column), column):
+        _transposing(code, width, row.extent, column.extent, source, sink)
+        return
+    with code.loop(rows) as row:
+        for steps in vector_steps(code, columns, width, unroll=4):
+            for step in steps:
+                sink(row, step, masked(source(row, step.position), step.mask, lane(width)))
+
+
+def _transposing(code: Builder, width: int, rows: Expr, columns: Expr, source: Source, sink: Sink) -> None:
+    """Go through a square on the stack, so that `source` and `sink` are each emitted once."""
+    lanes, dtype = lane(width), source(fresh_axis(rows), fresh_axis(columns)).dtype
+    square = code.allocate(width * width * dtype.bytes)
+    with code.loop(index.ceildiv(columns, width)) as across, code.loop(index.ceildiv(rows, width)) as down:
+        height, length = block_length(rows, down, width), block_length(columns, across, width)
+        with code.loop(length) as column:
+            strip = masked(source(down * width + lanes, across * width + column), lanes < height, lanes)
+            code.store(square, column * width + lanes, strip)
+        vectors = [code.let(load(square, n * width + lanes, dtype)) for n in range(width)]
+        for n, vector in enumerate(_transposed(code, vectors)):
+            code.store(square, n * width + lanes, vector)
+        with code.loop(height) as row:
+            step = Step(across * width + lanes, lanes < length)
+            sink(down * width + row, step, code.let(load(square, row * width + lanes, dtype)))
+
+
+def _transposed(code: Builder, vectors: list[Expr]) -> list[Expr]:
+    """Interleaving the first half of the rows with the second, log2(width) times over, transposes them."""
+    width = len(vectors)
+    half = width // 2
+    patterns = [[first + n // 2 + n % 2 * width for n in range(width)] for first in (0, half)]
+    for _ in range(width.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [code.let(shuffle(a, b, pattern)) for a, b in pairs for pattern in patterns]
+    return vectors

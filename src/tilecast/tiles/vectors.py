@@ -1,0 +1,44 @@
+"""Running along an axis a vector at a time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tilecast.ir import index
+from tilecast.ir.expr import TRUE, ZERO, Expr, Size, as_index, lane, lane_of
+from tilecast.ir.kernel import Builder
+from tilecast.ir.rewrite import masked, substitute
+from tilecast.ir.scalar import minimum
+
+
+@dataclass(frozen=True)
+class Step:
+    """One vector's positions, and which of its lanes are real."""
+
+    position: Expr
+    mask: Expr = TRUE
+
+
+def evaluate(value: Expr, bindings: Mapping[Expr, Size], mask: Expr = TRUE) -> Expr:
+    """`value` at a point, reading nothing in the lanes that `mask` turns off."""
+    return masked(substitute(value, bindings), mask, lane_of(mask))
+
+
+def block_length(extent: Size, block: Expr, length: Size) -> Expr:
+    """The length of one of the blocks that cover `extent`: only the last can be short."""
+    return minimum(length, extent - block * length)
+
+
+def vector_steps(code: Builder, count: Size, width: int, unroll: int = 1, start: Size = 0) -> Iterator[list[Step]]:
+    """Cover `count` positions from `start`. Yields a few vectors for each loop that it opens: the body, then the tail."""
+    count = as_index(count)
+    lanes = lane(width) if width > 1 else ZERO
+    groups, rest = count // (width * unroll), count % (width * unroll)
+    if groups.high > 0:
+        with code.loop(groups) as group:
+            yield [Step(start + (group * unroll + n) * width + lanes) for n in range(unroll)]
+    tail = start + count - rest if rest.value is not None else start + groups * (width * unroll)
+    if rest.value:
+        yield [Step(tail + first + lanes, first + lanes < rest) for first in range(0, rest.value, width)]
+    elif rest.value is None:
+        with code.loop(index.ceildiv(rest, width)) as n:
+            yield [Step(tail + n * width + lanes, n * width + lanes < rest)]
