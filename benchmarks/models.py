@@ -1,24 +1,10 @@
-"""The benchmark's models: how to build each, feed it and export it."""
+"""The benchmark's models, and exporting them. Run as a script, it exports one: `models.py NAME FOLDER`."""
 
-from collections.abc import Callable
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
-
-
-class OneResult(torch.nn.Module):
-    """A Hugging Face model as a function from one tensor to its first result."""
-
-    def __init__(self, model, **options):
-        super().__init__()
-        self.model = model
-        self.options = options
-
-    def forward(self, x):
-        return self.model(x, **self.options)[0]
 
 
 @dataclass(frozen=True)
@@ -27,15 +13,36 @@ class Model:
     loader: str
     shape: tuple[int, ...]
     takes_tokens: bool = False
-    part: Callable = lambda model: model
+    part: str = ""
+    config: str = ""  # If given, the weights are random, for the architecture with this configuration class.
 
-    def build(self) -> torch.nn.Module:
+    def build(self):
+        import torch
+        import transformers
+
+        class FirstResult(torch.nn.Module):
+            def __init__(self, model, **options):
+                super().__init__()
+                self.model, self.options = model, options
+
+            def forward(self, x):
+                return self.model(x, **self.options)[0]
+
         loader = getattr(transformers, self.loader)
-        model = self.part(loader.from_pretrained(self.repository, dtype=torch.float32))
+        if self.config:
+            torch.manual_seed(0)
+            model = loader.from_config(getattr(transformers, self.config)())
+            with torch.no_grad():  # Gives batch norms real statistics, without which the activations vanish.
+                for _ in range(30):
+                    model.train()(torch.randn(2, *self.shape[1:]))
+        else:
+            model = loader.from_pretrained(self.repository, dtype=torch.float32)
         options = {"use_cache": False} if self.loader == "AutoModelForCausalLM" else {}
-        return OneResult(model, **options).eval()
+        return FirstResult(model.get_submodule(self.part), **options).eval()
 
-    def example(self, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+    def example(self, shape=None):
+        import torch
+
         generator = torch.Generator().manual_seed(0)
         if self.takes_tokens:
             return torch.randint(1000, 20000, shape or self.shape, generator=generator)
@@ -43,19 +50,35 @@ class Model:
 
 
 IMAGE = (1, 3, 224, 224)
-MODELS = {
+MAIN = {
     "minilm": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (1, 128), True),
     "bert": Model("google-bert/bert-base-uncased", "AutoModel", (1, 128), True),
     "gpt2": Model("openai-community/gpt2", "AutoModelForCausalLM", (1, 64), True),
     "resnet50": Model("microsoft/resnet-50", "AutoModelForImageClassification", IMAGE),
     "vit": Model("google/vit-base-patch16-224", "AutoModelForImageClassification", IMAGE),
-    "whisper": Model("openai/whisper-tiny", "AutoModel", (1, 80, 3000), part=lambda model: model.encoder),
+    "whisper": Model("openai/whisper-tiny", "AutoModel", (1, 80, 3000), part="encoder"),
     "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", (1, 32), True),
 }
+# Other architectures and shapes, to show that the speed is not particular to the main seven.
+MORE = {
+    "minilm-32x128": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (32, 128), True),
+    "minilm-1x8": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (1, 8), True),
+    "distilbert-1x512": Model("distilbert/distilbert-base-uncased", "AutoModel", (1, 512), True),
+    "t5-encoder": Model("google-t5/t5-small", "AutoModel", (1, 77), True, part="encoder"),
+    "dinov2": Model("facebook/dinov2-small", "AutoModel", IMAGE),
+    "wav2vec2": Model("facebook/wav2vec2-base-960h", "AutoModelForCTC", (1, 32000)),
+    "mobilenet-v2": Model("", "AutoModelForImageClassification", IMAGE, config="MobileNetV2Config"),
+    "convnext": Model("", "AutoModelForImageClassification", IMAGE, config="ConvNextConfig"),
+    "swin": Model("", "AutoModelForImageClassification", IMAGE, config="SwinConfig"),
+    "regnet": Model("", "AutoModelForImageClassification", IMAGE, config="RegNetConfig"),
+}
+MODELS = MAIN | MORE
 
 
 def export(name: str, folder: Path) -> None:
     """Write the model as ONNX and .pt2, with an input and eager PyTorch's result for it."""
+    import torch
+
     folder.mkdir(parents=True, exist_ok=True)
     net, x = MODELS[name].build(), MODELS[name].example()
     with torch.no_grad():
@@ -65,3 +88,7 @@ def export(name: str, folder: Path) -> None:
     torch.onnx.export(program, (x,), folder / "model.onnx", verbose=False)
     np.save(folder / "input.npy", x.numpy())
     np.save(folder / "expected.npy", expected.numpy())
+
+
+if __name__ == "__main__":
+    export(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,14 @@
+"""The `tilecast` command."""
+
+import sys
+
+from tilecast.cli.commands import app
+from tilecast.cli.reports import printable
+from tilecast.errors import TilecastError
+
+
+def main() -> None:
+    try:
+        app(prog_name="tilecast")
+    except TilecastError as error:
+        sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))

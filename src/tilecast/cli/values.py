@@ -1,0 +1,112 @@
+"""Tensors on the command line, written as `iree-run-module` takes them."""
+
+import math
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tilecast import dtypes
+from tilecast.errors import InputError
+from tilecast.files import refusing_os_errors, replacing
+from tilecast.runtime.arrays import Array
+from tilecast.runtime.signature import TensorSpec
+
+_LITERAL = re.compile(r"\s*((?:\d+x)*)([a-z]+\d*)\s*(?:=(.*))?", re.DOTALL)
+_TYPES = dtypes.BY_NAME | {f"s{name}": dtype for name, dtype in dtypes.BY_NAME.items() if dtype.kind == "signed"}
+_MOST_SHOWN = 1024
+
+
+def read_values(texts: Sequence[str], specs: Sequence[TensorSpec], role: str) -> list[Array]:
+    """One array for each of `specs`. An .npz file gives several, matched by name if it has their names."""
+    arrays: list[Array] = []
+    for text in texts:
+        arrays += _read_file(Path(text[1:]), specs[len(arrays) :]) if text.startswith("@") else [_parse(text)]
+    if len(arrays) != len(specs):
+        listed = ", ".join(f"{spec.name}: {spec}" for spec in specs)
+        raise InputError(f"the model has {len(specs)} {role}s ({listed}), but {len(arrays)} were given")
+    # An .npy file cannot say that it holds bf16, only that its elements have two bytes.
+    return [
+        array.view(spec.dtype.numpy) if array.dtype == "V2" and spec.dtype is dtypes.BF16 else array
+        for array, spec in zip(arrays, specs, strict=True)
+    ]
+
+
+def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Array]:
+    try:
+        with refusing_os_errors("read", path):
+            loaded = np.load(path, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return [loaded]
+            with loaded:
+                names = [spec.name for spec in specs[: len(loaded)]]
+                if set(names) == set(loaded):
+                    return [loaded[name] for name in names]
+                if not all(name.startswith("arr_") for name in loaded):
+                    raise InputError(f"{path} holds {list(loaded)}, but the model's names are {[s.name for s in specs]}")
+                return list(loaded.values())
+    except (ValueError, EOFError, zipfile.BadZipFile, MemoryError):
+        raise InputError(f"{path} is not an .npy or .npz file of numbers, or it is damaged") from None
+
+
+def _parse(text: str) -> Array:
+    match = _LITERAL.fullmatch(text)
+    if match is None or match[2] not in _TYPES:
+        raise InputError(f"{text!r} is not a value like 2x2xf32=1,2,3,4 or @x.npy; the types are {', '.join(dtypes.BY_NAME)}")
+    shape, dtype, contents = [int(extent) for extent in match[1].split("x")[:-1]], _TYPES[match[2]], (match[3] or "0").strip()
+    try:
+        if contents.startswith("@"):
+            with refusing_os_errors("read", contents[1:]):
+                return np.fromfile(contents[1:], dtype.numpy).reshape(shape)
+        words = re.findall(r"[^\s,\[\]]+", contents.replace("true", "1").replace("false", "0"))
+        numbers = np.array([float(word) if dtype.is_float else int(word) for word in words], dtype.numpy)
+        if len(numbers) not in (1, math.prod(shape)):
+            raise InputError(f"{text!r} has {len(numbers)} elements, but its shape needs {math.prod(shape)}")
+        return np.resize(numbers, shape)
+    except (ValueError, OverflowError, MemoryError) as error:
+        raise InputError(f"{text!r} is not a valid {dtype} value: {error}") from None
+
+
+def show_value(array: Array) -> str:
+    head = "x".join([*map(str, array.shape), dtypes.from_numpy_name(array.dtype.name).name])
+
+    def rows(part: Array) -> str:
+        return " ".join(map(str, part.reshape(-1))) if part.ndim <= 1 else "".join(f"[{rows(row)}]" for row in part)
+
+    numbers = array.astype(np.uint8) if array.dtype == np.bool_ else array
+    return f"{head}={rows(numbers) if array.size <= _MOST_SHOWN else rows(numbers.reshape(-1)[:16]) + ' ...'}"
+
+
+def write_values(destinations: Sequence[str], arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> None:
+    """A destination is @FILE.npy, - to print, or empty to skip. One @FILE.npz takes all."""
+    if len(destinations) == 1 and destinations[0].endswith(".npz"):
+        with replacing(destinations[0].removeprefix("@")) as file, zipfile.ZipFile(file, "w") as archive:
+            for array, spec in zip(arrays, specs, strict=True):
+                with archive.open(f"{spec.name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+        return
+    if len(destinations) != len(arrays):
+        raise InputError(f"the model has {len(arrays)} outputs, but --output was given {len(destinations)} times")
+    for position, (destination, array) in enumerate(zip(destinations, arrays, strict=True)):
+        if destination == "-":
+            print(f"result[{position}]: {show_value(array)}")
+        elif destination:
+            with replacing(destination.removeprefix("@")) as file:
+                np.save(file, array)
+
+
+def difference(actual: Array, expected: Array, tolerance: float | None) -> str | None:
+    """How `actual` departs from `expected`, if it does. Floats may differ by tolerance * (1 + |expected|)."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"it is {actual.dtype}{list(actual.shape)}, but {expected.dtype}{list(expected.shape)} was expected"
+    agrees = actual == expected
+    if dtypes.from_numpy_name(actual.dtype.name).is_float:
+        slack = tolerance if tolerance is not None else 1e-4 if actual.itemsize >= 4 else 1e-2
+        agrees = np.isclose(actual.astype(np.float64), expected.astype(np.float64), slack, slack, equal_nan=True)
+    if agrees.all():
+        return None
+    first = np.unravel_index(np.argmin(agrees), actual.shape)
+    count = f"{actual.size - np.count_nonzero(agrees)} of {actual.size} elements differ"
+    return f"{count}; at {list(map(int, first))} it is {actual[first]!s}, but {expected[first]!s} was expected"
