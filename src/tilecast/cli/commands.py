@@ -25,7 +25,9 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .tcm f
 Target = Annotated[str | None, Option(help="The CPU to compile for; see `tilecast targets`.  [default: this one]")]
 Threads = Annotated[int | None, Option(min=1, help="How many threads to run on.  [default: all cores]")]
 Dump = Annotated[Path | None, Option(help="A folder for the IR after each pass, and each dispatch's code.")]
-Inputs = Annotated[list[str] | None, Option("--input", help="One input: 2x2xf32=1,2,3,4 or 4xf32=0.5 or @x.npy; or @all.npz.")]
+Inputs = Annotated[
+    list[str] | None, Option("--input", help="One input: 2x2xf32=1,2,3,4 or 4xf32=0.5 or @x.npy; or @all.npz.")
+]
 Sizes = Annotated[list[str] | None, Option("--dim", metavar="NAME=N", help="A dynamic dimension of made-up inputs.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -37,7 +39,9 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _main(version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
+def _main(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Compile ONNX and PyTorch models to native code, and run them."""
 
 
@@ -81,11 +85,16 @@ def compile_model(
 def run(
     model: Model,
     inputs: Inputs = None,
-    outputs: Annotated[list[str] | None, Option("--output", help="Where one result goes: @y.npy or -; or @all.npz.")] = None,
-    expected: Annotated[
-        list[str] | None, Option("--expected_output", "--expected-output", help="What one result should be, written like an input.")
+    outputs: Annotated[
+        list[str] | None, Option("--output", help="Where one result goes: @y.npy or -; or @all.npz.")
     ] = None,
-    tolerance: Annotated[float | None, Option(min=0, help="For expected floats.  [default: 1e-4; 1e-2 in 16 bits]")] = None,
+    expected: Annotated[
+        list[str] | None,
+        Option("--expected_output", "--expected-output", help="What one result should be, written like an input."),
+    ] = None,
+    tolerance: Annotated[
+        float | None, Option(min=0, help="For expected floats.  [default: 1e-4; 1e-2 in 16 bits]")
+    ] = None,
     function: Annotated[str, Option(help="The entry function.")] = "main",
     target: Target = None,
     threads: Threads = None,
@@ -127,9 +136,15 @@ def bench(
         start = time.perf_counter()
         module.run(arrays)
         times.append(1e3 * (time.perf_counter() - start))
-    figures = {"median_ms": statistics.median(times), "min_ms": min(times), "p90_ms": statistics.quantiles(times, n=10, method="inclusive")[-1]}
+    figures = {
+        "median_ms": statistics.median(times),
+        "min_ms": min(times),
+        "p90_ms": statistics.quantiles(times, n=10, method="inclusive")[-1],
+    }
     if as_json:
-        print(json.dumps(figures | {"runs": len(times), "threads": module.threads, "shapes": [x.shape for x in arrays]}))
+        print(
+            json.dumps(figures | {"runs": len(times), "threads": module.threads, "shapes": [x.shape for x in arrays]})
+        )
     else:
         shown = ", ".join(f"{name.removesuffix('_ms')} {value:.4g} ms" for name, value in figures.items())
         print(f"{shown} ({len(times)} runs on {module.threads} threads)")
@@ -155,7 +170,9 @@ def profile(
 
 
 @app.command()
-def inspect(model: Model, as_json: Json = False, target: Target = None, threads: Threads = None, dump: Dump = None) -> None:
+def inspect(
+    model: Model, as_json: Json = False, target: Target = None, threads: Threads = None, dump: Dump = None
+) -> None:
     """Show a model's signature, its memory, and its dispatches with their schedules."""
     module = _open(model, target, threads, dump)
     if as_json:
@@ -170,7 +187,11 @@ def targets() -> None:
     from tilecast.targets.cpu import CPUS, host_cpu
 
     rows = [
-        (cpu.name, f"{cpu.registers} x {8 * cpu.vector_bytes} bits", "yes" if cpu_features().issuperset(cpu.features) else "no")
+        (
+            cpu.name,
+            f"{cpu.registers} x {8 * cpu.vector_bytes} bits",
+            "yes" if cpu_features().issuperset(cpu.features) else "no",
+        )
         for cpu in CPUS.values()
     ]
     reports.print_table(["target", "vector registers", "runs here"], rows)

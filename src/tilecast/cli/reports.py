@@ -20,7 +20,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(*(Column(name, justify="right" if name in numeric else "left") for name in columns), box=None, pad_edge=False)
+    table = Table(
+        *(Column(name, justify="right" if name in numeric else "left") for name in columns), box=None, pad_edge=False
+    )
     for row in rows:
         table.add_row(*map(printable, row))
     console = Console(width=10_000, markup=False, emoji=False, highlight=False)  # Names must never be cut short.

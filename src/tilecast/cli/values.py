@@ -45,7 +45,9 @@ def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Array]:
                 if set(names) == set(loaded):
                     return [loaded[name] for name in names]
                 if not all(name.startswith("arr_") for name in loaded):
-                    raise InputError(f"{path} holds {list(loaded)}, but the model's names are {[s.name for s in specs]}")
+                    raise InputError(
+                        f"{path} holds {list(loaded)}, but the model's names are {[s.name for s in specs]}"
+                    )
                 return list(loaded.values())
     except (ValueError, EOFError, zipfile.BadZipFile, MemoryError):
         raise InputError(f"{path} is not an .npy or .npz file of numbers, or it is damaged") from None
@@ -54,8 +56,14 @@ def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Array]:
 def _parse(text: str) -> Array:
     match = _LITERAL.fullmatch(text)
     if match is None or match[2] not in _TYPES:
-        raise InputError(f"{text!r} is not a value like 2x2xf32=1,2,3,4 or @x.npy; the types are {', '.join(dtypes.BY_NAME)}")
-    shape, dtype, contents = [int(extent) for extent in match[1].split("x")[:-1]], _TYPES[match[2]], (match[3] or "0").strip()
+        raise InputError(
+            f"{text!r} is not a value like 2x2xf32=1,2,3,4 or @x.npy; the types are {', '.join(dtypes.BY_NAME)}"
+        )
+    shape, dtype, contents = (
+        [int(extent) for extent in match[1].split("x")[:-1]],
+        _TYPES[match[2]],
+        (match[3] or "0").strip(),
+    )
     try:
         if contents.startswith("@"):
             with refusing_os_errors("read", contents[1:]):

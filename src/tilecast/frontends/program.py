@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.ir.graph import Graph, Location, Recording
@@ -13,6 +13,7 @@ from tilecast.runtime.structure import Tree
 
 Converter = Callable[..., Any]
 
+_Function = TypeVar("_Function", bound=Converter)
 _NODES_NAMED = 3
 
 
@@ -31,8 +32,8 @@ class Program:
 class Converters(dict[str, Converter]):
     """A source's operations by name."""
 
-    def of(self, *names: str) -> Callable[[Converter], Converter]:
-        def register(converter: Converter) -> Converter:
+    def of(self, *names: str) -> Callable[[_Function], _Function]:
+        def register(converter: _Function) -> _Function:
             self.update(dict.fromkeys(names, converter))
             return converter
 

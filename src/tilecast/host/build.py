@@ -61,7 +61,9 @@ class Build:
         self._pool = cached_object("pool", lambda: to_llvm(pool_functions(), _OLDEST_CPU))
 
     def _quantity(self, value: Expr) -> Quantity:
-        return value.value if value.op == "const" else {"answer": self.host.answer(value), "formula": str(value)}  # type: ignore[no-any-return]
+        if value.op == "const":
+            return int(value.value)
+        return {"answer": self.host.answer(value), "formula": str(value)}
 
     def _dimension(self, extent: Expr) -> Quantity:
         if extent.op == "const":

@@ -25,7 +25,8 @@ def _footprint(tensor: Tensor) -> Expr:
 
 
 def _side_by_side(groups: Iterable[Sequence[Tensor]]) -> Block:
-    offsets, end = {}, ZERO
+    offsets: dict[Tensor, Expr] = {}
+    end = ZERO
     for group in groups:
         offsets |= dict.fromkeys(group, end)
         end += reduce(index.maximum, dict.fromkeys(map(_footprint, group)))

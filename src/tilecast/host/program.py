@@ -1,7 +1,6 @@
 """The host program: `plan` and `run`, in kernel IR. `runtime.abi` describes how they are called."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from tilecast.dtypes import I8, INDEX, POINTER
@@ -16,6 +15,7 @@ from tilecast.ir.rewrite import find, substitute
 from tilecast.ir.scalar import advance, load, select
 from tilecast.kernels.base import THREADS, Kernel
 from tilecast.runtime.abi import Call
+from tilecast.tiles.vectors import nested_loops
 
 _CALL = variable("call", POINTER, mutable=True)
 
@@ -102,7 +102,6 @@ def _reduced(code: Builder, value: Expr) -> Expr:
     for reduction in find(value, "reduce"):
         reducer = REDUCERS[reducer_of(reduction)]
         totals[reduction] = total = code.local(reducer.start(reduction.dtype))
-        with ExitStack() as loops:
-            at = {axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(reduction)}
+        with nested_loops(code, axes_of(reduction)) as at:
             code.assign(total, reducer.step(total, substitute(operands_of(reduction)[0], at)))
     return substitute(value, totals)

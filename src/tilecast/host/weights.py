@@ -8,6 +8,7 @@ from tilecast.host.build import Build
 from tilecast.host.dispatches import Dispatch
 from tilecast.host.memory import Block, lay_out_weights
 from tilecast.ir.graph import Constant
+from tilecast.runtime.arrays import dense
 from tilecast.runtime.executable import Executable
 from tilecast.runtime.machine import Bytes, address_of, allocate
 from tilecast.runtime.module import checked_threads
@@ -35,7 +36,7 @@ class WeightsBuild:
                 np.ndarray(tensor.array.shape, tensor.dtype.numpy, weights, offset)[...] = tensor.array
         if self._build is not None:
             archive = self._build.finish(allocate(0))
-            sources = [np.require(tensor.array, requirements="CA") for tensor in self._sources]
+            sources = [dense(tensor.array) for tensor in self._sources]
             addresses = [*map(address_of, sources), *(address_of(weights) + offsets[y] for y in self._computed)]
             Executable(archive, checked_threads(None)).run(addresses, archive.manifest["workspace"])
         return weights

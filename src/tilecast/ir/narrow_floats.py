@@ -13,7 +13,7 @@ def _from_bf16(x: Expr) -> Expr:
 
 def _rounded_shift(bits: Expr, shift: int) -> Expr:
     """Drop the low bits, rounding to the nearest and ties to even."""
-    return (bits + (2 ** (shift - 1) - 1) + ((bits >> shift) & 1)) >> shift
+    return (bits + ((1 << shift - 1) - 1) + ((bits >> shift) & 1)) >> shift
 
 
 def _to_bf16(x: Expr) -> Expr:

@@ -40,6 +40,14 @@ REDUCERS = {
 SOFTMAX, SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_NAN = SOFTMAX_REDUCERS = ("softmax", "masked_softmax", "nan_softmax")
 
 
+# A scatter binds the axes of its updates as a reduction does. Its operands are each update's row-major position
+# in the result, the element that the result starts from, and the update. It may only be the whole body of a tensor.
+SCATTERS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "scatter_replace": lambda old, new: new,
+    **{f"scatter_{name}": reducer.step for name, reducer in REDUCERS.items()},
+}
+
+
 def bind(reducer: str, operands: Sequence[Expr], axes: Sequence[Expr]) -> Expr:
     return intern("reduce", operands[-1].dtype, (*operands, *axes), (reducer, len(operands)))
 
@@ -78,6 +86,10 @@ def unrolled(node: Expr, longest: int = 16) -> Expr:
     points = itertools.product(*(range(axis.extent.value) for axis in axes))
     terms = (substitute(term, dict(zip(axes, point, strict=True))) for point in points)
     return functools.reduce(REDUCERS[reducer_of(node)].step, terms)
+
+
+def is_scatter(body: Expr) -> bool:
+    return body.op == "reduce" and reducer_of(body) in SCATTERS
 
 
 def scan(reducer: str, term: Expr, axis: Expr) -> Expr:

@@ -153,9 +153,9 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
         return b
     if condition.op == "not":
         return select(condition.args[0], b, a)
-    if a.dtype is I64 and (x := _known_index(a)) is not None and (y := _known_index(b)) is not None:
-        if max(abs(x.value or 0), abs(y.value or 0)) < _LARGEST_COEFFICIENT:
-            return cast(select(condition, x, y), I64)
+    x, y = map(_known_index, (a, b)) if a.dtype is I64 else (None, None)
+    if x is not None and y is not None and max(abs(x.value or 0), abs(y.value or 0)) < _LARGEST_COEFFICIENT:
+        return cast(select(condition, x, y), I64)
     return intern("select", a.dtype, (condition, a, b), None, (min(a.low, b.low), max(a.high, b.high)))
 
 

@@ -2,11 +2,13 @@
 
 from tilecast.ir.nest import LoopNest, normalized
 from tilecast.ir.patterns import anchor_of, is_attention
+from tilecast.ir.reduction import is_scatter
 from tilecast.kernels.attention import AttentionKernel
 from tilecast.kernels.base import Kernel
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gemm import GemmKernel
 from tilecast.kernels.loops import LoopKernel
+from tilecast.kernels.scatter import ScatterKernel
 from tilecast.targets.cpu import Cpu
 
 # A loop nest's innermost axis is split to undo a reshape only if that leaves about a vector.
@@ -14,6 +16,8 @@ _SHORTEST_VECTOR_AXIS = 8
 
 
 def choose_kernel(nest: LoopNest, cpu: Cpu) -> Kernel:
+    if is_scatter(nest.value):
+        return ScatterKernel(nest, cpu)
     if (anchor := anchor_of(nest.value)) is not None:
         split = normalized(nest, 1)
         if is_attention(anchor):

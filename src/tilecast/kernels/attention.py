@@ -6,6 +6,7 @@ no reduction across lanes. Only a task's own queries, and its results, are trans
 """
 
 import math
+import os
 from dataclasses import dataclass
 
 from tilecast.dtypes import F32, DType
@@ -23,7 +24,6 @@ from tilecast.targets.cpu import Cpu
 from tilecast.tiles.registers import RegisterTile, best_shape, tile_rows, unrolled_steps
 from tilecast.tiles.transpose import Source, for_each_vector
 from tilecast.tiles.vectors import Step, block_length, evaluate
-import os
 
 
 def T(name, default):

@@ -75,6 +75,12 @@ class Kernel(ABC):
         assert self._scratch_used <= SCRATCH_BYTES
         return advance(_SCRATCH, start // dtype.bytes, dtype)
 
+    def result_so_far(self, code: Builder) -> Expr:
+        """A pointer through which the kernel can read back what it has stored."""
+        pointer = variable("result_so_far", POINTER, mutable=True)
+        code.assign(pointer, RESULT)
+        return pointer
+
     def function(self, name: str) -> Function:
         code, self._scratch_used = Builder(), 0
         code.body += [Assign(p, load(_ARGUMENTS, n, p.dtype)) for n, p in enumerate(self.parameters)]

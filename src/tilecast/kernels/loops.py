@@ -10,11 +10,10 @@ inner axes, whichever reads memory in order.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.dtypes import F32, POINTER
+from tilecast.dtypes import F32
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, const, lane, variable
 from tilecast.ir.kernel import Builder
@@ -25,7 +24,7 @@ from tilecast.ir.scalar import load, maximum, select
 from tilecast.kernels.base import Kernel
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.transpose import for_each_vector
-from tilecast.tiles.vectors import Step, block_length, evaluate, vector_steps
+from tilecast.tiles.vectors import Step, block_length, evaluate, nested_loops, vector_steps
 
 TASK_COST = 2**16  # Scalar operations: a few microseconds, against some 50 ns to claim a task.
 GATHER_COST = 16  # In vector instructions.
@@ -75,7 +74,7 @@ class LoopKernel(Kernel):
             self.point_cost += extent_of(node) * (cost(reduction.term) + 2)
         self._choose_schedule()
 
-        self.blocks = {a: 1 for a in self.outer}
+        self.blocks = dict.fromkeys(self.outer, 1)
         for position in (self.schedule.across, self.schedule.transposed):
             if position is not None:
                 self.blocks[nest.axes[position]] = self.schedule.chunk
@@ -178,13 +177,13 @@ class LoopKernel(Kernel):
 
     def _emit_inner_loops(self, code: Builder, points: Sequence[tuple[Bindings, Expr]], lanes: Expr | None) -> None:
         if not self.is_scan:
-            with _loops(code, self.inner) as inner:
+            with nested_loops(code, self.inner) as inner:
                 for at, mask in points:
                     self._store(code, self.value, at | inner, mask)
             return
         reducer = REDUCERS[self.value.attr]
         totals = [code.local(reducer.start(self.value.dtype), lanes) for _ in points]
-        with _loops(code, self.inner) as inner:
+        with nested_loops(code, self.inner) as inner:
             for total, (at, mask) in zip(totals, points, strict=True):
                 code.assign(total, reducer.step(total, evaluate(self.value.args[0], at | inner, mask)))
                 self._store(code, total, at | inner, mask)
@@ -199,13 +198,11 @@ class LoopKernel(Kernel):
             keep = kept in walk(value) and value is self.value
             at[reduction.result] = self._reduce_along(code, reduction, at, renamed if keep else None)
             if kept is not None and keep:
-                waiting = variable("waiting", POINTER, mutable=True)
-                code.assign(waiting, RESULT)
-                value = substitute(value, {kept: load(waiting, self.nest.offset, value.dtype)})
+                value = substitute(value, {kept: load(self.result_so_far(code), self.nest.offset, value.dtype)})
         if self.is_scan or not self.inner:
             self._emit_inner_loops(code, [(at, TRUE)], None)
             return
-        with _loops(code, self.inner[:-1]) as inner:
+        with nested_loops(code, self.inner[:-1]) as inner:
             for steps in vector_steps(code, self.inner[-1].extent, self.width, 2 if cost(value) < 16 else 1):
                 for step in steps:
                     self._store(code, value, at | inner | {self.inner[-1]: step.position}, step.mask)
@@ -215,7 +212,7 @@ class LoopKernel(Kernel):
         start = reducer.start(reduction.term.dtype)
         count = int(min(INDEPENDENT_SUMS if cost(reduction.term) < 16 else 2, max(along.extent.high / self.width, 1)))
         totals = [code.local(start, lane(self.width)) for _ in range(count)]
-        with _loops(code, [a for a in reduction.axes if a is not along]) as inner:
+        with nested_loops(code, [a for a in reduction.axes if a is not along]) as inner:
             for steps in vector_steps(code, along.extent, self.width, count):
                 for total, step in zip(totals, steps, strict=False):
                     point = at | inner | {along: step.position}
@@ -227,15 +224,9 @@ class LoopKernel(Kernel):
         return code.let(reduce_lanes(reduction.reducer, reduce(reducer.step, totals)))
 
 
-@contextmanager
-def _loops(code: Builder, axes: Sequence[Expr]) -> Iterator[Bindings]:
-    with ExitStack() as stack:
-        yield {a: stack.enter_context(code.loop(a.extent)) for a in axes}
-
-
 def _unrolled_loops(code: Builder, axes: Sequence[Expr]) -> Iterator[Bindings]:
     """Loops over `axes`, of which the innermost is written out if it is short."""
     short = [a for a in axes[-1:] if (a.extent.value or math.inf) <= LONGEST_UNROLLED]
-    with _loops(code, axes[: len(axes) - len(short)]) as outer:
+    with nested_loops(code, axes[: len(axes) - len(short)]) as outer:
         for n in range(index.product(extents(short)).value):
             yield outer | flattened(short, const(n))

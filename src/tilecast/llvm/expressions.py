@@ -43,7 +43,7 @@ def _is_signed(dtype: DType) -> bool:
 
 
 def _fits_32_bits(*indices: Expr) -> bool:
-    return all(-(2**31) < x.low and x.high < 2**31 for x in indices)
+    return all(x.low > -(2**31) and x.high < 2**31 for x in indices)
 
 
 def width_of(*expressions: Expr) -> int:
@@ -136,12 +136,16 @@ class Expressions:
                 return out.intrinsic("abs", a, constant(False, BOOL)) if _is_signed(dtype) else a
             case "min" | "max":
                 numbers = [arg.op == "const" and not math.isnan(arg.attr) for arg in node.args]
-                return self._extreme(node.op, dtype, *(args[::-1] if numbers[0] else args), any(numbers))
+                return (
+                    self._extreme(node.op, dtype, b, a, True)
+                    if numbers[0]
+                    else self._extreme(node.op, dtype, a, b, numbers[1])
+                )
             case "quotient":
                 return self._quotient(dtype, a, b)
         raise NotImplementedError(node.op)
 
-    def _extreme(self, op: str, dtype: DType, a: Value, b: Value, b_is_number: bool = False) -> Value:
+    def _extreme(self, op: str, dtype: DType, a: Value, b: Value, b_is_number: bool) -> Value:
         if not dtype.is_float:
             return self.out.intrinsic(("s" if _is_signed(dtype) else "u") + op, a, b)
         # This is one x86 instruction, and it yields `a` if either is NaN.

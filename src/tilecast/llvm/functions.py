@@ -23,7 +23,8 @@ _EFFECTS = {
 
 
 def to_llvm(functions: Sequence[Function], cpu: Cpu) -> str:
-    lines, symbols = [f'target triple = "{TRIPLE}"'], {}
+    lines = [f'target triple = "{TRIPLE}"']
+    symbols: dict[str, None] = {}
     for function in functions:
         emitter = _FunctionEmitter(cpu)
         lines += ["", *emitter.function(function)]
@@ -38,7 +39,7 @@ def to_llvm(functions: Sequence[Function], cpu: Cpu) -> str:
     features = ",".join(f"+{feature}" for feature in cpu.features)
     bits = 8 * cpu.vector_bytes
     lines.append(
-        f'attributes #0 = {{ nounwind "no-builtins" "no-jump-tables"="true" "target-cpu"="x86-64" "tune-cpu"="{cpu.name}" '
+        f'attributes #0 = {{ nounwind "no-builtins" "target-cpu"="x86-64" "tune-cpu"="{cpu.name}" '
         f'"target-features"="{features}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
     )
     return "\n".join(lines) + "\n"

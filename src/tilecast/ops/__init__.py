@@ -13,7 +13,7 @@ from tilecast.ops.core import (
     normalize_axis,
     require_rank,
 )
-from tilecast.ops.indexing import advanced_index, take, take_along_axis
+from tilecast.ops.indexing import Selection, advanced, along_axis, gather, scatter, take
 from tilecast.ops.linalg import attention, einsum, matmul
 from tilecast.ops.reductions import (
     arg_extreme,
@@ -35,6 +35,7 @@ from tilecast.ops.reductions import (
 from tilecast.ops.resize import Sampling, resize_axis
 from tilecast.ops.views import (
     concatenate,
+    diagonal,
     flatten,
     narrow,
     pad,
@@ -42,6 +43,7 @@ from tilecast.ops.views import (
     replaced,
     reshape,
     slice_axis,
+    sliding_windows,
     split,
     split_evenly,
     squeeze,

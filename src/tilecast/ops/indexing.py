@@ -1,16 +1,24 @@
-"""Reading at positions that are themselves data. Each index is checked once, and clamped where it is used."""
+"""Reading and writing at positions that are themselves data. Indices are checked once, and clamped where used."""
 
 from collections.abc import Callable, Sequence
 
 from tilecast.dtypes import I64, INDEX
 from tilecast.errors import InputError
-from tilecast.ir import reduction
-from tilecast.ir.expr import Expr
-from tilecast.ir.graph import Constant, Tensor, compute, positions_for, require
+from tilecast.ir import index, reduction
+from tilecast.ir.expr import ONE, ZERO, Expr, fresh_axis
+from tilecast.ir.graph import Constant, Shape, Tensor, compute, positions_for, require
 from tilecast.ir.scalar import clamp, in_range, select
-from tilecast.ops.core import broadcast_indices, broadcast_shapes, known_values, normalize_axis, require_rank
+from tilecast.ops.core import (
+    broadcast_indices,
+    broadcast_shapes,
+    broadcast_to,
+    known_values,
+    normalize_axis,
+    require_rank,
+)
 from tilecast.ops.views import pick, replaced
 
+Selection = tuple[Shape, Callable[[Sequence[Expr]], Sequence[Expr]]]  # A shape, and where each element is in x.
 Lookup = Callable[[Sequence[Expr]], Expr]
 
 
@@ -45,18 +53,21 @@ def take(x: Tensor, indices: Tensor, axis: int, negative_wraps: bool = True) -> 
     return compute(replaced(x.shape, axis, *indices.shape), lambda *i: x[[*i[:axis], position(i[axis:end]), *i[end:]]])
 
 
-def take_along_axis(x: Tensor, indices: Tensor, axis: int, negative_wraps: bool = True) -> Tensor:
+def along_axis(x: Tensor, indices: Tensor, axis: int, negative_wraps: bool = True) -> Selection:
+    """One element for each index, which replaces its own position along the axis."""
     axis = normalize_axis(axis, x.rank)
     require_rank(indices, x.rank, "the indices")
     for have, want in zip(replaced(x.shape, axis), replaced(indices.shape, axis), strict=True):
         require(want <= have, "the indices have a dimension of {} where the data has {}", want, have)
     position = _checked(indices, x.shape[axis], negative_wraps)
-    return compute(indices.shape, lambda *i: x[replaced(i, axis, position(i))])
+    return indices.shape, lambda at: replaced(at, axis, position(at))
 
 
-def advanced_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def advanced(x: Tensor, indices: Sequence[Tensor | None]) -> Selection:
     """NumPy's x[a, :, b], with None for a colon."""
     given = {axis: tensor for axis, tensor in enumerate(indices) if tensor is not None}
+    if not given or len(indices) > x.rank:
+        raise InputError(f"{len(given)} indices cannot select from a tensor of rank {x.rank}")
     lookups = {axis: _checked(tensor, x.shape[axis], True) for axis, tensor in given.items()}
     common = broadcast_shapes(*(tensor.shape for tensor in given.values()))
     kept = [axis for axis in range(x.rank) if axis not in given]
@@ -64,10 +75,24 @@ def advanced_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     shape = [x.shape[axis] for axis in kept]
     shape[first:first] = common
 
-    def element(*at: Expr) -> Expr:
-        picked, others = at[first : first + len(common)], at[:first] + at[first + len(common) :]
+    def place(at: Sequence[Expr]) -> list[Expr]:
+        picked, others = at[first : first + len(common)], [*at[:first], *at[first + len(common) :]]
         positions = dict(zip(kept, others, strict=True))
         positions |= {axis: lookups[axis](broadcast_indices(given[axis].shape, picked)) for axis in given}
-        return x[[positions[axis] for axis in range(x.rank)]]
+        return [positions[axis] for axis in range(x.rank)]
 
-    return compute(shape, element)
+    return tuple(shape), place
+
+
+def gather(x: Tensor, selection: Selection) -> Tensor:
+    shape, place = selection
+    return compute(shape, lambda *at: x[place(at)])
+
+
+def scatter(x: Tensor, selection: Selection, updates: Tensor, combine: str = "replace") -> Tensor:
+    """`x` with `updates` at the selected places, in row-major order. `combine` may also name a reducer."""
+    shape, place = selection
+    at = [ZERO if extent is ONE else fresh_axis(extent) for extent in shape]
+    position, update = index.ravel(place(at), x.shape), broadcast_to(updates, shape)[at].to(x.dtype)
+    axes = [axis for axis in at if axis is not ZERO]
+    return compute(x.shape, lambda *i: reduction.bind(f"scatter_{combine}", [position, x[i], update], axes))

@@ -190,7 +190,13 @@ def pad(
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
     fill: Operand = 0,
 ) -> Tensor:
-    """Add (before, after) elements to each dimension. Negative widths cut."""
+    """Add (before, after) elements to each dimension. Negative widths cut, before anything is added."""
+    shape = checked_shape([extent + before + after for extent, (before, after) in zip(x.shape, widths, strict=True)])
+    if mode != "constant":
+        for axis, (before, after) in enumerate(widths):
+            kept = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
+            x = narrow(x, axis, maximum(-before, 0), maximum(kept, 0))
+        widths = [(maximum(before, 0), after) for before, after in widths]
 
     def source(position: Expr, extent: Expr) -> Expr:
         if mode == "constant" or index.within(position, extent):
@@ -207,8 +213,7 @@ def pad(
         sources = [source(i - before, extent) for i, (before, _), extent in zip(indices, widths, x.shape, strict=True)]
         return padded_element(x, sources, fill) if mode == "constant" else x[sources]
 
-    shape = [extent + before + after for extent, (before, after) in zip(x.shape, widths, strict=True)]
-    return compute(checked_shape(shape), element)
+    return compute(shape, element)
 
 
 def triangle(x: Tensor, diagonal: Size, upper: bool) -> Tensor:
@@ -217,3 +222,24 @@ def triangle(x: Tensor, diagonal: Size, upper: bool) -> Tensor:
         return select(above >= diagonal if upper else above <= diagonal, x[indices], 0)
 
     return compute(x.shape, element)
+
+
+def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    """The two axes are replaced by a last one, along x[i, i + offset]."""
+    first, second = normalize_axis(first, x.rank), normalize_axis(second, x.rank)
+    starts = {first: max(-offset, 0), second: max(offset, 0)}
+    kept = [axis for axis in range(x.rank) if axis not in starts]
+    length = maximum(minimum(*(x.shape[axis] - start for axis, start in starts.items())), 0)
+
+    def element(*i: Expr) -> Expr:
+        return x[[i[-1] + starts[axis] if axis in starts else i[kept.index(axis)] for axis in range(x.rank)]]
+
+    return compute([*(x.shape[axis] for axis in kept), length], element)
+
+
+def sliding_windows(x: Tensor, axis: int, length: Size, step: int) -> Tensor:
+    """The axis counts windows, and a new last axis runs within each."""
+    axis = normalize_axis(axis, x.rank)
+    require(x.shape[axis] >= length, "a window of {} does not fit into a dimension of {}", length, x.shape[axis])
+    shape = [*replaced(x.shape, axis, maximum((x.shape[axis] - length) // step + 1, 0)), length]
+    return compute(shape, lambda *i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])

@@ -71,6 +71,7 @@ def _sum_over_taps(
 
     total = flatten(compute(shape, element), 1, 2)
     if bias is not None:
+        require_rank(bias, 1, "the bias")
         total = elementwise(lambda v, b: v + b, total, per_channel(cast(bias, total.dtype), total))
     return cast(total, x.dtype)
 
@@ -83,6 +84,7 @@ def _per_group(channels: Expr, groups: int) -> Expr:
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1) -> Tensor:
     """`weight` is [output channels, input channels of a group, *window]."""
     space = _slide(x, windows)
+    require_rank(weight, x.rank, "the weights")
     inputs, outputs = weight.shape[1], _per_group(weight.shape[0], groups)
     same_extent(x.shape[1], inputs * groups, "the channels of the input and of the weights")
 
@@ -103,6 +105,7 @@ def transposed_convolution(
     modulo the stride. So each such *phase* is an ordinary convolution, and the phases are then interleaved.
     """
     require_rank(x, len(windows) + 2, "the input")
+    require_rank(weight, x.rank, "the weights")
     same_extent(x.shape[1], weight.shape[0], "the channels of the input and of the weights")
     inputs, outputs = _per_group(x.shape[1], groups), weight.shape[1]
     strides = [window.stride for window in windows]

@@ -79,14 +79,15 @@ def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Compute 
 
 def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
     """The reducer and the score, if `shares` is a softmax along `keys`."""
-    reducer, guard = SOFTMAX, None
+    reducer = SOFTMAX
+    guard: Expr | None = None
     match shares:
         case Expr("select", (Expr("eq", (a, b)), kept, zero)) if a is b and zero.value == 0:
             reducer, shares = SOFTMAX_ZERO_IF_NAN, without_casts(kept)
             if without_casts(a) is not shares:
                 return None
-        case Expr("select", (guard, zero, kept)) if zero.value == 0:
-            reducer, shares = SOFTMAX_ZERO_IF_MASKED, kept
+        case Expr("select", (condition, zero, kept)) if zero.value == 0:
+            reducer, shares, guard = SOFTMAX_ZERO_IF_MASKED, kept, condition
     match shares:
         case Expr("div", (Expr("exp", (Expr("sub", (score, peak)),)), total)) if score.dtype is F32:
             is_softmax = _reduces(peak, "max", score, keys) and _reduces(total, "sum", apply("exp", score - peak), keys)

@@ -16,7 +16,7 @@ from tilecast.ir.expr import ONE, TRUE, Expr
 from tilecast.ir.graph import Compute, Graph, Tensor, stored
 from tilecast.ir.nest import extents, split_axes
 from tilecast.ir.patterns import axes_in, is_contraction
-from tilecast.ir.reduction import axes_of
+from tilecast.ir.reduction import axes_of, is_scatter
 from tilecast.ir.rewrite import cost, estimate, find
 
 LARGEST_GROUP = 96
@@ -114,6 +114,8 @@ class _Group:
 
     def _accepts(self, producer: Compute, reads: list[Expr]) -> bool:
         if producer.is_constant != self.root.is_constant or producer.body.op == "scan":
+            return False
+        if is_scatter(producer.body) or is_scatter(self.root.body):
             return False
         if len(reads) > MOST_READS_OF_ONE_TENSOR or not all(
             user in self.members for user in self.facts.users[producer]

@@ -12,7 +12,7 @@ from tilecast.ir.expr import ONE, TRUE, ZERO, Expr
 from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
 from tilecast.ir.nest import split_axes
 from tilecast.ir.patterns import Roles, anchor_of, axes_in, factors, is_attention, without_casts
-from tilecast.ir.reduction import axes_of, operands_of
+from tilecast.ir.reduction import axes_of, is_scatter, operands_of
 from tilecast.ir.rewrite import estimate, find, substitute
 from tilecast.ir.scalar import all_of, in_range
 
@@ -24,7 +24,7 @@ def choose_layouts(graph: Graph) -> Graph:
     outputs = set(graph.outputs)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        if tensor in outputs or tensor.is_constant:
+        if tensor in outputs or tensor.is_constant or is_scatter(body):
             return tensor.with_body(body)
         anchor = anchor_of(body)
         if anchor is None:

@@ -9,7 +9,7 @@ from tilecast.ir.expr import ONE, ZERO, Expr
 from tilecast.ir.graph import Compute
 from tilecast.ir.nest import extents, nest_of, split_axes, stride_of
 from tilecast.ir.patterns import AttentionParts, Roles, anchor_of, axes_in, factors, is_attention, without_casts
-from tilecast.ir.reduction import axes_of, extent_of, operands_of, reducer_of
+from tilecast.ir.reduction import axes_of, extent_of, is_scatter, operands_of, reducer_of
 from tilecast.ir.rewrite import cost, estimate, find, postorder, walk
 
 
@@ -32,6 +32,8 @@ def describe(tensor: Compute) -> Description:
     if anchor is not None:
         return (_describe_attention if is_attention(anchor) else _describe_contraction)(tensor, axes, anchor)
     types = [*dict.fromkeys(operand.dtype for operand in tensor.operands), tensor.dtype]
+    if is_scatter(tensor.body):
+        return Description("scatter", extents(axes), types, ZERO)
     flops = tensor.size * _arithmetic(tensor.body)
     reductions = find(tensor.body, "reduce")
     for reduction in reductions:

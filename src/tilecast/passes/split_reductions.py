@@ -13,7 +13,12 @@ TERMS_OF_A_PART = 2**13
 def split_reductions(graph: Graph) -> Graph:
     def rule(tensor: Compute, body: Expr) -> Tensor:
         found = find(body, "reduce")
-        if len(found) == 1 and anchor_of(body) is None and _is_long(tensor, found[0]):
+        if (
+            len(found) == 1
+            and anchor_of(body) is None
+            and not reduction.is_scatter(body)
+            and _is_long(tensor, found[0])
+        ):
             body = substitute(body, {found[0]: _in_two_steps(tensor, found[0])})
         return tensor.with_body(body)
 

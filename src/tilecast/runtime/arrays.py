@@ -1,4 +1,4 @@
-"""Callers' arrays, of whatever library, as NumPy arrays and back. Nothing is copied."""
+"""Callers' arrays, of whatever library, as NumPy arrays and back."""
 
 import sys
 from collections.abc import Callable
@@ -45,6 +45,11 @@ def to_numpy(value: Any, name: str) -> Array:
         return torch_to_numpy(value) if _is_torch(value) else np.from_dlpack(value)
     except (TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input '{name}' cannot be read from the CPU: {error}") from None
+
+
+def dense(array: Array) -> Array:
+    """The array as generated code reads it: row-major, aligned and in this machine's byte order. It may be a copy."""
+    return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
 
 
 def converter_to_kind_of(value: Any) -> Callable[[Array], Any] | None:

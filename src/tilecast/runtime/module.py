@@ -12,7 +12,7 @@ from tilecast.errors import DeviceError, InputError
 from tilecast.files import PathLike
 from tilecast.runtime import abi, structure
 from tilecast.runtime.archive import Archive, read_archive, write_archive
-from tilecast.runtime.arrays import Array, converter_to_kind_of, to_numpy
+from tilecast.runtime.arrays import Array, converter_to_kind_of, dense, to_numpy
 from tilecast.runtime.executable import Executable
 from tilecast.runtime.machine import address_of, available_cores
 from tilecast.runtime.profile import Profile, Span
@@ -121,11 +121,11 @@ class Module:
         key = tuple([(x.shape, x.dtype) for x in arrays])
         plan = self._plans.get(key) or self._make_plan(key, arrays)
         try:
-            dense = [x if x.flags.carray and x.dtype.isnative else _dense(x) for x in arrays]
+            operands = [x if x.flags.carray and x.dtype.isnative else dense(x) for x in arrays]
             results = [np.empty(shape, dtype) for shape, dtype in plan.outputs]
         except (MemoryError, ValueError) as error:
             raise DeviceError(f"out of memory: {error}") from None
-        self._executable.run([_address(x) for x in dense + results] + plan.sizes, plan.workspace_bytes, trace)
+        self._executable.run([_address(x) for x in operands + results] + plan.sizes, plan.workspace_bytes, trace)
         for position, output in self._manifest["updates"]:
             if not arrays[position].flags.writeable:
                 raise InputError(
@@ -168,11 +168,7 @@ class Module:
         return Profile(list(spans))
 
 
-def _dense(array: Array) -> Array:
-    return np.require(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, "CA")
-
-
-def _address(array: Array) -> int:
+def _address(array: Any) -> int:
     try:
         return _addressof(_view_of(array))  # Several times quicker than asking NumPy.
     except (TypeError, ValueError):  # It is read-only, or its type has no buffer format.

@@ -33,7 +33,7 @@ class ThreadPool:
         self.threads = 1
         self._words[:] = 0
         for word, function in ((abi.Pool.SYSCALL, libc().syscall), (abi.Pool.CLOCK_GETTIME, libc().clock_gettime)):
-            self._words[word] = ctypes.cast(function, ctypes.c_void_p).value
+            self._words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def grow(self, threads: int) -> None:
         """If the system refuses a thread, the others take over its share."""

@@ -37,7 +37,7 @@ def best_shape(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, mos
     """The shape that covers products of each of these `heights` by `columns` in the fewest cycles."""
 
     def total(shape: TileShape) -> float:
-        panels = math.ceil(estimate(columns) / (shape.vectors * width))
+        panels: float = math.ceil(estimate(columns) / (shape.vectors * width))
         if as_index(columns).value is None:  # On average, half of the last panel is wasted.
             panels = estimate(columns) / (shape.vectors * width) + 0.5
         full = _cycles(shape.rows, shape.vectors, cpu)

@@ -1,6 +1,7 @@
 """Running along an axis a vector at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from tilecast.ir import index
@@ -28,8 +29,15 @@ def block_length(extent: Size, block: Expr, length: Size) -> Expr:
     return minimum(length, extent - block * length)
 
 
+@contextmanager
+def nested_loops(code: Builder, axes: Sequence[Expr]) -> Iterator[dict[Expr, Expr]]:
+    """Open a loop for each axis, and yield what to put in their places."""
+    with ExitStack() as stack:
+        yield {axis: stack.enter_context(code.loop(axis.extent)) for axis in axes}
+
+
 def vector_steps(code: Builder, count: Size, width: int, unroll: int = 1, start: Size = 0) -> Iterator[list[Step]]:
-    """Cover `count` positions from `start`. Yields a few vectors for each loop that it opens: the body, then the tail."""
+    """Cover `count` positions from `start`. Yields a few vectors in each loop that it opens: body, then tail."""
     count = as_index(count)
     lanes = lane(width) if width > 1 else ZERO
     groups, rest = count // (width * unroll), count % (width * unroll)

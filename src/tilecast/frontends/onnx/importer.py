@@ -34,8 +34,6 @@ def import_onnx(source: Path | onnx.ModelProto) -> Program:
     if not model.graph.output:
         raise InputError(f"{path or 'the model'} is not an ONNX model with outputs")
     opsets = _opsets(model.opset_import)
-    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
-        raise UnsupportedError(f"the model uses opset {opsets['']}; the oldest supported is {OLDEST_OPSET}")
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = tuple(_input(value) for value in model.graph.input if value.name not in stored)
     with recording() as recorded:
@@ -128,6 +126,11 @@ class _Importer:
         if domain or not onnx.defs.has(node.op_type, version):
             raise UnsupportedError("unknown operation")
         schema = onnx.defs.get_schema(node.op_type, version)
+        if (
+            version < OLDEST_OPSET
+            and schema.since_version != onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version
+        ):
+            raise UnsupportedError(f"its form in opset {version} is not implemented; use opset {OLDEST_OPSET} or later")
         expands = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
         if node.op_type not in CONVERTERS and node.op_type != "If" and not expands:
             raise UnsupportedError("not implemented")
@@ -216,7 +219,7 @@ def _type_code(x: Tensor) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(x.dtype.numpy)
 
 
-def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None], schema: onnx.defs.OpSchema) -> None:
+def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None], schema: Any) -> None:
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise InputError(f"it cannot take {len(inputs)} inputs")
     present = {attribute.name: attribute.type for attribute in node.attribute}
@@ -252,4 +255,6 @@ def _definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Tensor | Non
         text = schema.get_context_dependent_function(node.SerializeToString(), [t.SerializeToString() for t in types])
     if not text:
         raise UnsupportedError("not implemented for these inputs")
-    return onnx.FunctionProto.FromString(text)
+    function = onnx.FunctionProto()
+    function.ParseFromString(text)
+    return function

@@ -28,9 +28,10 @@ Ints = Sequence[int] | None
 def _gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    ops.require_rank(a, 2, "A")
     ops.require_rank(b, 2, "B")
-    return ops.matmul(ops.swap_axes(a, 0, transA), ops.swap_axes(b, 0, transB), c, alpha, beta)
+    return ops.matmul(
+        ops.swap_axes(a, -2, -1) if transA else a, ops.swap_axes(b, 0, 1) if transB else b, c, alpha, beta
+    )
 
 
 def _windows(x: Tensor, sizes: Sequence[Size], strides: Ints, dilations: Ints, pads: Ints) -> list[ops.Window]:
@@ -188,7 +189,7 @@ def _lp_norm(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
 @CONVERTERS.of("LRN")
 def _local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     windows = [ops.Window(size, before=(size - 1) // 2, after=size // 2), *[ops.Window(1)] * (x.rank - 2)]
-    squares = ops.unsqueeze(ops.elementwise(lambda v: v * v, x), 1)
+    squares = ops.unsqueeze(ops.elementwise(lambda v: v * v, ops.cast(x, x.dtype.widened)), 1)
     power = ops.squeeze(ops.average_pool(squares, windows, count_padding=True), 1)
     return ops.elementwise(lambda v, p: v * f.exp(f.log(bias + alpha * p) * -beta), x, power)
 

@@ -117,7 +117,7 @@ CONVERTERS.update(
     Unsqueeze=lambda x, axes: ops.unsqueeze(x, *fixed(axes, "the axes")),
     Tile=lambda x, repeats: ops.tile(x, known(repeats, "the repeats")),
     Gather=lambda x, indices, axis=0: ops.take(x, indices, axis),
-    GatherElements=lambda x, indices, axis=0: ops.take_along_axis(x, indices, axis),
+    GatherElements=lambda x, indices, axis=0: ops.gather(x, ops.along_axis(x, indices, axis)),
     Trilu=lambda x, k=None, upper=1: ops.triangle(x, 0 if k is None else _single(k).to(INDEX), bool(upper)),
     ArgMax=lambda x, axis=0, keepdims=1, select_last_index=0: ops.arg_extreme(
         "max", x, axis, keepdims, select_last_index
@@ -238,13 +238,28 @@ def _pad(
     return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], how, fill)
 
 
-@CONVERTERS.of("GatherND")
-def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+def _by_tuples(x: Tensor, indices: Tensor, batch_dims: int = 0) -> ops.Selection:
     depth = indices.shape[-1].value
     if depth is None:
         raise UnsupportedError("the last dimension of the indices must be static")
     batch = [compute(indices.shape[:-1], partial(_coordinate, axis)) for axis in range(batch_dims)]
-    return ops.advanced_index(x, [*batch, *(ops.pick(indices, -1, n) for n in range(depth))])
+    return ops.advanced(x, [*batch, *(ops.pick(indices, -1, n) for n in range(depth))])
+
+
+def _scatter(x: Tensor, selection: ops.Selection, updates: Tensor, reduction: str) -> Tensor:
+    combiners = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
+    return ops.scatter(x, selection, updates, combiners[one_of(reduction, list(combiners), "reduction")])
+
+
+@CONVERTERS.of("ScatterElements", "Scatter")
+def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none") -> Tensor:
+    return _scatter(x, ops.along_axis(x, indices, axis), updates, reduction)
+
+
+CONVERTERS.update(
+    GatherND=lambda x, indices, batch_dims=0: ops.gather(x, _by_tuples(x, indices, batch_dims)),
+    ScatterND=lambda x, indices, updates, reduction="none": _scatter(x, _by_tuples(x, indices), updates, reduction),
+)
 
 
 def _coordinate(axis: int, *indices: Expr) -> Expr:

@@ -134,9 +134,10 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     """The program without mutation, and with torch's own definitions in place of the ops that have no converter."""
     table = {op: rule for op, rule in torch.export.default_decompositions().items() if _name(op) not in CONVERTERS}
     try:
-        return program.run_decompositions(table)
+        decomposed: ExportedProgram = program.run_decompositions(table)
     except Exception as error:
         raise UnsupportedError(f"torch could not decompose the program: {error}") from error
+    return decomposed
 
 
 def _constant(value: object) -> Constant:

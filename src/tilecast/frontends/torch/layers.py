@@ -82,6 +82,16 @@ def _dropout(x: Tensor, probability: float, training: bool) -> Tensor:
     return x
 
 
+@CONVERTERS.of("native_dropout")
+def _native_dropout(x: Tensor, probability: float, training: bool) -> list[Tensor]:
+    return [_dropout(x, probability, training)]
+
+
+@CONVERTERS.of("_native_batch_norm_legit_functional")
+def _training_batch_norm(*_: Any) -> None:
+    _require_inference(True)
+
+
 @CONVERTERS.of("batch_norm")
 def _batch_norm(
     x: Tensor,
@@ -136,8 +146,8 @@ def _attention(
 
 def _each(values: Any, count: int) -> list[Any]:
     """One setting for each spatial dimension."""
-    values = list(values) if isinstance(values, Sequence) else [values]
-    return values * count if len(values) == 1 else values
+    listed = list(values) if isinstance(values, Sequence) else [values]
+    return listed * count if len(listed) == 1 else listed
 
 
 def _windows(

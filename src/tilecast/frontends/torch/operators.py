@@ -4,6 +4,7 @@ A converter serves all overloads of an op and takes its arguments as the op's sc
 arrive as index expressions. A converter with a parameter `node` is given the graph node, which records types.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -54,7 +55,7 @@ def _arithmetic(formula: f.Formula) -> Converter:
 
 def _comparison(formula: f.Formula) -> Converter:
     def convert(a: Tensor, b: Any, *, node: Node) -> Tensor:
-        examples = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in node.args]
+        examples: list[Any] = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in node.args]
         examples = [0 if isinstance(x, torch.SymInt) else 0.0 if isinstance(x, torch.SymFloat) else x for x in examples]
         common = element_type(torch.result_type(*examples))
         return ops.elementwise(formula, *(ops.cast(_operand(x, common), common) for x in (a, b)))
@@ -136,7 +137,6 @@ CONVERTERS.update(
     elu=lambda x, *settings: ops.elementwise(lambda v: f.elu(v, *settings), x),
     isnan=lambda x: ops.elementwise(f.is_nan, x),
     isinf=lambda x: ops.elementwise(f.is_infinite, x),
-    masked_fill=lambda x, mask, value, *, node: _where(mask, value, x, node=node),
 )
 
 
@@ -145,6 +145,11 @@ def _where(condition: Tensor, *choices: Any, node: Node) -> Tensor:
     if not choices:
         raise UnsupportedError("the size of its result depends on tensor data")
     return ops.elementwise(f.select, ops.cast(condition, BOOL), *(_operand(x, result_type(node)) for x in choices))
+
+
+@CONVERTERS.of("masked_fill")
+def _masked_fill(x: Tensor, mask: Tensor, value: Any, *, node: Node) -> Tensor:
+    return _where(mask, value, x, node=node)
 
 
 @CONVERTERS.of("clamp")
@@ -241,11 +246,30 @@ def _pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: floa
     return ops.pad(x, [(0, 0)] * (x.rank - len(widths)) + widths, how, value or 0)
 
 
-@CONVERTERS.of("index")
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> ops.Selection:
     if any(tensor is not None and tensor.dtype in (BOOL, dtypes.U8) for tensor in indices):
-        raise UnsupportedError("with a boolean mask, the size of its result depends on tensor data")
-    return ops.advanced_index(x, indices)
+        raise UnsupportedError("a boolean mask selects a number of elements that depends on tensor data")
+    return ops.advanced(x, indices)
+
+
+@CONVERTERS.of("index_put")
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype is BOOL and values.size is ONE and not accumulate:
+        mask = ops.unsqueeze(mask, *range(mask.rank, x.rank))
+        return ops.elementwise(f.select, mask, ops.cast(ops.reshape(values, []), x.dtype), x)
+    values = ops.squeeze(values, *itertools.takewhile(lambda d: values.shape[d] is ONE, range(values.rank)))
+    return ops.scatter(x, _advanced(x, indices), values, "sum" if accumulate else "replace")
+
+
+@CONVERTERS.of("scatter")
+def _scatter(x: Tensor, dim: int, ids: Tensor, source: Any, reduce: str | None = None) -> Tensor:
+    updates = _operand(source, x.dtype)
+    for axis in range(updates.rank):
+        require(ids.shape[axis] <= updates.shape[axis], "the source is smaller than the indices")
+        updates = ops.narrow(updates, axis, 0, ids.shape[axis])
+    combine = {None: "replace", "add": "sum", "multiply": "product"}[reduce]
+    return ops.scatter(x, ops.along_axis(x, ids, dim, negative_wraps=False), updates, combine)
 
 
 @CONVERTERS.of("select_scatter")
@@ -282,11 +306,15 @@ CONVERTERS.update(
     stack=lambda parts, dim=0, *, node: _cat([ops.unsqueeze(x, dim) for x in parts], dim, node=node),
     repeat=lambda x, repeats: ops.tile(x, repeats),
     constant_pad_nd=lambda x, amounts, value=0: _pad(x, amounts, "constant", value),
+    diagonal=lambda x, offset=0, first=0, second=1: ops.diagonal(x, offset, first, second),
+    unfold=ops.sliding_windows,
+    index=lambda x, indices: ops.gather(x, _advanced(x, indices)),
+    scatter_add=lambda x, dim, ids, source: _scatter(x, dim, ids, source, "add"),
     tril=lambda x, diagonal=0: ops.triangle(x, diagonal, upper=False),
     triu=lambda x, diagonal=0: ops.triangle(x, diagonal, upper=True),
     embedding=lambda table, ids, *_: ops.take(table, ids, 0, negative_wraps=False),
     index_select=lambda x, dim, ids: ops.take(x, ops.flatten(ids), dim, negative_wraps=False),
-    gather=lambda x, dim, ids, sparse_grad=False: ops.take_along_axis(x, ids, dim, negative_wraps=False),
+    gather=lambda x, dim, ids, sparse_grad=False: ops.gather(x, ops.along_axis(x, ids, dim, negative_wraps=False)),
 )
 
 

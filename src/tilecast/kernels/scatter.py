@@ -1,0 +1,61 @@
+"""The scatter kernel. Each task owns a range of the result: it copies that range, then applies the updates to it.
+
+So updates to one place happen in their order, with no atomics, at the price of every task reading all indices.
+"""
+
+from dataclasses import dataclass
+
+from tilecast.dtypes import F32
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, TRUE, Expr
+from tilecast.ir.kernel import Builder
+from tilecast.ir.nest import RESULT, LoopNest, flattened
+from tilecast.ir.reduction import SCATTERS, axes_of, extent_of, operands_of, reducer_of
+from tilecast.ir.rewrite import substitute
+from tilecast.ir.scalar import clamp, in_range, load, maximum
+from tilecast.kernels.base import THREADS, Kernel
+from tilecast.targets.cpu import Cpu
+from tilecast.tiles.vectors import block_length, evaluate, nested_loops, vector_steps
+
+SMALLEST_RANGE = 2**14
+
+
+@dataclass(frozen=True)
+class ScatterSchedule:
+    lanes: int  # Of the updates.
+
+
+class ScatterKernel(Kernel):
+    def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
+        super().__init__(nest, cpu)
+        self.position, self.base, self.update = operands_of(nest.value)
+        self.loops = list(axes_of(nest.value))
+        moves_runs = bool(self.loops) and index.stride(self.position, self.loops[-1]) is ONE
+        self.run = self.loops.pop() if moves_runs else None
+        self.schedule = ScatterSchedule(cpu.lanes(F32) if moves_runs else 1)
+        self.reasons = ["the updates are contiguous runs" if moves_runs else "each update has an index of its own"]
+        self.length = maximum(index.ceildiv(nest.size, THREADS), SMALLEST_RANGE)
+        self.tasks = index.ceildiv(nest.size, self.length)
+        self.work = 4 * (nest.size + extent_of(nest.value))
+
+    def emit(self, code: Builder, task: Expr) -> None:
+        first, count = code.let(task * self.length), code.let(block_length(self.nest.size, task, self.length))
+        for (step,) in vector_steps(code, count, self.cpu.lanes(F32), start=first):
+            value = evaluate(self.base, flattened(self.nest.axes, step.position), step.mask)
+            code.store(RESULT, step.position, value, step.mask)
+        result, combine = self.result_so_far(code), SCATTERS[reducer_of(self.nest.value)]
+
+        def apply(at: dict[Expr, Expr], position: Expr, mask: Expr = TRUE) -> None:
+            old = load(result, position, self.base.dtype, mask)
+            code.store(result, position, combine(old, evaluate(self.update, at, mask)), mask)
+
+        with nested_loops(code, self.loops) as at:
+            if self.run is None:
+                position = code.let(substitute(self.position, at))
+                with code.when(in_range(position - first, count)):
+                    apply(at, position)
+                return
+            start = code.let(substitute(self.position, {**at, self.run: 0}))
+            low, high = (code.let(clamp(end - start, 0, self.run.extent)) for end in (first, first + count))
+            for (step,) in vector_steps(code, high - low, self.schedule.lanes, start=low):
+                apply(at | {self.run: step.position}, start + step.position, step.mask)

@@ -1,0 +1,128 @@
+"""Matrix products, convolutions and attention on seeded random shapes, on every vector width.
+
+Products use small integers, for which f32 is exact in any order.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import as_module, categories, check, fenced, randint, randn
+
+import tilecast
+
+
+def small(*shape, seed=0):
+    return randint(-3, 4, *shape, seed=seed).float()
+
+
+def check_exactly(function, *args, **options):
+    module = tilecast.compile(as_module(function), args, **options)
+    assert torch.equal(module(*map(fenced, args)), function(*args))
+    return module
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_matmul(seed, target):
+    rng = random.Random(f"{seed} {target}")
+    m, n = (rng.choice([1, 2, 7, 16, 33, 100, 601]) for _ in range(2))
+    k, batch = rng.choice([1, 3, 64, 257, 2311]), rng.choice([(), (), (3,)])
+    a_transposed, b_transposed, constant = rng.random() < 0.3, rng.random() < 0.5, rng.choice("ab--")
+    a = small(*batch, *((k, m) if a_transposed else (m, k)))
+    b = small(*rng.choice([(), batch]), *((n, k) if b_transposed else (k, n)), seed=1)
+    bias = small(n)
+
+    def product(x, y):
+        x, y = a if constant == "a" else x, b if constant == "b" else y
+        return ((x.mT if a_transposed else x) @ (y.mT if b_transposed else y) + bias).relu()
+
+    module = check_exactly(product, a.clone(), b.clone(), target=target)
+    assert len(module.dispatches) == 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_convolution(seed, target):
+    rng = random.Random(f"{seed} {target}")
+    groups = rng.choice([1, 1, 1, 2, 24])
+    inputs, outputs = (groups * rng.choice([1, 1, 2] if groups > 2 else [1, 3, 16, 40, 130]) for _ in range(2))
+    size = rng.choice([(1, 1), (3, 3), (3, 3), (5, 2), (1, 7)])
+    settings = {
+        "stride": rng.choice([1, 1, 2, (1, 3)]),
+        "padding": rng.choice([0, 1, (2, 3)]),
+        "dilation": rng.choice([1, 1, 2]),
+    }
+    x = small(rng.choice([1, 2]), inputs, rng.randint(9, 20), rng.randint(13, 30))
+    before, weight, after = (
+        small(inputs, inputs, 1, 1),
+        small(outputs, inputs // groups, *size),
+        small(5, outputs, 1, 1),
+    )
+    bias = small(outputs)
+
+    def convolve(x, w=weight):
+        return F.conv2d(x, w, bias, groups=groups, **settings)
+
+    assert len(check_exactly(convolve, x, weight.clone(), target=target).dispatches) == 1
+    # Between other convolutions, it reads and writes channels-last.
+    check_exactly(lambda x: F.conv2d(convolve(F.conv2d(x, before).clamp(-3, 3)).clamp(-3, 3), after), x, target=target)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_transposed_convolution(seed):
+    rng = random.Random(seed)
+    groups, stride = rng.choice([1, 1, 2]), rng.choice([1, 2, 2, 3])
+    weight, x = small(groups * 5, rng.choice([1, 20]), rng.randint(2, 4), rng.randint(1, 4)), small(2, groups * 5, 7, 9)
+    settings = (stride, rng.randint(0, 1), rng.randrange(stride), groups, rng.choice([1, 1, 2]))
+    bias = small(weight.shape[1] * groups)
+    check_exactly(lambda x: F.conv_transpose2d(x, weight, bias, *settings), x)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_attention(seed, target):
+    rng = random.Random(f"{seed} {target}")
+    queries, keys = rng.choice([5, 16, 37, 130]), rng.choice([2, 9, 64, 333])
+    depth, value_depth, groups = rng.choice([8, 20, 64]), rng.choice([3, 32, 70]), rng.choice([1, 3])
+    q, k, v = (
+        randn(2, 2 * groups, queries, depth),
+        randn(2, 2, keys, depth, seed=1),
+        randn(2, 2, keys, value_depth, seed=2),
+    )
+    mask = [randn(2, 1, 1, keys), randn(queries, keys) > 0, randn(2 * groups, queries, keys)][seed % 3]
+    settings = {"enable_gqa": groups > 1, "scale": rng.choice([None, 0.3])}
+    masked = check(lambda *x: F.scaled_dot_product_attention(*x, **settings), q, k, v, mask, target=target)
+    causal = check(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True, **settings), q, k, v, target=target)
+    assert categories(masked) == categories(causal) == ["attention"]
+    assert masked.workspace_bytes == 0
+
+
+@pytest.mark.parametrize("spelling", ["sdpa", "plain", "zeroed"])
+def test_attention_with_masked_rows_and_nans(spelling):
+    q, k, v = (randn(2, 200, 16, seed=seed) for seed in range(3))
+    mask = torch.zeros(200, 200)
+    mask[3], mask[4, :190], mask[5, 10:], mask[6] = -math.inf, -math.inf, -math.inf, torch.finfo().min
+    q[1, 7, 0] = math.nan
+
+    def attend(q, k, v, mask):
+        if spelling == "sdpa":
+            return F.scaled_dot_product_attention(q, k, v, mask)
+        weights = ((q * 0.5) @ (k.mT * 0.5) + mask).softmax(-1)
+        return (weights if spelling == "plain" else torch.where(weights.isnan(), 0, weights)) @ v
+
+    assert categories(check(attend, q, k, v, mask)) == ["attention"]
+
+
+def test_attention_whose_weights_are_also_returned():
+    def attend(q, k):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ k, weights
+
+    assert categories(check(attend, randn(2, 20, 8), randn(2, 30, 8))) == ["batch_matmul", "softmax", "batch_matmul"]
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    torch.manual_seed(0)
+    net, x = torch.nn.TransformerEncoderLayer(64, 4, 256, batch_first=True).eval(), randn(3, 150, 64)
+    results = [tilecast.compile(net, (x,), threads=threads)(x) for threads in (1, 2, 7, 64)]
+    assert all(torch.equal(result, results[0]) for result in results)

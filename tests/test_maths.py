@@ -1,0 +1,104 @@
+"""Generated maths against PyTorch in f64, and narrow floats against its conversions."""
+
+import math
+
+import pytest
+import torch
+from support import as_module, randn
+
+import tilecast
+
+SPECIALS = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    2.0,
+    -2.0,
+    3.0,
+    -3.0,
+    1e-40,
+    88.7,
+    -103.0,
+    3e38,
+    -3e38,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
+
+
+def run(function, *args, **options):
+    return tilecast.compile(as_module(function), args, **options)(*args)
+
+
+def samples(dtype):
+    magnitudes = torch.logspace(-38, 38, 4001, dtype=torch.float64)
+    parts = [
+        magnitudes,
+        -magnitudes,
+        torch.linspace(-12, 12, 20001),
+        torch.linspace(-110, 110, 2001),
+        torch.tensor(SPECIALS),
+    ]
+    return torch.cat(parts).to(dtype)
+
+
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "log1p", "expm1", "sqrt", "rsqrt"]
+)
+def test_f32_functions_are_within_a_few_ulps(name, target):
+    x, function = samples(torch.float32), getattr(torch, name)
+    expected = function(x.double()).float()
+    floor = 1e-15 if name in ("sin", "cos") else 1e-38 if name == "sigmoid" else 3e-45
+    torch.testing.assert_close(run(function, x, target=target), expected, rtol=6 * 2**-23, atol=floor, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin", "cos"])
+def test_f64_functions(name):
+    x, function = samples(torch.float64), getattr(torch, name)
+    floor = 1e-14 if name in ("sin", "cos") else 1e-320
+    torch.testing.assert_close(run(function, x), function(x), rtol=1e-14, atol=floor, equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [torch.pow, torch.maximum, torch.minimum, torch.fmod, torch.remainder, torch.div])
+def test_binary_functions_at_special_values(function):
+    a, b = torch.cartesian_prod(*[torch.tensor(SPECIALS)] * 2).T
+    expected = function(a.double(), b.double()).float()
+    torch.testing.assert_close(run(function, a, b), expected, rtol=2**-22, atol=3e-45, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_convert_exactly(dtype, target):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    torch.testing.assert_close(
+        run(lambda x: x.float(), every, target=target), every.float(), rtol=0, atol=0, equal_nan=True
+    )
+    ties = (every.float()[:-1] + every.float()[1:]) / 2
+    x = torch.cat([every.float(), ties, samples(torch.float32), randn(5000)])
+    torch.testing.assert_close(
+        run(lambda x: x.to(dtype), x, target=target), x.to(dtype), rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+def test_integer_division_never_traps(dtype):
+    least = torch.iinfo(dtype).min
+    a, b = torch.tensor([7, -7, 7, -7, least, 5], dtype=dtype), torch.tensor([2, 2, -2, -2, -1, 0], dtype=dtype)
+    floor, trunc, rest, fmod = run(lambda a, b: (a // b, a.div(b, rounding_mode="trunc"), a % b, a.fmod(b)), a, b)
+    assert floor[:5].tolist() == [3, -4, -4, 3, least]
+    assert trunc[:5].tolist() == [3, -3, -3, 3, least]
+    assert rest[:5].tolist() == [1, 1, -1, -1, 0]
+    assert fmod[:5].tolist() == [1, -1, 1, -1, 0]
+
+
+def test_folded_constants_equal_the_same_computation_at_run_time():
+    def formula(x):
+        return torch.softmax(x.sin() * x.exp(), -1).log()
+
+    weights = randn(5, 37)
+    module = tilecast.compile(as_module(lambda x: (formula(x), formula(weights))), (weights.clone(),))
+    at_run_time, folded = module(weights)
+    assert module.dispatches[-1].name.endswith("copy_5x37_f32")
+    assert torch.equal(at_run_time, folded)

@@ -1,0 +1,179 @@
+"""The ONNX front end against the standard's own node tests and against ONNX Runtime."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from support import categories, onnx_model
+
+import tilecast
+from tilecast.frontends.onnx.importer import CONVERTERS
+
+RNG = np.random.default_rng(0)
+FROM_FUNCTION_BODIES = ["Attention", "Celu", "GroupNormalization", "RotaryEmbedding", "Selu", "Softsign", "Swish"]
+# The inputs from this position on give shapes or axes, and so become constants.
+STRUCTURAL = dict.fromkeys(["ConstantOfShape", "Range"], 0) | {
+    op: 1
+    for op in CONVERTERS
+    if op.startswith(("Reduce", "Cum"))
+    or op
+    in ("Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze", "Upsample")
+}
+KNOWN_DIFFERENCES = (
+    # These expect log-probabilities below the rounding of 1, where PyTorch gives 0 too.
+    "test_logsoftmax_small_log_probability",
+    # This counts what hangs over the padding's end, which ONNX Runtime and PyTorch do not.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # This expects the roundings of each step in f16, where the fused kernel stays in f32.
+    "test_attention_4d_causal_fp16",
+)
+
+
+@cache
+def node_tests():
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in load_model_tests(kind="node") if len(case.model.graph.node) == 1]
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def run_onnxruntime(model, *inputs):
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return session.run(None, dict(zip((x.name for x in session.get_inputs()), inputs, strict=True)))
+
+
+@pytest.mark.parametrize("op", sorted([*CONVERTERS, *FROM_FUNCTION_BODIES]))
+def test_the_standard_node_tests_pass_or_are_refused(op):
+    passed = 0
+    for case in node_tests():
+        if case.model.graph.node[0].op_type != op or case.name.startswith(KNOWN_DIFFERENCES):
+            continue
+        model, (inputs, outputs) = onnx.ModelProto.FromString(case.model.SerializeToString()), case.data_sets[0]
+        kept = STRUCTURAL.get(op, len(inputs))
+        for declared, value in list(zip(model.graph.input, inputs, strict=True))[kept:]:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(value), declared.name))
+        try:
+            module = tilecast.compile(model)
+        except tilecast.UnsupportedError:
+            continue
+        for actual, expected in zip(
+            module.run(list(map(as_array, inputs[:kept]))), map(as_array, outputs), strict=True
+        ):
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
+            rtol = 2**-6 if actual.dtype.name == "bfloat16" else case.rtol  # As onnx's own runner has it.
+            np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, case.atol, err_msg=case.name)
+        passed += 1
+    assert passed
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+OLDER_SPELLINGS = {
+    "softmax flattens": (11, "y = Softmax<axis = 1>(x)"),
+    "axes as attributes": (
+        11,
+        "s = ReduceSum<axes = [1], keepdims = 1>(x) t = Squeeze<axes = [1]>(s) y = Unsqueeze<axes = [0]>(t)",
+    ),
+    "slice attributes": (9, "y = Slice<starts = [1, -3], ends = [100, -1], axes = [1, 3]>(x)"),
+    "clip and pad attributes": (9, "c = Clip<min = -0.5>(x) y = Pad<pads = [0, 0, 1, 2, 0, 0, 3, 0], value = 2.0>(c)"),
+    "split attribute": (11, "a, y = Split<axis = 1, split = [1, 2]>(x)"),
+    "upsample": (7, 'y = Upsample<scales = [1.0, 1.0, 2.0, 1.5], mode = "linear">(x)'),
+    "resize without roi": (10, "s = Constant<value = float[4] {1, 1, 2, 3}>() y = Resize(x, s)"),
+}
+
+
+@pytest.mark.parametrize("name", OLDER_SPELLINGS)
+def test_older_opsets(name):
+    opset, body = OLDER_SPELLINGS[name]
+    model, x = onnx_model(f"(float[2, 3, 4, 5] x) => (float[?, ?, ?, ?] y) {{ {body} }}", opset), normal(2, 3, 4, 5)
+    np.testing.assert_allclose(tilecast.compile(model)(x), *run_onnxruntime(model, x), rtol=1e-5, atol=1e-6)
+
+
+def test_local_functions_and_branches_on_shapes():
+    model = onnx_model("""(float[n, 3] x) => (float[n, 3] y) {
+            s = Shape<start = 1>(x)
+            three = Constant<value_ints = [3]>()
+            wide = Equal(s, three)
+            y = If(wide) <
+                then_branch = yes () => (float[n, 3] a) { a = custom.Leaky<slope = 0.25>(x) },
+                else_branch = no () => (float[n, 3] b) { b = Neg(x) }
+            >
+        }
+        <domain: "custom", opset_import: ["" : 20]>
+        Leaky<slope>(v) => (w) { w = LeakyRelu<alpha: float = @slope>(v) }""")
+    x = normal(4, 3)
+    np.testing.assert_array_equal(tilecast.compile(model)(x), np.where(x < 0, x / 4, x))
+
+
+def test_a_spelled_out_norm_and_gelu_fuse():
+    model = onnx_model(
+        """(float[7, 24] x) => (float[7, 40] y) {
+            mean = ReduceMean<axes = [-1]>(x)  centred = Sub(x, mean)  squares = Pow(centred, two)
+            variance = ReduceMean<axes = [-1]>(squares)  padded = Add(variance, half)  spread = Sqrt(padded)
+            normal = Div(centred, spread)  product = MatMul(normal, w)  biased = Add(product, b)
+            scaled = Div(biased, two)  gate = Erf(scaled)  lifted = Add(gate, half)  y = Mul(biased, lifted)
+        }""",
+        opset=11,
+        w=normal(24, 40),
+        b=normal(40),
+        two=np.float32(2),
+        half=np.float32(0.5),
+    )
+    module, x = tilecast.compile(model), normal(7, 24)
+    assert categories(module) == ["norm", "matmul"]
+    np.testing.assert_allclose(module(x), *run_onnxruntime(model, x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture
+def external(tmp_path):
+    """A model whose weights are in a file beside it."""
+    weights, path = normal(64, 32), tmp_path / "model" / "net.onnx"
+    path.parent.mkdir()
+    model = onnx_model("(float[2, 64] x) => (float[2, 32] y) { y = MatMul(x, w) }", w=weights)
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin")
+    return path, weights
+
+
+def test_external_data(external):
+    (path, weights), x = external, normal(2, 64)
+    module = tilecast.compile(path)
+    (path.parent / "weights.bin").write_bytes(b"")  # The module has its own copy.
+    np.testing.assert_allclose(module(x), x @ weights, rtol=1e-4, atol=1e-5)
+
+
+def test_external_data_that_is_short_or_missing(external):
+    path, _ = external
+    (path.parent / "weights.bin").write_bytes(bytes(100))
+    with pytest.raises(tilecast.InputError, match=r"'w' needs 8192 bytes of .*weights\.bin, but has 100"):
+        tilecast.compile(path)
+    (path.parent / "weights.bin").unlink()
+    with pytest.raises(tilecast.InputError, match=r"'w' from .*weights\.bin: No such file"):
+        tilecast.compile(path)
+
+
+@pytest.mark.parametrize("how", ["relative", "absolute", "link"])
+def test_external_data_cannot_leave_the_folder(external, how):
+    path, _ = external
+    outside = (path.parent / "weights.bin").rename(path.parent.parent / "outside.bin")
+    (path.parent / "link").symlink_to(outside)
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = {"relative": "../outside.bin", "absolute": str(outside)}.get(
+        how, how
+    )
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(tilecast.InputError, match="outside the model's folder"):
+        tilecast.compile(path)
+
+
+def test_a_long_chain_needs_no_recursion():
+    steps = " ".join(f"v{n + 1} = {'Neg' if n % 2 else 'Tanh' if n % 500 == 0 else 'Abs'}(v{n})" for n in range(3000))
+    model, x = onnx_model(f"(float[5] v0) => (float[5] v3000) {{ {steps} }}"), normal(5)
+    np.testing.assert_allclose(tilecast.compile(model)(x), *run_onnxruntime(model, x), rtol=1e-5)
