@@ -37,6 +37,6 @@ $(VENV)/.dev: $(VENV)/.base
 
 # Without its dependencies, OpenVINO comes without its telemetry.
 $(VENV)/.bench: $(VENV)/.dev
-	$(INSTALL) iree-base-compiler iree-base-runtime
+	$(INSTALL) iree-base-compiler iree-base-runtime matplotlib
 	$(INSTALL) --no-deps openvino
 	touch $@

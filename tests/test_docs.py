@@ -1,0 +1,23 @@
+"""The manual's Python snippets run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    for link in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    monkeypatch.chdir(tmp_path)
+    if snippets := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        subprocess.run([sys.executable, ROOT / "examples" / "make_model.py", "."], check=True)
+        exec("\n".join(snippets), {"x": np.load("input.npy")})
