@@ -1,4 +1,4 @@
-"""One engine running one model, in a process of its own: `engines.py ENGINE FOLDER THREADS`.
+"""One engine running one model, in a process of its own: `engines.py SUITE ENGINE FOLDER THREADS`.
 
 It prints a line of JSON when it is ready, and then one for each line of input, which says for how long to measure.
 """
@@ -41,13 +41,14 @@ def _timed_command(program, *arguments):
 # Each engine returns a function from the input to the result, and its compile time if it compiles ahead of time.
 
 
-def run_tilecast(source, folder, threads):
+def run_tilecast(folder, threads, source="model.onnx", flags=()):
     import tilecast
 
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["TILECAST_CACHE_DIR"] = cold_cache
-        seconds = _timed_command("tilecast", "compile", folder / source, "-o", folder / f"{source}.tcm")
-    return tilecast.load(folder / f"{source}.tcm", threads=threads), seconds
+        module = Path(cold_cache, "model.tcm")
+        seconds = _timed_command("tilecast", "compile", folder / source, "-o", module, *flags)
+        return tilecast.load(module, threads=threads), seconds
 
 
 def run_iree(variant, folder, threads):
@@ -66,21 +67,22 @@ def run_iree(variant, folder, threads):
     return lambda x: entry(x).to_host(), float(record.read_text())
 
 
-def run_onnxruntime(folder, threads):
+def run_onnxruntime(folder, threads, source="model.onnx"):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(folder / source, options, ["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda x: session.run(None, {name: x})[0], None
 
 
-def run_openvino(folder, threads):
+def run_openvino(folder, threads, source="model.onnx", precision="f32", instructions="ALL"):
+    os.environ["ONEDNN_MAX_CPU_ISA"] = instructions
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(folder / "model.onnx", "CPU", settings).create_infer_request()
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(folder / source, "CPU", settings).create_infer_request()
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0], None
 
 
@@ -97,13 +99,31 @@ def run_torch_compile(folder, threads):
     return lambda x, keep=cold_cache: compiled(torch.from_numpy(x)).numpy(), time.perf_counter() - start
 
 
-ENGINES = {
-    "tilecast": partial(run_tilecast, "model.onnx"),
-    "tilecast-pt2": partial(run_tilecast, "model.pt2"),
-    **{f"iree-{variant}": partial(run_iree, variant) for variant in IREE_VARIANTS},
-    "onnxruntime": run_onnxruntime,
-    "openvino": run_openvino,
-    "torch.compile": run_torch_compile,
+# In each suite, the engines whose names do not begin with "tilecast" are the rivals.
+SUITES = {
+    "f32": {
+        "tilecast": run_tilecast,
+        "tilecast-pt2": partial(run_tilecast, source="model.pt2"),
+        **{f"iree-{variant}": partial(run_iree, variant) for variant in IREE_VARIANTS},
+        "onnxruntime": run_onnxruntime,
+        "openvino": run_openvino,
+        "torch.compile": run_torch_compile,
+    },
+    "bf16": {
+        "tilecast": partial(run_tilecast, flags=["--precision=bf16"]),
+        "openvino": partial(run_openvino, precision="bf16"),
+    },
+    "int8": {
+        "tilecast": partial(run_tilecast, source="int8.onnx"),
+        "tilecast-precision": partial(run_tilecast, flags=["--precision=int8"]),
+        "onnxruntime": partial(run_onnxruntime, source="int8.onnx"),
+        "openvino": partial(run_openvino, source="int8.onnx"),
+    },
+    "avx2": {
+        "tilecast": partial(run_tilecast, flags=["--target=x86-64-v3"]),
+        "openvino": partial(run_openvino, instructions="AVX2"),
+    },
+    "dynamic": {"tilecast": partial(run_tilecast, source="dynamic.onnx"), "static": run_tilecast},
 }
 
 
@@ -111,17 +131,17 @@ def _peak_mebibytes():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def main(engine, folder, threads):
+def main(suite, engine, folder, threads):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever an engine prints must not pass for a reply.
     x, expected = np.load(folder / "input.npy"), np.load(folder / "expected.npy")
     start = time.perf_counter()
-    run, compile_seconds = ENGINES[engine](folder, threads)
+    run, compile_seconds = SUITES[suite][engine](folder, threads)
     compile_seconds = compile_seconds or time.perf_counter() - start
     error = float(np.sqrt(np.square(run(x) - expected).sum() / np.square(expected).sum()))
-    flops = sum(dispatch.flops for dispatch in getattr(run, "dispatches", ()))
+    flops = sum(dispatch.flops for dispatch in getattr(run, "dispatches", ()) if suite == "f32")
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     print(json.dumps({"compile_seconds": compile_seconds, "error": error, "flops": flops}), file=replies)
     for line in sys.stdin:
@@ -135,4 +155,4 @@ def main(engine, folder, threads):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]))

@@ -1,5 +1,6 @@
-"""The benchmark's models, and exporting them. Run as a script, it exports one: `models.py NAME FOLDER`."""
+"""The benchmark's models, and exporting them. Run as a script, it exports one: `models.py NAME FOLDER FILE`."""
 
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ class Model:
     shape: tuple[int, ...]
     takes_tokens: bool = False
     part: str = ""
+    attention: str | None = None  # "eager" where torch cannot export the default to ONNX.
     config: str = ""  # If given, the weights are random, for the architecture with this configuration class.
 
     def build(self):
@@ -31,12 +33,12 @@ class Model:
         loader = getattr(transformers, self.loader)
         if self.config:
             torch.manual_seed(0)
-            model = loader.from_config(getattr(transformers, self.config)())
+            model = loader.from_config(getattr(transformers, self.config)(), attn_implementation=self.attention)
             with torch.no_grad():  # Gives batch norms real statistics, without which the activations vanish.
-                for _ in range(30):
+                for _ in range(30 * any(isinstance(m, torch.nn.BatchNorm2d) for m in model.modules())):
                     model.train()(torch.randn(2, *self.shape[1:]))
         else:
-            model = loader.from_pretrained(self.repository, dtype=torch.float32)
+            model = loader.from_pretrained(self.repository, dtype=torch.float32, attn_implementation=self.attention)
         options = {"use_cache": False} if self.loader == "AutoModelForCausalLM" else {}
         return FirstResult(model.get_submodule(self.part), **options).eval()
 
@@ -64,12 +66,12 @@ MORE = {
     "minilm-32x128": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (32, 128), True),
     "minilm-1x8": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (1, 8), True),
     "distilbert-1x512": Model("distilbert/distilbert-base-uncased", "AutoModel", (1, 512), True),
-    "t5-encoder": Model("google-t5/t5-small", "AutoModel", (1, 77), True, part="encoder"),
+    "t5-encoder": Model("google-t5/t5-small", "AutoModel", (1, 77), True, part="encoder", attention="eager"),
     "dinov2": Model("facebook/dinov2-small", "AutoModel", IMAGE),
     "wav2vec2": Model("facebook/wav2vec2-base-960h", "AutoModelForCTC", (1, 32000)),
     "mobilenet-v2": Model("", "AutoModelForImageClassification", IMAGE, config="MobileNetV2Config"),
     "convnext": Model("", "AutoModelForImageClassification", IMAGE, config="ConvNextConfig"),
-    "swin": Model("", "AutoModelForImageClassification", IMAGE, config="SwinConfig"),
+    "swin": Model("", "AutoModelForImageClassification", IMAGE, attention="eager", config="SwinConfig"),
     "regnet": Model("", "AutoModelForImageClassification", IMAGE, config="RegNetConfig"),
 }
 MODELS = MAIN | MORE
@@ -90,5 +92,43 @@ def export(name: str, folder: Path) -> None:
     np.save(folder / "expected.npy", expected.numpy())
 
 
+def export_dynamic(name: str, folder: Path) -> None:
+    """With a dynamic batch, and for text a dynamic length."""
+    import torch
+
+    model = MODELS[name]
+    dimensions = dict.fromkeys([0, 1] if model.takes_tokens else [0], torch.export.Dim.DYNAMIC)
+    with torch.no_grad():
+        program = torch.export.export(
+            model.build(), (model.example((2, *model.shape[1:])),), dynamic_shapes=[dimensions]
+        )
+    torch.onnx.export(program, f=folder / "dynamic.onnx", verbose=False)
+
+
+def export_int8(name: str, folder: Path) -> None:
+    """As ONNX Runtime advises: CNNs with calibrated scales in QDQ form, the rest with scales found at run time."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnx
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([{"x": np.load(folder / "input.npy")}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    model = onnx.load(folder / "model.onnx")
+    del model.graph.value_info[:]  # The quantiser transposes weights, and then trips over their recorded shapes.
+    if sum(node.op_type == "Conv" for node in model.graph.node) > 10:
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            model, folder / "int8.onnx", Calibration(), per_channel=True, activation_type=unsigned
+        )
+    else:
+        quantization.quantize_dynamic(model, folder / "int8.onnx", ["MatMul"], per_channel=True)
+
+
+EXPORTS = {"expected.npy": export, "dynamic.onnx": export_dynamic, "int8.onnx": export_int8}
+
 if __name__ == "__main__":
-    export(sys.argv[1], Path(sys.argv[2]))
+    EXPORTS[sys.argv[3]](sys.argv[1], Path(sys.argv[2]))

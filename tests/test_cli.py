@@ -11,6 +11,7 @@ import onnx
 import pytest
 from support import onnx_model
 
+from tilecast import tuner
 from tilecast.cli import main
 
 
@@ -116,6 +117,32 @@ def test_node_names_stay_text(tilecast):
     onnx.save(model, "model.onnx")
     for command in ("profile", "inspect"):
         assert 'MatMul [bold]{0}"\\x1b[2J\\n/../é' in tilecast(f"{command} model.onnx --dump dump")[1]
+
+
+def test_tune_stores_schedules_that_later_compiles_use(tilecast, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILECAST_TUNING_FILE", str(tmp_path / "tuning.json"))
+    monkeypatch.setattr(tuner, "LEAST_GAIN", 0)  # Every candidate wins, so that no timing decides the test.
+    monkeypatch.setattr(tuner, "SECONDS_OF_A_ROUND", 0)
+    weights = np.arange(64 * 80, dtype="f").reshape(64, 80) % 7
+    onnx.save(onnx_model("(float[50, 64] x) => (float[50, 80] y) { y = MatMul(x, w) }", w=weights), "wide.onnx")
+
+    def dispatch():
+        return json.loads(tilecast("inspect wide.onnx --json")[1])["dispatches"][0]
+
+    default = dispatch()
+    assert "1 faster schedules are stored" in tilecast("tune wide.onnx --budget 0")[1]
+    assert dispatch()["schedule"] != default["schedule"]
+    assert "tune" in dispatch()["reasons"][0]
+    np.save("y.npy", np.ones((50, 64), "f") @ weights)
+    assert tilecast("run wide.onnx --input 50x64xf32=1 --expected_output @y.npy --tolerance 0")[0] == 0
+
+    stored = json.loads((tmp_path / "tuning.json").read_text())
+    for schedule in stored["schedules"].values():
+        schedule["tile_columns"] = 7
+    (tmp_path / "tuning.json").write_text(json.dumps(stored))
+    assert dispatch() == default
+    (tmp_path / "tuning.json").write_text("{")
+    assert "tuning.json is not a tuning file" in tilecast("inspect wide.onnx")[2]
 
 
 def test_targets(tilecast):

@@ -113,6 +113,44 @@ def test_attention_with_masked_rows_and_nans(spelling):
     assert categories(check(attend, q, k, v, mask)) == ["attention"]
 
 
+@pytest.mark.parametrize("hidden", [-math.inf, torch.finfo().min])
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_attention_skips_blocks_only_where_they_weigh_nothing(hidden, is_constant):
+    q, k = randn(2, 500, 16), randn(2, 500, 16, seed=1)
+    position = torch.arange(500)
+    mask = torch.where((position[:, None] - position).abs() < 40, 0, hidden)  # A sliding window.
+    mask[70], mask[300, 499] = hidden, 0
+
+    def attend(q, k, given):
+        return F.scaled_dot_product_attention(q, k, k, mask if is_constant else given)
+
+    assert "skipped" in check(attend, q, k, mask.clone()).dispatches[0].reasons[-1]
+
+
+@pytest.mark.parametrize(
+    ("size", "padding"), [((28, 28), 1), ((13, 22), 1), ((18, 17), 0), ((9, 30), (2, 1)), ((7, 7), 1)]
+)
+def test_winograd_convolution(size, padding, target):
+    torch.manual_seed(0)
+    width = 320 if size == (7, 7) else 64  # Few pixels and many weights call for the smaller tile.
+    entry, middle = torch.nn.Conv2d(3, width, 1), torch.nn.Conv2d(width, width + 8, 3, padding=padding)
+    x = randn(2, 3, *size)
+    residual = randn(*middle(entry(x)).shape)
+    net = torch.nn.ModuleList([entry, middle]).requires_grad_(False)
+    module = check(
+        lambda x, residual: F.max_pool2d((net[1](net[0](x)) + residual).relu(), 2), x, residual, target=target
+    )
+    assert "conv" not in categories(module)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_depthwise_convolution_and_pooling_channels_last(seed):
+    rng = random.Random(seed)
+    channels, size, stride = rng.choice([16, 24, 100]), rng.choice([2, 3, 5, 7]), rng.choice([1, 2])
+    x, weight = small(2, channels, rng.randint(7, 12), rng.randint(7, 40)), small(channels, 1, size, size)
+    check_exactly(lambda x: F.max_pool2d(F.conv2d(x, weight, None, stride, size // 2, groups=channels), 3, 2, 1), x)
+
+
 def test_attention_whose_weights_are_also_returned():
     def attend(q, k):
         weights = (q @ k.mT).softmax(-1)

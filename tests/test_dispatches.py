@@ -69,7 +69,7 @@ def test_constants_fold_and_only_their_packed_form_is_kept():
     weights = randn(64, 24)
     module = check(lambda a: a @ (weights.softmax(0) * 2).T, A)
     assert categories(module) == ["matmul"]
-    assert module.dispatches[0].schedule["packed"]
+    assert "packed at compile time" in module.dispatches[0].reasons[1]
     assert module.weight_bytes == weights.nbytes
 
 
@@ -112,6 +112,6 @@ def test_dump_has_every_pass_and_dispatch_even_from_the_cache(tmp_path):
     net, x = encoder(2).eval(), randn(1, 20, 32)
     tilecast.compile(net, (x,))
     module = tilecast.compile(as_module(net), (x,), dump=tmp_path)
-    assert {"00_import.ir", "02_fuse.ir"} <= {path.name for path in tmp_path.iterdir()}
+    assert {"import", "simplify", "fuse", "fuse_attention"} <= {path.stem[3:] for path in tmp_path.glob("[0-9]*.ir")}
     for dispatch in module.dispatches:
         assert all(dispatch.name in (tmp_path / f"{dispatch.name}.{suffix}").read_text() for suffix in ("ll", "s"))

@@ -1,32 +1,43 @@
 """The pipeline, from a source model to a module."""
 
+import gc
 import os
 import sys
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tilecast.dtypes import BF16, F16
 from tilecast.dump import Dump
 from tilecast.errors import InputError, InternalError, TilecastError, UnsupportedError
 from tilecast.files import PathLike
 from tilecast.frontends.program import Program
 from tilecast.host.build import Build
-from tilecast.host.dispatches import form_dispatches
+from tilecast.host.dispatches import Dispatch, form_dispatches
 from tilecast.host.memory import lay_out_weights
 from tilecast.host.weights import WeightsBuild
+from tilecast.ir.graph import Graph
+from tilecast.kernels.base import Chooser
+from tilecast.kernels.tuning import Tuning
 from tilecast.passes.attention import fuse_attention
 from tilecast.passes.fuse import fuse
+from tilecast.passes.integer_products import quantize_products, use_integer_products
 from tilecast.passes.layout import choose_layouts
+from tilecast.passes.narrow_operands import convert_operands
 from tilecast.passes.outputs import own_outputs
 from tilecast.passes.simplify import simplify
 from tilecast.passes.split_reductions import split_reductions
+from tilecast.passes.winograd import use_winograd
 from tilecast.progress import Progress, showing_progress
-from tilecast.runtime.archive import Archive
 from tilecast.runtime.module import Module, checked_threads
 from tilecast.targets.cpu import Cpu, find_target, host_cpu
 
-PASSES = (simplify, fuse, fuse_attention, split_reductions, choose_layouts, own_outputs)
+ROUNDINGS = {"bf16": BF16, "f16": F16}
+PRECISIONS = (*ROUNDINGS, "int8")
 
 
 def compile(
@@ -37,24 +48,96 @@ def compile(
     dynamic_shapes: Any = None,
     target: str = "cpu",
     threads: int | None = None,
+    precision: str | None = None,
     dump: PathLike | None = None,
 ) -> Module:
     """Compile a model to native code.
 
     `model` is the path of an .onnx or .pt2 file, an `onnx.ModelProto`, an `ExportedProgram`, or an `nn.Module`
-    with `args`, `kwargs` and `dynamic_shapes` as `torch.export.export` takes them. `target` names a CPU, and
-    `dump` a folder for the IR and the assembly.
+    with `args`, `kwargs` and `dynamic_shapes` as `torch.export.export` takes them. `target` names a CPU,
+    `precision` a narrower type for the operands of contractions, and `dump` a folder for the IR and the assembly.
     """
+    examples = args, kwargs, dynamic_shapes
+    with _without_garbage_collection(), compiling(model, examples, target, threads, precision, dump) as compilation:
+        return compilation.build(Tuning.read().choose)[0]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes many objects and few cycles, and looking for those would take a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@dataclass
+class Compilation:
+    program: Program
+    cpu: Cpu
+    threads: int
+    precision: str | None
+    dump: Dump | None
+    progress: Progress
+
+    def passes(self) -> dict[str, Callable[[Graph], Graph]]:
+        return {
+            **({"quantize_products": quantize_products} if self.precision == "int8" else {}),
+            "use_integer_products": partial(use_integer_products, cpu=self.cpu),
+            "simplify": simplify,
+            "fuse": fuse,
+            "fuse_attention": fuse_attention,
+            "split_reductions": split_reductions,
+            "convert_operands": partial(convert_operands, cpu=self.cpu, rounding=ROUNDINGS.get(self.precision or "")),
+            "choose_layouts": choose_layouts,
+            "use_winograd": use_winograd,
+            "own_outputs": own_outputs,
+        }
+
+    @cached_property
+    def graph(self) -> Graph:
+        graph, passes = self.program.graph, self.passes()
+        self.progress.begin("optimising", len(passes))
+        for name, run_pass in {"import": lambda imported: imported, **passes}.items():
+            graph = run_pass(graph)
+            self.progress.advance()
+            if self.dump:
+                self.dump.graph(name, graph)
+        return graph
+
+    def build(self, choose: Chooser) -> tuple[Module, list[Dispatch]]:
+        graph, host, progress = self.graph, host_cpu(), self.progress
+        setup, dispatches = form_dispatches(graph, self.cpu, host, choose)
+        block = lay_out_weights([*graph.roots, *(x for dispatch in dispatches for x in dispatch.operands)])
+        progress.begin("generating code", 2 * sum(len({d.kernel for d in stage}) for stage in (setup, dispatches)))
+        weights = WeightsBuild(block, setup, host, progress.advance)
+        build = Build(graph.inputs, graph.outputs, dispatches, graph.requirements, block, self.cpu, progress.advance)
+        if self.dump:
+            self.dump.code(build)
+        archive = build.finish(weights.finish())
+        archive = replace(archive, manifest=_with_signature(archive.manifest, self.program))
+        return Module(archive, self.threads, self.program.restructure), dispatches
+
+
+@contextmanager
+def compiling(
+    model: Any, examples: Sequence[Any], target: str, threads: int | None, precision: str | None, dump: PathLike | None
+) -> Iterator[Compilation]:
     cpu, threads = find_target(target), checked_threads(threads)
+    if precision not in (None, *PRECISIONS):
+        raise InputError(f"unknown precision {precision!r}; the known ones are {', '.join(PRECISIONS)}")
     try:
         with showing_progress() as progress:
-            program = _import(model, args, kwargs, dynamic_shapes)
-            archive = _compile(program, cpu, None if dump is None else Dump(dump), progress)
+            yield Compilation(
+                _import(model, *examples), cpu, threads, precision, None if dump is None else Dump(dump), progress
+            )
     except TilecastError:
         raise
     except Exception as error:
         raise InternalError(f"Tilecast failed on this model, which is a fault of ours: {error!r}") from error
-    return Module(archive, threads, program.restructure)
 
 
 def _import(model: Any, *examples: Any) -> Program:
@@ -78,29 +161,6 @@ def _import(model: Any, *examples: Any) -> Program:
 
         return import_onnx(path or model)
     raise InputError(f"cannot compile a {type(model).__name__}; pass an ONNX or PyTorch model, or the path of one")
-
-
-def _compile(program: Program, cpu: Cpu, dump: Dump | None, progress: Progress) -> Archive:
-    progress.begin("optimising", len(PASSES))
-    graph = program.graph
-    if dump:
-        dump.graph("import", graph)
-    for run_pass in PASSES:
-        graph = run_pass(graph)
-        progress.advance()
-        if dump:
-            dump.graph(run_pass.__name__, graph)
-
-    host = host_cpu()
-    setup, dispatches = form_dispatches(graph, cpu, host)
-    block = lay_out_weights([*graph.roots, *(x for dispatch in dispatches for x in dispatch.operands)])
-    progress.begin("generating code", 2 * sum(len({d.kernel for d in stage}) for stage in (setup, dispatches)))
-    weights = WeightsBuild(block, setup, host, progress.advance)
-    build = Build(graph.inputs, graph.outputs, dispatches, graph.requirements, block, cpu, progress.advance)
-    if dump:
-        dump.code(build)
-    archive = build.finish(weights.finish())
-    return replace(archive, manifest=_with_signature(archive.manifest, program))
 
 
 def _with_signature(manifest: dict[str, Any], program: Program) -> dict[str, Any]:

@@ -10,6 +10,7 @@ QUIET_SECONDS = 1.0
 
 class Progress:
     def __init__(self) -> None:
+        self.title = "Compiling"
         self.stage, self.done, self.total = "reading the model", 0, 0
 
     def begin(self, stage: str, total: int = 0) -> None:
@@ -19,7 +20,7 @@ class Progress:
         self.done += 1
 
     def __str__(self) -> str:
-        return f"Compiling: {self.stage}" + (f" ({100 * self.done // self.total}%)" if self.total else "")
+        return f"{self.title}: {self.stage}" + (f" ({100 * self.done // self.total}%)" if self.total else "")
 
 
 @contextmanager

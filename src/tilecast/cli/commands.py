@@ -21,14 +21,25 @@ from tilecast.runtime.module import Module
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+
+def _checked_sizes(sizes: list[str] | None) -> list[str] | None:
+    if not all(size.rpartition("=")[2].isdecimal() for size in sizes or ()):
+        raise typer.BadParameter("it takes NAME=N")
+    return sizes
+
+
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .tcm file.")]
 Target = Annotated[str | None, Option(help="The CPU to compile for; see `tilecast targets`.  [default: this one]")]
 Threads = Annotated[int | None, Option(min=1, help="How many threads to run on.  [default: all cores]")]
+Precision = Annotated[str | None, Option(help="Round the operands of contractions to bf16, f16 or int8.")]
 Dump = Annotated[Path | None, Option(help="A folder for the IR after each pass, and each dispatch's code.")]
 Inputs = Annotated[
     list[str] | None, Option("--input", help="One input: 2x2xf32=1,2,3,4 or 4xf32=0.5 or @x.npy; or @all.npz.")
 ]
-Sizes = Annotated[list[str] | None, Option("--dim", metavar="NAME=N", help="A dynamic dimension of made-up inputs.")]
+Sizes = Annotated[
+    list[str] | None,
+    Option("--dim", callback=_checked_sizes, metavar="NAME=N", help="A dynamic dimension of made-up inputs."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -45,20 +56,20 @@ def _main(
     """Compile ONNX and PyTorch models to native code, and run them."""
 
 
-def _open(path: Path, target: str | None, threads: int | None, dump: Path | None) -> Module:
+def _open(path: Path, target: str | None, threads: int | None, precision: str | None, dump: Path | None) -> Module:
     with refusing_os_errors("read", path), path.open("rb") as file:
         is_compiled = file.read(len(MAGIC)) == MAGIC or path.suffix == ".tcm"
     if not is_compiled:
-        return tilecast.compile(path, target=target or "cpu", threads=threads, dump=dump)
-    if target or dump:
-        raise InputError(f"{path} is compiled already, so --target and --dump cannot apply to it")
+        return tilecast.compile(path, target=target or "cpu", threads=threads, precision=precision, dump=dump)
+    if target or precision or dump:
+        raise InputError(f"{path} is compiled already, so --target, --precision and --dump cannot apply to it")
     return tilecast.load(path, threads=threads)
 
 
 def _given_or_made_up(module: Module, inputs: list[str] | None, sizes: list[str] | None) -> list[Array]:
     pairs = [size.rpartition("=") for size in sizes or ()]
-    if not all(number.isdecimal() for _, _, number in pairs) or (inputs and sizes):
-        raise typer.BadParameter("it takes NAME=N, and is for when no --input is given", param_hint="--dim")
+    if inputs and sizes:
+        raise InputError("--dim is for made-up inputs, so it cannot go with --input")
     if inputs:
         return read_values(inputs, module.inputs, "input")
     return module.example_inputs({name: int(number) for name, _, number in pairs})
@@ -70,6 +81,7 @@ def compile_model(
     output: Annotated[Path | None, Option("-o", "--output", help="The module to write.  [default: MODEL.tcm]")] = None,
     target: Target = None,
     threads: Threads = None,
+    precision: Precision = None,
     dump: Dump = None,
 ) -> None:
     """Compile a model ahead of time."""
@@ -78,7 +90,7 @@ def compile_model(
         raise UnsupportedError(f"cannot write {output}: only .tcm modules can be written")
     if output.resolve() == model.resolve():
         raise InputError(f"cannot write {output}: it is the model itself")
-    _open(model, target, threads, dump).save(output)
+    _open(model, target, threads, precision, dump).save(output)
 
 
 @app.command()
@@ -98,12 +110,13 @@ def run(
     function: Annotated[str, Option(help="The entry function.")] = "main",
     target: Target = None,
     threads: Threads = None,
+    precision: Precision = None,
     dump: Dump = None,
 ) -> None:
     """Run a model once, and print, save or check its results."""
     if function != "main":
         raise InputError(f"the model has no function '{function}'; its one function is 'main'")
-    module = _open(model, target, threads, dump)
+    module = _open(model, target, threads, precision, dump)
     results = module.run(read_values(inputs or [], module.inputs, "input"))
     if outputs or not expected:
         write_values(outputs or ["-"] * len(results), results, module.outputs)
@@ -124,10 +137,11 @@ def bench(
     as_json: Json = False,
     target: Target = None,
     threads: Threads = None,
+    precision: Precision = None,
     dump: Dump = None,
 ) -> None:
     """Time a model. Inputs are made up if none are given."""
-    module = _open(model, target, threads, dump)
+    module = _open(model, target, threads, precision, dump)
     arrays = _given_or_made_up(module, inputs, sizes)
     module.run(arrays)
     times: list[float] = []
@@ -159,10 +173,11 @@ def profile(
     trace: Annotated[Path | None, Option(help="A JSON file for a trace that Perfetto opens.")] = None,
     target: Target = None,
     threads: Threads = None,
+    precision: Precision = None,
     dump: Dump = None,
 ) -> None:
     """Time each dispatch. Inputs are made up if none are given."""
-    module = _open(model, target, threads, dump)
+    module = _open(model, target, threads, precision, dump)
     measured = module.profile(_given_or_made_up(module, inputs, sizes), runs)
     reports.print_profile(measured)
     if trace:
@@ -171,14 +186,41 @@ def profile(
 
 @app.command()
 def inspect(
-    model: Model, as_json: Json = False, target: Target = None, threads: Threads = None, dump: Dump = None
+    model: Model,
+    as_json: Json = False,
+    target: Target = None,
+    threads: Threads = None,
+    precision: Precision = None,
+    dump: Dump = None,
 ) -> None:
     """Show a model's signature, its memory, and its dispatches with their schedules."""
-    module = _open(model, target, threads, dump)
+    module = _open(model, target, threads, precision, dump)
     if as_json:
         print(json.dumps(reports.summary(module), indent=2))
     else:
         reports.print_summary(module)
+
+
+@app.command()
+def tune(
+    model: Model,
+    inputs: Inputs = None,
+    sizes: Sizes = None,
+    budget: Annotated[float, Option(min=0, help="About how many seconds to search for.")] = 60,
+    target: Target = None,
+    threads: Threads = None,
+    precision: Precision = None,
+) -> None:
+    """Search for faster schedules on this machine. Later compiles use them."""
+    from tilecast import compiler, tuner
+    from tilecast.kernels.tuning import tuning_path
+
+    with compiler.compiling(model, (), target or "cpu", threads, precision, None) as compilation:
+        gains = tuner.tune(compilation, lambda module: _given_or_made_up(module, inputs, sizes), budget)
+    rows = [(g.dispatch, f"{g.default_seconds * 1e3:.3f}", f"{g.seconds * 1e3:.3f}") for g in gains]
+    if rows:
+        reports.print_table(["kernel", "default (ms)", "tuned (ms)"], rows, ["default (ms)", "tuned (ms)"])
+    print(f"{len(gains)} faster schedules are stored in {tuning_path()}")
 
 
 @app.command()

@@ -95,7 +95,7 @@ class Build:
                     "name": dispatch.name,
                     "kernel": self.kernel_names[dispatch.kernel],
                     "schedule": vars(dispatch.kernel.schedule),
-                    "reasons": dispatch.kernel.reasons,
+                    "reasons": dispatch.kernel.explanation,
                     "sources": [vars(location) for location in dispatch.locations],
                     "flops": self._quantity(dispatch.flops),
                 }

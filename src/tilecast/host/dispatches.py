@@ -7,7 +7,7 @@ from tilecast.ir.expr import Expr
 from tilecast.ir.graph import Compute, Graph, Location, Tensor
 from tilecast.ir.nest import RESULT, LoopNest, nest_of, operand_pointer
 from tilecast.kernels import choose_kernel
-from tilecast.kernels.base import Kernel
+from tilecast.kernels.base import Chooser, Kernel
 from tilecast.passes.naming import describe
 from tilecast.targets.cpu import Cpu
 
@@ -29,7 +29,7 @@ class Dispatch:
         return [tensor for pointer, tensor in self.tensors.items() if pointer is not RESULT]
 
 
-def form_dispatches(graph: Graph, target: Cpu, host: Cpu) -> tuple[list[Dispatch], list[Dispatch]]:
+def form_dispatches(graph: Graph, target: Cpu, host: Cpu, choose: Chooser) -> tuple[list[Dispatch], list[Dispatch]]:
     """The dispatches that fold and pack constants on the `host`, and those that run on the `target`."""
     setup: list[Dispatch] = []
     main: list[Dispatch] = []
@@ -38,7 +38,7 @@ def form_dispatches(graph: Graph, target: Cpu, host: Cpu) -> tuple[list[Dispatch
 
     def kernel_for(nest: LoopNest, cpu: Cpu) -> Kernel:
         if (nest, cpu) not in kernels:
-            kernels[nest, cpu] = choose_kernel(nest, cpu)
+            kernels[nest, cpu] = choose_kernel(nest, cpu, choose)
         return kernels[nest, cpu]
 
     def used(kernel: Kernel, tensors: Mapping[Expr, Tensor]) -> dict[Expr, Tensor]:

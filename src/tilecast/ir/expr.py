@@ -23,6 +23,7 @@ import math
 import threading
 import weakref
 import zlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ import numpy as np
 from tilecast.dtypes import BOOL, INDEX, DType
 
 VARIABLES = frozenset({"size", "axis", "lane", "variable"})
+_BINDERS = VARIABLES | {"reduce", "reduce_lanes"}
 UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -158,9 +160,11 @@ class Expr:
 Size = Expr | int
 Operand = Expr | float
 
+# Weak, so that a finished compilation's expressions, and the weights that they refer to, are freed.
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 _serials = itertools.count()
+_NOTHING: frozenset[Expr] = frozenset()
 
 
 def intern(
@@ -169,39 +173,54 @@ def intern(
     """The one node with these fields. It does not normalise: that is for `index` and `scalar`."""
     # Floats are keyed by their spelling, which tells the two zeros apart and makes NaN equal itself.
     # Operands are keyed by address, or the table would keep a dead expression's operands alive.
-    spelling = attr.hex() if type(attr) is float else id(attr) if op == "element" else attr
+    spelling = attr.hex() if type(attr) is float else attr.serial if op == "element" else attr
     key = (op, dtype, spelling, *map(id, args))
     node = _interned.get(key)
     if node is not None:
         return node
+    free, reads_memory, volatile, orders = _NOTHING, op in ("element", "load"), False, [_label_hash(op, spelling)]
+    for arg in args:
+        free = free if arg.free <= free else free | arg.free
+        reads_memory, volatile = reads_memory or arg.reads_memory, volatile or arg.volatile
+        orders.append(arg.order)
     node = Expr()
     node.op, node.dtype, node.args, node.attr, node.terms = op, dtype, args, attr, None
     node.low, node.high = bounds
-    node.free = _free_variables(node)
-    node.reads_memory = op in ("element", "load") or any(arg.reads_memory for arg in args)
-    node.volatile = attr[1] if op == "variable" else any(arg.volatile for arg in args)
-    label = f"{op} {attr.serial if op == 'element' else spelling}"
-    node.order = hash((zlib.crc32(label.encode()), *(arg.order for arg in args)))
+    node.reads_memory, node.volatile, node.order = (
+        reads_memory,
+        attr[1] if op == "variable" else volatile,
+        hash(tuple(orders)),
+    )
+    node.free = _with_bindings(node, free) if op in _BINDERS else free
     with _interning:
         return _interned.setdefault(key, node)
 
 
-def _free_variables(node: Expr) -> frozenset[Expr]:
-    if node.op in VARIABLES:
-        return frozenset((node, *node.args) if node.op == "variable" else (node,))
-    free = frozenset[Expr]().union(*(arg.free for arg in node.args))
+@lru_cache(4096, typed=True)
+def _label_hash(op: str, spelling: Any) -> int:
+    """Python's own hash of a string differs from process to process."""
+    return zlib.crc32(f"{op} {spelling}".encode())
+
+
+def _with_bindings(node: Expr, free: frozenset[Expr]) -> frozenset[Expr]:
+    """The free variables of a node that is or binds one, given those of its args."""
     if node.op == "reduce":
         axes = node.args[node.attr[1] :]
         return free.difference(axes).union(*(bound.extent.free for bound in axes))
     if node.op == "reduce_lanes":
         return frozenset(variable for variable in free if variable.op != "lane")
-    return free
+    return frozenset((node, *node.args) if node.op == "variable" else (node,))
+
+
+@lru_cache(4096)
+def _index_constant(value: int) -> Expr:
+    return intern("const", INDEX, (), value, (value, value))
 
 
 def const(value: Any, dtype: DType = INDEX) -> Expr:
     """`value` as a constant, rounded or wrapped into `dtype`."""
     if dtype is INDEX:
-        return intern("const", INDEX, (), int(value), (int(value), int(value)))
+        return _index_constant(int(value))
     if dtype is BOOL:
         return intern("const", BOOL, (), bool(value))
     if dtype.is_float:

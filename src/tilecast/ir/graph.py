@@ -22,6 +22,7 @@ from tilecast.dtypes import DType
 from tilecast.errors import InputError
 from tilecast.ir import index
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, const, intern
+from tilecast.ir.patterns import is_read
 from tilecast.ir.rewrite import find, masked, postorder, substitute, walk
 from tilecast.ir.scalar import OPERATIONS, select
 
@@ -99,8 +100,9 @@ class Constant(Tensor):
 
     @cached_property
     def _is_uniform(self) -> bool:
-        """True of single numbers, and of the masks that exporters store though they mask nothing."""
-        return self.array.size == 1 or (self.dtype is dtypes.BOOL and bool((self.array == self.array.flat[0]).all()))
+        """True of single numbers, of equal zero points, and of masks that mask nothing."""
+        is_flag_like = self.dtype is dtypes.BOOL or (self.dtype.bytes == 1 and self.rank == 1)
+        return self.array.size == 1 or (is_flag_like and bool((self.array == self.array.flat[0]).all()))
 
     def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
         if self._is_uniform:
@@ -134,7 +136,7 @@ class Compute(Tensor):
     def at(self, indices: Sequence[Expr], mask: Expr = TRUE) -> Expr:
         """The formula of the element at `indices`."""
         value = masked(substitute(self.body, dict(zip(self.axes, indices, strict=True))), mask)
-        return value if value.op == "element" else select(mask, value, 0)
+        return value if is_read(value) else select(mask, value, 0)
 
     def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
         return self.at(indices, mask) if self.is_view else None
@@ -244,6 +246,14 @@ def recording() -> Iterator[Recording]:
         yield _recording.get()
     finally:
         _recording.reset(token)
+
+
+@contextmanager
+def attributed_to(locations: Sequence[Location]) -> Iterator[None]:
+    """Let a pass call `ops` on behalf of a source operation."""
+    with recording() as recorded:
+        recorded.location = next(iter(locations), None)
+        yield
 
 
 def compute(shape: Sequence[Size], formula: Callable[..., Expr]) -> Compute:

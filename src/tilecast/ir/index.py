@@ -12,6 +12,7 @@ Divisors are sizes, and so positive wherever the result is used.
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from tilecast.dtypes import BOOL, INDEX
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, const, intern
@@ -48,7 +49,9 @@ def _accumulate(total: Polynomial, addend: Polynomial, factor: int = 1) -> Polyn
 def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     total: Polynomial = {}
     for left, factor in a.items():
-        _accumulate(total, {_sorted(left + right) if left else right: c for right, c in b.items()}, factor)
+        _accumulate(
+            total, {_sorted(left + right) if left and right else left or right: c for right, c in b.items()}, factor
+        )
     return total
 
 
@@ -56,10 +59,12 @@ def _bounds(polynomial: Polynomial) -> tuple[float, float]:
     low: float = 0
     high: float = 0
     for monomial, coefficient in polynomial.items():
-        corners: list[float] = [coefficient]
+        least: float = coefficient
+        greatest = least
         for atom in monomial:
-            corners = [a and b and a * b for a in corners for b in (atom.low, atom.high)]  # 0 * inf is 0.
-        low, high = low + min(corners), high + max(corners)
+            corners = [a and b and a * b for a in (least, greatest) for b in (atom.low, atom.high)]  # 0 * inf is 0.
+            least, greatest = min(corners), max(corners)
+        low, high = low + least, high + greatest
     return low, high
 
 
@@ -112,10 +117,14 @@ def add(a: Expr, b: Expr) -> Expr:
 
 
 def sub(a: Expr, b: Expr) -> Expr:
+    if a.op == b.op == "const":
+        return const(a.attr - b.attr)
     return a if b is ZERO else from_terms(_accumulate(dict(terms(a)), terms(b), -1))
 
 
 def mul(a: Expr, b: Expr) -> Expr:
+    if a.op == b.op == "const":
+        return const(a.attr * b.attr)
     if a is ONE or b is ONE:
         return a if b is ONE else b
     return from_terms(_multiply(terms(a), terms(b)))
@@ -210,7 +219,7 @@ def ceildiv(x: Size, divisor: Size) -> Expr:
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
-    if is_nonnegative(sub(b, a)):
+    if a.high <= b.low or is_nonnegative(sub(b, a)):
         return a
     if is_nonnegative(sub(a, b)):
         return b
@@ -218,7 +227,7 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
-    if is_nonnegative(sub(a, b)):
+    if a.low >= b.high or is_nonnegative(sub(a, b)):
         return a
     if is_nonnegative(sub(b, a)):
         return b
@@ -226,6 +235,8 @@ def maximum(a: Expr, b: Expr) -> Expr:
 
 
 def less(a: Expr, b: Expr) -> Expr:
+    if a.high < b.low or a.low >= b.high:
+        return TRUE if a.high < b.low else FALSE
     difference = sub(a, b)
     if is_nonnegative(difference):
         return FALSE
@@ -265,6 +276,8 @@ def is_nonnegative(x: Expr) -> bool:
             rest = sub(x, mul(const(coefficient), monomial[0]))
             if any(add(rest, mul(const(coefficient), arg)).low >= 0 for arg in monomial[0].args):
                 return True
+    if all(v.op != "size" and v.high < math.inf and (v.op != "axis" or v.extent.op == "const") for v in x.free):
+        return False  # With nothing dynamic, the numeric bounds were the best there are.
     least = extreme(x, -1)
     return least is not None and least.low >= 0
 
@@ -321,15 +334,15 @@ def stride(x: Expr, variable: Expr) -> Expr | None:
 
 
 def product(sizes: Iterable[Size]) -> Expr:
-    return math.prod(map(as_index, sizes), start=ONE)
+    return reduce(mul, map(as_index, sizes), ONE)
 
 
 def ravel(indices: Sequence[Size], extents: Sequence[Size]) -> Expr:
     """The row-major position of `indices`."""
-    position = ZERO
+    total: Polynomial = {}
     for index, extent in zip(indices, extents, strict=True):
-        position = position * extent + index
-    return position
+        total = _accumulate(_multiply(total, terms(as_index(extent))), terms(as_index(index)))
+    return from_terms(total)
 
 
 def unravel(position: Expr, extents: Sequence[Size]) -> list[Expr]:

@@ -12,7 +12,7 @@ from tilecast.ir.expr import ONE, ZERO, Expr, axis, variable
 from tilecast.ir.graph import Compute, Tensor
 from tilecast.ir.patterns import is_attention
 from tilecast.ir.reduction import axes_of, bind, operands_of, reducer_of
-from tilecast.ir.rewrite import find, substitute, transform, walk
+from tilecast.ir.rewrite import estimate, find, substitute, transform, walk
 
 RESULT = variable("result", POINTER)
 
@@ -60,14 +60,17 @@ def as_loads(value: Expr, pointers: dict[Tensor, Expr]) -> Expr:
 
 def with_canonical_reductions(value: Expr) -> Expr:
     bound = dict.fromkeys(a for reduction in find(value, "reduce") for a in axes_of(reduction))
-    return substitute(value, {a: axis(f"k{n}", a.extent) for n, a in enumerate(bound)})
+    renamed = {a: axis(f"k{n}", a.extent) for n, a in enumerate(bound)}
+    return transform(value, lambda node: renamed.get(node, node)) if renamed else value
 
 
 def nest_of(tensor: Compute) -> LoopNest:
     """Its pointers are numbered as `tensor.operands` are."""
     pointers = {operand: operand_pointer(n) for n, operand in enumerate(tensor.operands)}
     axes = tuple(tensor.axes[d] for d in tensor.layout if tensor.shape[d] is not ONE)
-    constants = frozenset(pointers[operand] for operand in tensor.operands if operand.is_constant)
+    constants = frozenset(
+        pointers[operand] for operand in tensor.operands if operand.is_constant and not tensor.is_constant
+    )
     return LoopNest(axes, with_canonical_reductions(as_loads(tensor.body, pointers)), constants)
 
 
@@ -126,6 +129,12 @@ def normalized(nest: LoopNest, least_innermost: int) -> LoopNest:
 def stride_of(load: Expr, along: Expr) -> Expr | None:
     """How far apart the elements are that a load reads along an axis, or None if that is uneven."""
     return index.stride(load.args[1], along)
+
+
+def typical_stride(load: Expr, along: Expr) -> int:
+    """The size of a load's stride as a number, to order axes by. An uneven one counts as 0."""
+    stride = stride_of(load, along)
+    return 0 if stride is None else abs(estimate(stride))
 
 
 def is_streamed(value: Expr, along: Expr) -> bool:

@@ -15,7 +15,8 @@ def without_casts(value: Expr) -> Expr:
 
 
 def is_read(value: Expr) -> bool:
-    return without_casts(value).op in ("element", "load")
+    """Whether it is a value from memory, converted at most once."""
+    return (value.args[0] if value.op == "cast" else value).op in ("element", "load")
 
 
 def axes_in(value: Expr) -> frozenset[Expr]:
@@ -47,7 +48,8 @@ def anchor_of(value: Expr) -> Expr | None:
     reductions = find(value, "reduce")
     if reductions and is_attention(reductions[-1]):
         return reductions[-1]
-    return reductions[0] if len(reductions) == 1 and is_contraction(reductions[0]) else None
+    is_anchor = len(reductions) == 1 and is_contraction(reductions[0]) and axes_in(value) <= reductions[0].free
+    return reductions[0] if is_anchor else None
 
 
 @dataclass(frozen=True)

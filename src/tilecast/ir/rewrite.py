@@ -60,7 +60,7 @@ def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
 
 
 def _rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
-    args = tuple(done.get(arg, arg) for arg in node.args)
+    args = tuple(map(done.get, node.args, node.args))
     return node if args == node.args or node.op in VARIABLES else rebuild(node, args)
 
 
@@ -73,11 +73,19 @@ def transform(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Size]) -> Expr:
-    """Replace variables, or whole subexpressions, all at once."""
+    """Replace free variables, or whole subexpressions, all at once."""
     done = {old: as_index(new) for old, new in replacements.items()}
     if all(old is new for old, new in done.items()):
         return root
-    for node in postorder([root], lambda node: () if node in done or node.op in VARIABLES else node.args):
+    # Where only free variables are replaced, whatever lacks them can be left unvisited.
+    variables = frozenset(done) if all(old.op in VARIABLES for old in done) else None
+
+    def affected(node: Expr) -> Iterable[Expr]:
+        if node in done or node.op in VARIABLES:
+            return ()
+        return node.args if variables is None else [arg for arg in node.args if not variables.isdisjoint(arg.free)]
+
+    for node in postorder([root], affected):
         if node not in done:
             done[node] = _rebuilt(node, done)
     return done[root]

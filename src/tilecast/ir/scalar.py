@@ -66,14 +66,15 @@ COMPARISONS = ("lt", "le", "eq")
 _LARGEST_COEFFICIENT = 2**31
 
 
-def _typed(operands: Iterable[Operand]) -> tuple[Expr, ...]:
+def _typed(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
     """Give Python numbers the type of the expressions beside them."""
-    operands = tuple(operands)
-    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), INDEX)
-    args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
-    if any(arg.dtype is not dtype for arg in args):
-        raise TypeError(f"operands of mixed types: {[arg.dtype for arg in args]}")
-    return args
+    dtype = None
+    for x in operands:
+        if isinstance(x, Expr):
+            if dtype is not None and x.dtype is not dtype:
+                raise TypeError(f"operands of mixed types: {dtype} and {x.dtype}")
+            dtype = x.dtype
+    return tuple([x if isinstance(x, Expr) else const(x, dtype or INDEX) for x in operands])
 
 
 def apply(op: str, *operands: Operand) -> Expr:

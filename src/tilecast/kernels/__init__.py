@@ -4,7 +4,7 @@ from tilecast.ir.nest import LoopNest, normalized
 from tilecast.ir.patterns import anchor_of, is_attention
 from tilecast.ir.reduction import is_scatter
 from tilecast.kernels.attention import AttentionKernel
-from tilecast.kernels.base import Kernel
+from tilecast.kernels.base import Chooser, Kernel
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gemm import GemmKernel
 from tilecast.kernels.loops import LoopKernel
@@ -15,13 +15,13 @@ from tilecast.targets.cpu import Cpu
 _SHORTEST_VECTOR_AXIS = 8
 
 
-def choose_kernel(nest: LoopNest, cpu: Cpu) -> Kernel:
+def choose_kernel(nest: LoopNest, cpu: Cpu, choose: Chooser) -> Kernel:
     if is_scatter(nest.value):
         return ScatterKernel(nest, cpu)
     if (anchor := anchor_of(nest.value)) is not None:
         split = normalized(nest, 1)
         if is_attention(anchor):
-            return AttentionKernel(split, cpu)
-        if (contraction := Contraction.of(split)) is not None:
-            return GemmKernel(split, cpu, contraction)
+            return AttentionKernel(split, cpu, choose)
+        if (contraction := Contraction.of(split, cpu)) is not None:
+            return GemmKernel(split, cpu, contraction, choose)
     return LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), cpu)

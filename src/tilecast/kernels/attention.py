@@ -6,31 +6,38 @@ no reduction across lanes. Only a task's own queries, and its results, are trans
 """
 
 import math
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilecast.dtypes import F32, DType
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, const, lane, variable
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, const, lane, variable
 from tilecast.ir.kernel import Builder
 from tilecast.ir.maths import exp_of_nonpositive
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
-from tilecast.ir.patterns import AttentionParts, anchor_of
-from tilecast.ir.reduction import SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_NAN, axes_of, extent_of, reducer_of
+from tilecast.ir.patterns import AttentionParts, anchor_of, without_casts
+from tilecast.ir.reduction import (
+    SOFTMAX_ZERO_IF_MASKED,
+    SOFTMAX_ZERO_IF_NAN,
+    axes_of,
+    extent_of,
+    reduce_lanes,
+    reducer_of,
+)
 from tilecast.ir.rewrite import estimate, find, masked, substitute
-from tilecast.ir.scalar import load, maximum, select
-from tilecast.kernels.base import Kernel
+from tilecast.ir.scalar import all_of, load, maximum, multiply_add, select
+from tilecast.kernels.base import Chooser, Kernel
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.registers import RegisterTile, best_shape, tile_rows, unrolled_steps
+from tilecast.tiles.products import Product
+from tilecast.tiles.registers import RegisterTile, TileShape, ranked_shapes, tile_rows, unrolled_steps
 from tilecast.tiles.transpose import Source, for_each_vector
-from tilecast.tiles.vectors import Step, block_length, evaluate
-
-
-def T(name, default):
-    return type(default)(os.environ.get(name, default))
-
+from tilecast.tiles.vectors import Step, block_length, evaluate, prefetch
 
 Bindings = dict[Expr, Expr]
+
+# Masks add -inf or the least float. A score below the first number has no weight beside one above the second.
+MASKED_SCORE, LIVE_SCORE = -1e30, -1e29
+_DOT = variable("dot", F32)
 
 
 @dataclass(frozen=True)
@@ -38,170 +45,6 @@ class AttentionSchedule:
     tile_rows: int
     block_queries: int
     block_keys: int
-
-
-class AttentionKernel(Kernel):
-    def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
-        super().__init__(nest, cpu)
-        attention = anchor_of(nest.value)
-        parts = None if attention is None else AttentionParts.of(nest.axes, attention)
-        assert attention is not None and parts is not None
-        self.attention, self.parts = attention, parts
-        self.queries = max(parts.queries, key=lambda a: estimate(a.extent))
-        self.batch = [a for a in nest.axes if a is not self.queries and a not in parts.depth]
-        self.key_depth, self.value_depth = extent_of(parts.dot), index.product(extents(parts.depth))
-        self.width = cpu.lanes(F32)
-
-        shape = best_shape(cpu, self.width, [parts.keys.extent, self.value_depth], self.queries.extent, most_rows=8)
-        if T("AR", 0):
-            shape = type(shape)(T("AR", 0), T("AV", 0))
-        queries = shape.vectors * self.width
-        keys = max(T("AK", cpu.l1_bytes // 3) // (queries * F32.bytes) // shape.rows, 1) * shape.rows
-        self.schedule = AttentionSchedule(shape.rows, queries, keys)
-        self.columns = [vector * self.width + lane(self.width) for vector in range(shape.vectors)]
-        self.counts = [*extents(self.batch), index.ceildiv(self.queries.extent, queries)]
-        self.tasks = index.product(self.counts)
-        self.work = self.tasks * queries * parts.keys.extent * (self.key_depth + self.value_depth)
-        self.reasons = [f"scores exist only for {keys} keys by {queries} queries at a time, in the L1 cache"]
-
-    def _array(self, rows: int, dtype: DType = F32) -> "_Rows":
-        return _Rows(self.scratch(rows * self.schedule.block_queries, dtype), self.schedule.block_queries, dtype)
-
-    def emit(self, code: Builder, task: Expr) -> None:
-        s, parts, lanes = self.schedule, self.parts, lane(self.width)
-        *batch, query_block = map(code.bounded, index.unravel(task, self.counts), self.counts)
-        at = dict(zip(self.batch, batch, strict=True))
-        first_query = query_block * s.block_queries
-        queries, results = self._array(self.key_depth.value), self._array(self.value_depth.value + s.tile_rows)
-        scores = self._array(s.block_keys)
-
-        def query(k: Expr, column: Expr) -> Expr:
-            return self._for_query(parts.query, at | flattened(axes_of(parts.dot), k), first_query + column)
-
-        queries.fill(code, self.width, self.key_depth, query)
-        peaks = [code.local(const(-math.inf, F32), lanes) for _ in self.columns]
-        totals = [code.local(const(0, F32), lanes) for _ in self.columns]
-        with code.loop(maximum(index.ceildiv(parts.keys.extent, s.block_keys), 1)) as key_block:
-            first_key, keys = key_block * s.block_keys, block_length(parts.keys.extent, key_block, s.block_keys)
-            earlier = [code.let(peak) for peak in peaks]
-            self._multiply_keys(code, at, first_key, keys, queries, scores)
-            self._finish_scores(code, at, first_query, first_key, keys, scores, peaks)
-            # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
-            shifts = [code.let(select(peak.eq(-math.inf), 0, peak)) for peak in peaks]
-            decays = [code.let(exp_of_nonpositive(old - shift)) for old, shift in zip(earlier, shifts, strict=True)]
-            self._exponentiate(code, keys, scores, shifts, decays, totals)
-            self._multiply_values(code, at, first_key, keys, scores, results, decays, key_block > 0)
-        self._store_results(code, at, query_block, results, totals)
-
-    def _for_query(self, value: Expr, at: Bindings, query: Expr) -> Expr:
-        """`value` for a query that may lie past the last one."""
-        return masked(substitute(value, at | {self.queries: query}), query < self.queries.extent)
-
-    def _multiply_keys(
-        self, code: Builder, at: Bindings, first: Expr, count: Expr, queries: "_Rows", scores: "_Rows"
-    ) -> None:
-        parts, height = self.parts, self.schedule.tile_rows
-        with code.loop(index.ceildiv(count, height)) as n:
-            for rows in tile_rows(code, first + n * height, parts.keys.extent, height):
-                tile = RegisterTile(code, lane(self.width), len(rows), len(self.columns), lambda *_: const(0, F32))
-                for k in unrolled_steps(code, self.key_depth, 2):
-                    here = at | flattened(axes_of(parts.dot), k)
-                    numbers = [substitute(parts.key, here | {parts.keys: row}) for row in rows]
-                    tile.multiply_add(numbers, [queries.get(k, column) for column in self.columns])
-                for row, vector, dot in tile:
-                    scores.put(code, n * height + row, self.columns[vector], dot)
-
-    def _finish_scores(
-        self,
-        code: Builder,
-        at: Bindings,
-        first_query: Expr,
-        first: Expr,
-        count: Expr,
-        scores: "_Rows",
-        peaks: list[Expr],
-    ) -> None:
-        """Apply the scale, mask and bias to the dot products, and find their maxima."""
-        parts = self.parts
-        dot = variable("dot", F32)
-        score = substitute(parts.score, {parts.dot: dot})
-        # A mask or a bias lies along the keys, so it is transposed first.
-        staged = {}
-        for read in find(score, "load"):
-            if stride_of(read, self.queries) not in (ZERO, ONE) and stride_of(read, parts.keys) is ONE:
-
-                def source(key: Expr, column: Expr, read: Expr = read) -> Expr:
-                    return self._for_query(read, at | {parts.keys: first + key}, first_query + column)
-
-                staged[read] = self._array(self.schedule.block_keys, read.dtype)
-                staged[read].fill(code, self.width, count, source)
-        with code.loop(count) as key:
-            for column, peak in zip(self.columns, peaks, strict=True):
-                here = at | {parts.keys: first + key, self.queries: first_query + column}
-                here |= {old: code.let(rows.get(key, column)) for old, rows in (staged | {dot: scores}).items()}
-                finished = code.let(evaluate(score, here, first_query + column < self.queries.extent))
-                scores.put(code, key, column, finished)
-                code.assign(peak, select(finished > peak, finished, peak))  # A NaN reaches the total regardless.
-
-    def _exponentiate(
-        self, code: Builder, count: Expr, scores: "_Rows", shifts: list[Expr], decays: list[Expr], totals: list[Expr]
-    ) -> None:
-        for total, decay in zip(totals, decays, strict=True):
-            code.assign(total, total * decay)
-        with code.loop(count) as key:
-            for column, shift, total in zip(self.columns, shifts, totals, strict=True):
-                weight = code.let(exp_of_nonpositive(scores.get(key, column) - shift))
-                scores.put(code, key, column, weight)
-                code.assign(total, total + weight)
-
-    def _multiply_values(
-        self,
-        code: Builder,
-        at: Bindings,
-        first: Expr,
-        count: Expr,
-        weights: "_Rows",
-        results: "_Rows",
-        decays: list[Expr],
-        resumes: Expr,
-    ) -> None:
-        parts, height = self.parts, self.schedule.tile_rows
-        with code.loop(index.ceildiv(self.value_depth, height)) as n:
-            for rows in tile_rows(code, n * height, self.value_depth, height):
-
-                def so_far(row: int, vector: int) -> Expr:
-                    return results.get(n * height + row, self.columns[vector], resumes) * decays[vector]
-
-                tile = RegisterTile(code, lane(self.width), len(rows), len(self.columns), so_far)
-                for key in unrolled_steps(code, count, 2):
-                    here = at | {parts.keys: first + key}
-                    numbers = [substitute(parts.value, here | flattened(parts.depth, row)) for row in rows]
-                    tile.multiply_add(numbers, [weights.get(key, column) for column in self.columns])
-                for row, vector, total in tile:
-                    results.put(code, n * height + row, self.columns[vector], total)
-
-    def _store_results(
-        self, code: Builder, at: Bindings, query_block: Expr, results: "_Rows", totals: list[Expr]
-    ) -> None:
-        reducer, block = reducer_of(self.attention), self.schedule.block_queries
-        inverses = [code.let(1 / total) for total in totals]
-        with code.loop(self.value_depth) as row:
-            for column, total, inverse in zip(self.columns, totals, inverses, strict=True):
-                average = results.get(row, column) * inverse
-                if reducer == SOFTMAX_ZERO_IF_NAN:
-                    average = select(total > 0, average, 0)
-                else:
-                    is_zero = total.eq(0) if reducer == SOFTMAX_ZERO_IF_MASKED else self.parts.keys.extent.eq(0)
-                    average = select(is_zero, 0, average)
-                results.put(code, row, column, average)
-
-        def sink(query: Expr, step: Step, vector: Expr) -> None:
-            here = at | flattened(self.parts.depth, step.position) | {self.queries: query_block * block + query}
-            value = evaluate(self.nest.value, here | {self.attention: vector}, step.mask)
-            code.store(RESULT, substitute(self.nest.offset, here), value, step.mask)
-
-        count = block_length(self.queries.extent, query_block, block)
-        for_each_vector(code, self.width, count, self.value_depth, lambda query, row: results.get(row, query), sink)
 
 
 @dataclass(frozen=True)
@@ -222,3 +65,231 @@ class _Rows:
         for_each_vector(
             code, width, rows, self.length, source, lambda row, step, v: self.put(code, row, step.position, v)
         )
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A task's queries against `count` keys from `first` on."""
+
+    at: Bindings  # The batch.
+    first_query: Expr
+    first: Expr
+    count: Expr
+    scores: _Rows
+    staged: dict[Expr, _Rows]  # Masks and biases, transposed.
+
+
+def _is_masked(score: Expr) -> Expr:
+    """Whether a score is hugely negative whatever its dot product is."""
+    if _DOT not in score.free:
+        return score <= MASKED_SCORE
+    match score:
+        case Expr("select", (condition, a, b)) if _DOT not in condition.free:
+            return (condition & _is_masked(a)) | (~condition & _is_masked(b))
+        case Expr("add", (a, b)):
+            return _is_masked(a) | _is_masked(b)
+    return FALSE
+
+
+class AttentionKernel(Kernel):
+    schedule: AttentionSchedule
+
+    def __init__(self, nest: LoopNest, cpu: Cpu, choose: Chooser) -> None:
+        super().__init__(nest, cpu)
+        attention = anchor_of(nest.value)
+        parts = None if attention is None else AttentionParts.of(nest.axes, attention)
+        assert attention is not None and parts is not None
+        self.attention, self.parts, self.keys, self.width = attention, parts, parts.keys, cpu.lanes(F32)
+        self.queries = max(parts.queries, key=lambda a: estimate(a.extent))
+        self.batch = [a for a in nest.axes if a is not self.queries and a not in parts.depth]
+        depth = axis("depth", extent_of(parts.dot))
+        key, query = (substitute(x, flattened(axes_of(parts.dot), depth)) for x in (parts.key, parts.query))
+        self.dot = Product.of(cpu, key, query, depth)
+        self.column = axis("column", index.product(extents(parts.depth)))
+        self.value = substitute(parts.value, flattened(parts.depth, self.column))
+        self.score = self.with_packed_constants(substitute(parts.score, {parts.dot: _DOT}), self.queries)
+        self.is_masked = _is_masked(self.score)
+
+        shapes = ranked_shapes(cpu, self.width, [self.keys.extent, self.column.extent], self.queries.extent, 8)
+        sizes = (cpu.l1_bytes // 3, cpu.l1_bytes // 6, cpu.l1_bytes)
+        self.candidates = [self._blocked(shape, size) for size in sizes for shape in shapes[:3]]
+        self.schedule = s = choose(self)
+        self.lanes = [first + lane(self.width) for first in range(0, s.block_queries, self.width)]
+        self.counts = [*extents(self.batch), index.ceildiv(self.queries.extent, s.block_queries)]
+        self.tasks = index.product(self.counts)
+        self.work = self.tasks * s.block_queries * self.keys.extent * (depth.extent + self.column.extent)
+        self.skips = self.is_masked is not FALSE and self.keys.extent.high > s.block_keys
+        self.reasons = [f"scores exist only for {s.block_keys} keys by {s.block_queries} queries at a time, in L1"]
+        self.reasons += ["blocks that the mask hides altogether are skipped"] * self.skips
+
+    def _blocked(self, shape: TileShape, score_bytes: int) -> AttentionSchedule:
+        queries = shape.vectors * self.width
+        return AttentionSchedule(
+            shape.rows, queries, max(score_bytes // (queries * F32.bytes * shape.rows), 1) * shape.rows
+        )
+
+    def values(self) -> Sequence[Expr]:
+        epilogue = substitute(self.nest.value, {self.attention: _DOT})
+        return [epilogue, self.score, self.dot.number, self.dot.vector, self.value, self.keys.extent]
+
+    def _array(self, rows: int, dtype: DType = F32) -> _Rows:
+        return _Rows(self.scratch(rows * self.schedule.block_queries, dtype), self.schedule.block_queries, dtype)
+
+    def _for_query(self, value: Expr, at: Bindings, query: Expr) -> Expr:
+        """`value` for a query that may lie past the last one."""
+        return masked(substitute(value, at | {self.queries: query}), query < self.queries.extent)
+
+    def _prefetch_key(self, code: Builder, at: Bindings, key: Expr) -> None:
+        read = substitute(without_casts(self.dot.number), at | {self.keys: key})
+        prefetch(code, read, self.dot.depth, self.dot.depth.extent.value)
+
+    def _prefetch_start(self, code: Builder, at: Bindings, query_block: Expr) -> None:
+        """Rows lie too far apart for the hardware to guess: ask for the queries, the first keys and the result."""
+        s, depth = self.schedule, self.dot.depth
+        result = load(
+            RESULT, substitute(self.nest.offset, flattened(self.parts.depth, self.column)), self.nest.value.dtype
+        )
+        with code.loop(block_length(self.queries.extent, query_block, s.block_queries)) as query:
+            here = at | {self.queries: query_block * s.block_queries + query}
+            prefetch(code, substitute(without_casts(self.dot.vector), here), depth, depth.extent.value)
+            prefetch(code, substitute(result, here), self.column, self.column.extent.value)
+        with code.loop(block_length(self.keys.extent, ZERO, s.block_keys)) as key:
+            self._prefetch_key(code, at, key)
+
+    def emit(self, code: Builder, task: Expr) -> None:
+        s, depth = self.schedule, self.dot.depth
+        *batch, query_block = map(code.bounded, index.unravel(task, self.counts), self.counts)
+        at, first_query = dict(zip(self.batch, batch, strict=True)), query_block * s.block_queries
+        queries = self._array(depth.extent.value, self.dot.vector.dtype)
+        scores, results = self._array(s.block_keys + s.tile_rows), self._array(self.column.extent.value)
+        self._prefetch_start(code, at, query_block)
+        queries.fill(
+            code,
+            self.width,
+            depth.extent,
+            lambda k, n: self._for_query(self.dot.vector, at | {depth: k}, first_query + n),
+        )
+        peaks = [code.local(const(-math.inf, F32), lane(self.width)) for _ in self.lanes]
+        totals = [code.local(const(0, F32), lane(self.width)) for _ in self.lanes]
+        with code.loop(maximum(index.ceildiv(self.keys.extent, s.block_keys), 1)) as key_block:
+            count = block_length(self.keys.extent, key_block, s.block_keys)
+            block = _Block(at, first_query, key_block * s.block_keys, count, scores, {})
+            self._stage_masks(code, block)
+            with code.when(~self._is_hidden(code, block, peaks) if self.skips else TRUE):
+                earlier = [code.let(peak) for peak in peaks]
+                self._multiply_keys(code, block, queries)
+                self._finish_scores(code, block, peaks)
+                # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
+                shifts = [code.let(select(peak.eq(-math.inf), 0, peak)) for peak in peaks]
+                decays = [code.let(exp_of_nonpositive(old - shift)) for old, shift in zip(earlier, shifts, strict=True)]
+                self._exponentiate(code, block, shifts, decays, totals)
+                self._multiply_values(code, block, results, decays)
+        self._store_results(code, at, query_block, results, totals)
+
+    def _stage_masks(self, code: Builder, block: _Block) -> None:
+        """A mask or a bias lies along the keys, so it is transposed first."""
+        for read in find(self.score, "load"):
+            if stride_of(read, self.queries) not in (ZERO, ONE) and stride_of(read, self.keys) is ONE:
+
+                def source(key: Expr, column: Expr, read: Expr = read) -> Expr:
+                    return self._for_query(read, block.at | {self.keys: block.first + key}, block.first_query + column)
+
+                block.staged[read] = self._array(self.schedule.block_keys, read.dtype)
+                block.staged[read].fill(code, self.width, block.count, source)
+
+    def _at_score(self, code: Builder, value: Expr, block: _Block, key: Expr, lanes: Expr) -> Expr:
+        """Evaluate part of the score's formula for one key and a vector of queries."""
+        at = block.at | {self.keys: block.first + key, self.queries: block.first_query + lanes}
+        at |= {old: code.let(rows.get(key, lanes)) for old, rows in (block.staged | {_DOT: block.scores}).items()}
+        return code.let(evaluate(value, at, block.first_query + lanes < self.queries.extent))
+
+    def _is_hidden(self, code: Builder, block: _Block, peaks: list[Expr]) -> Expr:
+        """Whether every query has met a real key already, and has all of this block's masked."""
+
+        def for_all_queries(conditions: Sequence[Expr]) -> Expr:
+            spare = (block.first_query + lanes >= self.queries.extent for lanes in self.lanes)
+            vector = all_of(condition | is_spare for condition, is_spare in zip(conditions, spare, strict=True))
+            return reduce_lanes("min", code.local(vector, lane(self.width)))
+
+        hidden, key = (
+            code.local(for_all_queries([peak > LIVE_SCORE for peak in peaks]) & (block.first > 0)),
+            code.local(ZERO),
+        )
+        with code.repeat_while(hidden & (key < block.count)):
+            code.assign(
+                hidden,
+                for_all_queries([self._at_score(code, self.is_masked, block, key, lanes) for lanes in self.lanes]),
+            )
+            code.assign(key, key + 1)
+        return hidden
+
+    def _multiply_keys(self, code: Builder, block: _Block, queries: _Rows) -> None:
+        height, depth = self.schedule.tile_rows, self.dot.depth
+        with code.loop(index.ceildiv(block.count, height)) as n:
+            for rows in tile_rows(code, block.first + n * height, self.keys.extent, height):
+                tile = RegisterTile(
+                    code, lane(self.width), len(rows), len(self.lanes), lambda *_: const(0, F32), self.dot.step
+                )
+                for k in unrolled_steps(code, depth.extent, 2):
+                    numbers = [substitute(self.dot.number, block.at | {depth: k, self.keys: row}) for row in rows]
+                    tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
+                for row, vector, dot in tile:
+                    block.scores.put(code, n * height + row, self.lanes[vector], dot)
+
+    def _finish_scores(self, code: Builder, block: _Block, peaks: list[Expr]) -> None:
+        """Apply the scale, mask and bias to the dot products, and find their maxima."""
+        with code.loop(block.count) as key:
+            value = substitute(without_casts(self.value), block.at | {self.keys: block.first + key})
+            prefetch(code, value, self.column, self.column.extent.value)
+            for lanes, peak in zip(self.lanes, peaks, strict=True):
+                score = self._at_score(code, self.score, block, key, lanes)
+                block.scores.put(code, key, lanes, score)
+                code.assign(peak, select(score > peak, score, peak))  # A NaN reaches the total regardless.
+
+    def _exponentiate(
+        self, code: Builder, block: _Block, shifts: list[Expr], decays: list[Expr], totals: list[Expr]
+    ) -> None:
+        for total, decay in zip(totals, decays, strict=True):
+            code.assign(total, total * decay)
+        with code.loop(block.count) as key:
+            if self.keys.extent.high > self.schedule.block_keys:
+                self._prefetch_key(code, block.at, block.first + self.schedule.block_keys + key)
+            for lanes, shift, total in zip(self.lanes, shifts, totals, strict=True):
+                weight = code.let(exp_of_nonpositive(block.scores.get(key, lanes) - shift))
+                block.scores.put(code, key, lanes, weight)
+                code.assign(total, total + weight)
+
+    def _multiply_values(self, code: Builder, block: _Block, results: _Rows, decays: list[Expr]) -> None:
+        height = self.schedule.tile_rows
+        with code.loop(index.ceildiv(self.column.extent, height)) as n:
+            for rows in tile_rows(code, n * height, self.column.extent, height):
+
+                def so_far(row: int, vector: int) -> Expr:
+                    return results.get(n * height + row, self.lanes[vector], block.first > 0) * decays[vector]
+
+                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), so_far, multiply_add)
+                for key in unrolled_steps(code, block.count, 2):
+                    at = block.at | {self.keys: block.first + key}
+                    numbers = [substitute(self.value, at | {self.column: row}) for row in rows]
+                    tile.multiply_add(numbers, [block.scores.get(key, lanes) for lanes in self.lanes])
+                for row, vector, total in tile:
+                    results.put(code, n * height + row, self.lanes[vector], total)
+
+    def _store_results(
+        self, code: Builder, at: Bindings, query_block: Expr, results: _Rows, totals: list[Expr]
+    ) -> None:
+        reducer, block = reducer_of(self.attention), self.schedule.block_queries
+        inverses = [code.let(1 / total) for total in totals]
+        with code.loop(self.column.extent) as row:
+            for lanes, total, inverse in zip(self.lanes, totals, inverses, strict=True):
+                zeroing = {SOFTMAX_ZERO_IF_NAN: ~(total > 0), SOFTMAX_ZERO_IF_MASKED: total.eq(0)}
+                is_zero = zeroing.get(reducer, self.keys.extent.eq(0))
+                results.put(code, row, lanes, select(is_zero, 0, results.get(row, lanes) * inverse))
+
+        def sink(query: Expr, step: Step, vector: Expr) -> None:
+            here = at | flattened(self.parts.depth, step.position) | {self.queries: query_block * block + query}
+            value = evaluate(self.nest.value, here | {self.attention: vector}, step.mask)
+            code.store(RESULT, substitute(self.nest.offset, here), value, step.mask)
+
+        count = block_length(self.queries.extent, query_block, block)
+        for_each_vector(code, self.width, count, self.column.extent, lambda query, row: results.get(row, query), sink)

@@ -1,15 +1,18 @@
 """What every kernel has in common: how it is called, and what it tells the host program."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from tilecast.dtypes import INDEX, POINTER, DType
-from tilecast.ir.expr import ONE, ZERO, Expr, axis, size, variable
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, size, variable
 from tilecast.ir.kernel import Assign, Builder, Function
-from tilecast.ir.nest import RESULT, LoopNest, extents
+from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
+from tilecast.ir.patterns import axes_in
+from tilecast.ir.rewrite import estimate, find, substitute
 from tilecast.ir.scalar import advance, load
 from tilecast.runtime.abi import SCRATCH_BYTES
 from tilecast.targets.cpu import Cpu
@@ -19,6 +22,7 @@ THREADS = size("#threads", 1)
 
 # Handing work to another core and hearing back takes about as long as this many operations in vectors.
 SMALLEST_SHARED_WORK = 2**17
+LARGEST_REPACKED = 2**24  # Elements. Overlapping reads could make a copy far larger than its source.
 
 _ARGUMENTS, _TASK = variable("arguments", POINTER), variable("task", INDEX)
 _SCRATCH = variable("scratch", POINTER, mutable=True)
@@ -39,10 +43,11 @@ class Kernel(ABC):
     tasks: Expr
     work: Expr  # In scalar operations.
     reasons: list[str]
-    packed: Sequence[Packed] = ()
+    candidates: Sequence[Any] = ()  # The default schedule, then others that a tuner may try.
 
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         self.nest, self.cpu = nest, cpu
+        self.packed: list[Packed] = []
         self._scratch_used = 0
 
     @abstractmethod
@@ -53,9 +58,44 @@ class Kernel(ABC):
         """Everything that the generated code depends on, so that a cache can be asked before generating it."""
         return f"{self.nest} {self.nest.value.order} {[p.attr for p in self.parameters]} {self.schedule} {self.cpu}"
 
+    @property
+    def explanation(self) -> list[str]:
+        is_tuned = self.candidates and self.schedule != self.candidates[0]
+        return ["`tilecast tune` measured this schedule to be faster than the default"] if is_tuned else self.reasons
+
     @cached_property
     def is_worth_sharing(self) -> Expr:
         return self.work >= SMALLEST_SHARED_WORK
+
+    def is_packable(self, value: Expr) -> bool:
+        """Whether `value` reads only constants, along axes of static extent."""
+        pointers = {v for v in value.free if v.dtype is POINTER}
+        return pointers <= self.nest.constants and all(
+            v.op == "axis" and v.extent.op == "const" for v in value.free - pointers
+        )
+
+    def pack(self, value: Expr, axes: Sequence[Expr]) -> Expr:
+        """Have `value` stored at compile time for every point of `axes`, and return the load that finds it."""
+        nest = LoopNest(tuple(axes), value)
+        self.packed.append(Packed(variable(f"packed{len(self.packed)}", POINTER), nest))
+        return load(self.packed[-1].pointer, nest.offset, value.dtype)
+
+    def is_worth_packing(self, read: Expr) -> bool:
+        is_plain = read.args[2] is TRUE and all(stride_of(read, a) is not None for a in axes_in(read))
+        return (
+            is_plain
+            and self.is_packable(read)
+            and estimate(index.product(extents(list(axes_in(read))))) <= LARGEST_REPACKED
+        )
+
+    def with_packed_constants(self, value: Expr, along: Expr) -> Expr:
+        """`value`, reading constants that are strided along an axis from copies in which they are contiguous."""
+        packed = {}
+        for read in find(value, "load"):
+            if stride_of(read, along) not in (ZERO, ONE) and self.is_worth_packing(read):
+                others = sorted(axes_in(read) - {along}, key=lambda a: (-typical_stride(read, a), a.attr))
+                packed[read] = self.pack(read, [*others, along])
+        return substitute(value, packed)
 
     def values(self) -> Sequence[Expr]:
         """Expressions that between them mention every operand that the kernel reads."""
@@ -88,3 +128,6 @@ class Kernel(ABC):
         code.assign(task, _TASK)
         self.emit(code, ZERO if self.tasks is ONE else task)
         return Function(name, (_ARGUMENTS, _TASK, _SCRATCH), code.body)
+
+
+Chooser = Callable[[Kernel], Any]  # Picks one of a kernel's candidates.

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, Expr, axis, variable
-from tilecast.ir.nest import LoopNest, extents, flattened, merge_axes, stride_of
+from tilecast.ir.nest import LoopNest, extents, flattened, merge_axes, stride_of, typical_stride
 from tilecast.ir.patterns import Roles, anchor_of, factors, without_casts
 from tilecast.ir.reduction import axes_of
 from tilecast.ir.rewrite import estimate, substitute
+from tilecast.targets.cpu import Cpu
+from tilecast.tiles.products import Product
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,13 @@ class Contraction:
     m: Expr
     n: Expr
     taps: Expr
-    depth: Expr
-    left: Expr  # Broadcast, a number at a time.
-    right: Expr  # Read in vectors along n, the direction in which the result is stored.
+    product: Product  # The left operand is broadcast. The right is read in vectors along n, as the result is stored.
     total: Expr  # Stands for the sum in `epilogue`.
     epilogue: Expr
     offset: Expr
 
     @classmethod
-    def of(cls, nest: LoopNest) -> "Contraction | None":
+    def of(cls, nest: LoopNest, cpu: Cpu) -> "Contraction | None":
         """None if there is too little reuse for register tiles to pay."""
         anchor = anchor_of(nest.value)
         pair = None if anchor is None else factors(anchor)
@@ -51,15 +51,14 @@ class Contraction:
         total = variable("total", anchor.dtype)
         left, right = (substitute(substitute(side, bindings), renamed) for side in (left, right))
         epilogue = substitute(nest.value, renamed | {anchor: total})
-        return cls(
-            **folded, left=left, right=right, total=total, epilogue=epilogue, offset=substitute(nest.offset, renamed)
-        )
+        product = Product.of(cpu, left, right, folded.pop("depth"))
+        return cls(**folded, product=product, total=total, epilogue=epilogue, offset=substitute(nest.offset, renamed))
 
 
 def _summed_axes(axes: tuple[Expr, ...], operand: Expr) -> tuple[list[Expr], dict[Expr, Expr]]:
     """Axes to sum over, with the best run last, and what the original `axes` are in terms of them."""
     read = without_casts(operand)
-    ordered = sorted(axes, key=lambda a: 0 if (step := stride_of(read, a)) is None else -abs(estimate(step)))
+    ordered = sorted(axes, key=lambda a: -typical_stride(read, a))
     merged, _ = merge_axes(ordered, read)
     bindings = flattened(ordered, index.ravel(merged, extents(merged)))
     read = substitute(read, bindings)

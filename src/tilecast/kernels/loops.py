@@ -10,7 +10,7 @@ inner axes, whichever reads memory in order.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilecast.dtypes import F32
@@ -31,6 +31,8 @@ GATHER_COST = 16  # In vector instructions.
 INDEPENDENT_SUMS = 4  # Hides the latency of an addition.
 LONGEST_UNROLLED = 9
 TRANSPOSED_BLOCK = 64
+MOST_UNROLLED_POINTS = 36
+WHOLE = 2**62  # As a block's length.
 
 Bindings = dict[Expr, Expr]
 
@@ -41,6 +43,7 @@ class LoopSchedule:
     across: int | None  # The position of the axis that lanes run across, or None if they run along the rows.
     chunk: int = 1  # How much of that axis is one piece of work.
     transposed: int | None = None  # The axis along which one operand is read, to be transposed in registers.
+    unrolled: tuple[int, ...] = ()  # Axes whose points run side by side, to share loads or to fold selections.
 
 
 @dataclass(frozen=True)
@@ -73,20 +76,30 @@ class LoopKernel(Kernel):
         for node, reduction in zip(found, self.reductions, strict=True):
             self.point_cost += extent_of(node) * (cost(reduction.term) + 2)
         self._choose_schedule()
+        if self.schedule.across is not None:
+            across = nest.axes[self.schedule.across]
+            self.value = self.with_packed_constants(self.value, across)
+            self.reductions = [replace(r, term=self.with_packed_constants(r.term, across)) for r in self.reductions]
 
         self.blocks = dict.fromkeys(self.outer, 1)
         for position in (self.schedule.across, self.schedule.transposed):
             if position is not None:
                 self.blocks[nest.axes[position]] = self.schedule.chunk
-        self.counts = [index.ceildiv(a.extent, block) for a, block in self.blocks.items()]
+        self.unrolled = [nest.axes[position] for position in self.schedule.unrolled]
+        self.blocks |= dict.fromkeys(self.unrolled, WHOLE)
+        self.counts = [ONE if block == WHOLE else index.ceildiv(a.extent, block) for a, block in self.blocks.items()]
         piece = self.point_cost * math.prod(min(block, estimate(a.extent)) for a, block in self.blocks.items())
         self.grain = index.ceildiv(TASK_COST, maximum(piece, 1))
         self.tasks = index.ceildiv(index.product(self.counts), self.grain)
         self.work = self.point_cost * index.product(extents(self.outer))
 
+    def values(self) -> Sequence[Expr]:
+        return [self.value, *(part for r in self.reductions for part in (r.term, *extents(r.axes)))]
+
     def _vector_cost(self, value: Expr, along: Expr, stored: bool = False) -> float:
         """Instructions for each element, when lanes run along this axis."""
-        strides = [stride_of(node, along) for node in find(value, "load")]
+        loads, may_pack = find(value, "load"), along in self.outer
+        strides = [ONE if may_pack and self.is_worth_packing(node) else stride_of(node, along) for node in loads]
         strides += [index.stride(self.nest.offset, along)] * stored
         instructions = cost(value) + sum(1 if stride in (ZERO, ONE) else GATHER_COST for stride in strides)
         extent = max(estimate(along.extent), 1)
@@ -99,16 +112,21 @@ class LoopKernel(Kernel):
         total = 0.0
         for reduction in self.reductions:
             terms = estimate(index.product(extents(reduction.axes)))
-            along = self._best_axis(reduction) if across is None else across
-            total += terms * self._vector_cost(reduction.term, along) + 8 * (across is None)
+            lanes = self._best_axis(reduction) if across is None else across
+            total += terms * self._vector_cost(reduction.term, lanes) + 8 * (across is None)
         along = across if across is not None or self.is_scan else next(reversed(self.inner), None)
         each = cost(self.value) + 2 if along is None else self._vector_cost(self.value, along, stored=True)
         return total + estimate(index.product(extents(self.inner))) * each
 
     def _transposable(self) -> tuple[Expr, Expr] | None:
         """A load that is strided along the stores, and the axis along which it is contiguous."""
-        for node in find(self.value, "load") if self.outer and not self.reductions and not self.is_scan else ():
-            if stride_of(node, self.outer[-1]) not in (ZERO, ONE, None) and estimate(self.outer[-1].extent) > 2:
+        is_map = self.outer and not self.reductions and not self.is_scan
+        for node in find(self.value, "load") if is_map and not self._selecting_axes(self.outer[-1]) else ():
+            if (
+                stride_of(node, self.outer[-1]) not in (ZERO, ONE, None)
+                and not self.is_worth_packing(node)
+                and estimate(self.outer[-1].extent) > 2
+            ):
                 for a in self.outer[:-1]:
                     if stride_of(node, a) is ONE and estimate(a.extent) > 2:
                         return node, a
@@ -116,7 +134,8 @@ class LoopKernel(Kernel):
 
     def _choose_schedule(self) -> None:
         axes = self.nest.axes
-        if (transposable := self._transposable()) is not None:
+        self.transposable = transposable = self._transposable()
+        if transposable is not None:
             self.schedule = LoopSchedule(self.width, len(axes) - 1, TRANSPOSED_BLOCK, axes.index(transposable[1]))
             self.reasons = ["an operand lies across the result, so it is transposed in registers"]
             return
@@ -126,10 +145,33 @@ class LoopKernel(Kernel):
             self.schedule = LoopSchedule(1 if self.is_scan else self.width, None)
             self.reasons = ["lanes run along each row, which costs the fewest instructions for these strides"]
             return
+        unrolled = self._selecting_axes(across) or self._sliding_axes(across)
         group = self.width * INDEPENDENT_SUMS
-        chunk = max(TASK_COST // max(estimate(self.point_cost), 1) // group, 1) * group
-        self.schedule = LoopSchedule(self.width, axes.index(across), chunk)
+        piece = self.point_cost * index.product(extents(unrolled) if self.reductions else ())
+        chunk = max(TASK_COST // max(estimate(piece), 1) // group, 1) * group
+        self.schedule = LoopSchedule(self.width, axes.index(across), chunk, unrolled=tuple(map(axes.index, unrolled)))
         self.reasons = [f"lanes run across an axis of {across.extent}, which costs the fewest instructions"]
+        if unrolled:
+            self.reasons.append("neighbouring results are computed together, since they share their loads")
+
+    def _selecting_axes(self, across: Expr) -> list[Expr]:
+        """Short axes that choose between formulas, as the new axis of a stack does."""
+        conditions = [node.args[0] for node in find(self.value, "select") if not node.args[0].reads_memory]
+        chosen = [a for a in self.outer if a is not across and any(condition.free == {a} for condition in conditions)]
+        is_short = (index.product(extents(chosen)).value or math.inf) <= MOST_UNROLLED_POINTS
+        return chosen if is_short and all(map(_is_short, chosen)) and not self.reductions else []
+
+    def _sliding_axes(self, across: Expr) -> list[Expr]:
+        """The axis along which a window's innermost taps slide, as in pooling and depthwise convolution."""
+        if len(self.reductions) != 1 or self.inner or not _is_short(tap := self.reductions[0].axes[-1]):
+            return []
+        for read in find(self.reductions[0].term, "load"):
+            step = stride_of(read, tap)
+            for a in reversed(self.outer):
+                hop = stride_of(read, a)
+                if a is not across and step is not None and hop in (step, 2 * step) and step is not ZERO:
+                    return [a]
+        return []
 
     def emit(self, code: Builder, task: Expr) -> None:
         with code.loop(block_length(index.product(self.counts), task, self.grain)) as n:
@@ -142,15 +184,47 @@ class LoopKernel(Kernel):
                 self._emit_along(code, starts)
             else:
                 across = self.nest.axes[self.schedule.across]
-                unroll = INDEPENDENT_SUMS if self.reductions or self.is_scan or cost(self.value) < 8 else 1
-                for steps in vector_steps(code, lengths[across], self.width, unroll, starts[across]):
-                    self._emit_across(code, [(starts | {across: step.position}, step.mask) for step in steps])
+                is_light = self.reductions or self.is_scan or cost(self.value) < 8
+                unroll = INDEPENDENT_SUMS if is_light and not self.unrolled else 1
+                for together in self._unrolled_points(code):
+                    for steps in vector_steps(code, lengths[across], self.width, unroll, starts[across]):
+                        self._emit_across(
+                            code, [(starts | at | {across: s.position}, s.mask) for at in together for s in steps]
+                        )
+
+    def _unrolled_points(self, code: Builder) -> Iterator[list[Bindings]]:
+        """Groups of points along the unrolled axes. A sliding window's borders come apart, so that masks fold."""
+        if not self.reductions or not self.unrolled:
+            points = index.product(extents(self.unrolled)).value
+            yield [flattened(self.unrolled, const(n)) for n in range(points)]
+            return
+        (along,), most = self.unrolled, self.cpu.registers // 4
+        if along.extent.value is None:
+            for length, count, first in (
+                (most, along.extent // most, ZERO),
+                (1, along.extent % most, along.extent // most * most),
+            ):
+                with code.loop(count) as group:
+                    yield [{along: first + group * length + n} for n in range(length)]
+            return
+        groups = math.ceil(along.extent.value / most)
+        length = math.ceil(along.extent.value / max(groups, 1))
+        last = (groups - 1) * length
+        for first, count, points in (
+            (0, int(groups > 1), length),
+            (length, groups - 2, length),
+            (last, 1, along.extent.value - last),
+        ):
+            if count > 0 and points > 0:
+                with code.loop(count) as group:
+                    yield [{along: first + group * length + n} for n in range(points)]
 
     def _store(self, code: Builder, value: Expr, at: Bindings, mask: Expr) -> None:
         code.store(RESULT, substitute(self.nest.offset, at), evaluate(value, at, mask), mask)
 
     def _emit_transposing(self, code: Builder, starts: Bindings, lengths: Bindings) -> None:
-        (strided, down), across = self._transposable() or (), self.outer[-1]
+        assert self.transposable is not None
+        (strided, down), across = self.transposable, self.outer[-1]
 
         def at(row: Expr, column: Expr) -> Bindings:
             return starts | {down: starts[down] + row, across: starts[across] + column}
@@ -224,9 +298,13 @@ class LoopKernel(Kernel):
         return code.let(reduce_lanes(reduction.reducer, reduce(reducer.step, totals)))
 
 
+def _is_short(axis: Expr) -> bool:
+    return (axis.extent.value or math.inf) <= LONGEST_UNROLLED
+
+
 def _unrolled_loops(code: Builder, axes: Sequence[Expr]) -> Iterator[Bindings]:
     """Loops over `axes`, of which the innermost is written out if it is short."""
-    short = [a for a in axes[-1:] if (a.extent.value or math.inf) <= LONGEST_UNROLLED]
+    short = [a for a in axes[-1:] if _is_short(a)]
     with nested_loops(code, axes[: len(axes) - len(short)]) as outer:
         for n in range(index.product(extents(short)).value):
             yield outer | flattened(short, const(n))

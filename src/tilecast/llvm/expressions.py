@@ -103,6 +103,8 @@ class Expressions:
                 return self._is_negative(node.args[0])
             case "cast":
                 return self._cast(node)
+            case "dot":
+                return self._dot(node, width)
             case "reduce_lanes":
                 return self._reduce_lanes(node)
             case "shuffle":
@@ -232,6 +234,12 @@ class Expressions:
         grows = source is BOOL or target.bits > source.bits
         return out.convert("trunc" if not grows else "sext" if _is_signed(source) else "zext", x, element)
 
+    def _dot(self, node: Expr, width: int) -> Value:
+        total, *words = (self.value(arg, width) for arg in node.args)
+        element, count = "bfloat" if node.dtype.is_float else "i8", width * node.attr.group
+        parts = [self.out.pure(element, count, f"bitcast {word} to {vector_type(element, count)}") for word in words]
+        return self.out.intrinsic(node.attr.intrinsic, total, *parts)
+
     def _reduce_lanes(self, node: Expr) -> Value:
         out, vector = self.out, self.value(node.args[0])
         # The halves get placeholder names, so that `_arithmetic` combines them as it would any two values.
@@ -269,15 +277,19 @@ class Expressions:
         out, (pointer, offset, mask), element = self.out, node.args, memory_type(node.dtype)
         address, step = self._access(pointer, offset, node.dtype)
         align = f"align {node.dtype.bytes}"
-        if not width or (step == 1 and not width_of(mask)):
+        if not width or (step == 1 and (mask is TRUE or (pointer.volatile and not width_of(mask)))):
             if mask is not TRUE:
                 address = out.select(self.value(mask), address, self.value(ZEROS))
             invariant = "" if pointer.volatile else ", !invariant.load !{}"
             loaded = out.effect(element, width, f"load {vector_type(element, width)}, {address}, {align}{invariant}")
         elif step is not None and 1 <= step <= _WIDEST_STRIDED_LOAD:
             lanes = self.value(mask, width)
-            wanted = out.shuffle(
-                lanes, constant(False, BOOL, width), [width if n % step else n // step for n in range(width * step)]
+            wanted = (
+                lanes
+                if step == 1
+                else out.shuffle(
+                    lanes, constant(False, BOOL, width), [width if n % step else n // step for n in range(width * step)]
+                )
             )
             whole = vector_type(element, width * step)
             run = out.effect(
@@ -285,7 +297,7 @@ class Expressions:
                 width * step,
                 f"call {whole} @llvm.masked.load(ptr {align} {address.name}, {wanted}, {whole} zeroinitializer)",
             )
-            loaded = out.shuffle(run, run, range(0, width * step, step))
+            loaded = run if step == 1 else out.shuffle(run, run, range(0, width * step, step))
         else:
             each, whole = self._spread(address, step, width, node.dtype), vector_type(element, width)
             arguments = f"{each.type} {align} {each.name}, {self.value(mask, width)}, {whole} zeroinitializer"

@@ -14,7 +14,6 @@ TRIPLE = "x86_64-unknown-linux-gnu"
 # Instructions for effects, by name. {n} is an argument with its type.
 _EFFECTS = {
     "prefetch": "call void @llvm.prefetch({0}, i32 0, i32 2, i32 1)",
-    "prefetch_near": "call void @llvm.prefetch({0}, i32 0, i32 3, i32 1)",
     "pause": "call void @llvm.x86.sse2.pause()",
     "atomic_load": "load atomic i64, {0} seq_cst, align 8",
     "atomic_add": "atomicrmw add {0}, {1} seq_cst",

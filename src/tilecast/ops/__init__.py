@@ -15,6 +15,7 @@ from tilecast.ops.core import (
 )
 from tilecast.ops.indexing import Selection, advanced, along_axis, gather, scatter, take
 from tilecast.ops.linalg import attention, einsum, matmul
+from tilecast.ops.quantize import centre, dequantize, quantize
 from tilecast.ops.reductions import (
     arg_extreme,
     batch_norm,

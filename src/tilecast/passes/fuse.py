@@ -61,18 +61,10 @@ class _Facts:
                 (self.epilogues if is_contraction(tensor.reductions[0]) else self.statistics).add(tensor)
                 continue
             own = [x for x in tensor.operands if x.size is tensor.size and x.is_constant == tensor.is_constant]
-            if any(x in self.epilogues and _is_read_once(tensor, x) and self._is_read_elementwise(x) for x in own):
+            if any(x in self.epilogues for x in own):
                 self.epilogues.add(tensor)
-            elif any(x in self.statistics for x in own):
+            if any(x in self.statistics for x in own):
                 self.statistics.add(tensor)
-
-    def _is_read_elementwise(self, x: Tensor) -> bool:
-        """Whether all of `x`'s readers could join one epilogue, as those within a spelled-out GELU do."""
-        return all(isinstance(user, Compute) and not user.reductions and user.size is x.size for user in self.users[x])
-
-
-def _is_read_once(tensor: Compute, operand: Tensor) -> bool:
-    return sum(read.attr is operand for read in tensor.reads) == 1
 
 
 def _count(axes: Iterable[Expr]) -> int:
@@ -80,8 +72,8 @@ def _count(axes: Iterable[Expr]) -> int:
 
 
 class _Group:
-    def __init__(self, root: Compute, facts: _Facts) -> None:
-        self.root, self.facts = root, facts
+    def __init__(self, root: Compute, facts: _Facts, is_trial: bool = False) -> None:
+        self.root, self.facts, self.is_trial = root, facts, is_trial
         self.axes = frozenset(axis for axis in root.axes if axis.extent is not ONE)
         self.members: dict[Compute, None] = {}
         self.reads: dict[Tensor, dict[Expr, None]] = {}  # How the group reads each tensor, in the root's axes.
@@ -99,6 +91,10 @@ class _Group:
                 formulas = [producer.at(read.args[:-1], read.args[-1]) for read in reads]
                 self._absorb(producer, formulas, axes_in(reads[0]))
         return list(self.members)
+
+    def reaches_contraction(self) -> bool:
+        self.grow()
+        return bool(self.contracted)
 
     def _absorb(self, member: Compute, formulas: list[Expr], rows: frozenset[Expr]) -> None:
         self.members[member] = None
@@ -125,7 +121,11 @@ class _Group:
             return False
         if producer in self.facts.epilogues:
             is_second_anchor = producer.reductions and self.contracted
-            return self.rows is None and not is_second_anchor and self._is_reshuffle(producer, reads)
+            if self.rows is None and not is_second_anchor and self._is_reshuffle(producer, reads):
+                return True
+            # Something must be stored after a contraction, so it may as well be the end of its epilogue.
+            if self.is_trial or _Group(producer, self.facts, is_trial=True).reaches_contraction():
+                return False
         if producer.reductions:
             return self._is_row_statistic(producer, reads)
         return self._is_row_shaped(producer, reads) or self._affords_recomputing(producer, reads)

@@ -5,40 +5,59 @@ convolutions channels-last. Everything else follows the order of its largest ope
 and outputs are row-major.
 """
 
-from collections.abc import Sequence
-
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr
-from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
-from tilecast.ir.nest import split_axes
-from tilecast.ir.patterns import Roles, anchor_of, axes_in, factors, is_attention, without_casts
-from tilecast.ir.reduction import axes_of, is_scatter, operands_of
+from tilecast.ir.expr import ONE, ZERO, Expr, fresh_axis
+from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.nest import extents, flattened
+from tilecast.ir.patterns import anchor_of, axes_in, is_attention
+from tilecast.ir.reduction import extent_of, is_scatter, operands_of
 from tilecast.ir.rewrite import estimate, find, substitute
-from tilecast.ir.scalar import all_of, in_range
+from tilecast.passes.operands import Operands, from_padded_copy
 
 # A convolution reads its input in place if each tap is a contiguous run of at least this many channels.
 SHORTEST_RUN = 16
+SMALLEST_TRANSPOSED = 2**18  # Multiply-adds.
 
 
 def choose_layouts(graph: Graph) -> Graph:
     outputs = set(graph.outputs)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        if tensor in outputs or tensor.is_constant or is_scatter(body):
-            return tensor.with_body(body)
         anchor = anchor_of(body)
+        if tensor.is_constant or is_scatter(body) or (tensor in outputs and not _wants_channels_last(tensor, anchor)):
+            return tensor.with_body(body)
         if anchor is None:
             layout = _order_of(tensor, _largest_read(body))
         elif is_attention(anchor):
             layout = _attention_order(tensor, anchor)
         else:
-            data, weight = sorted(map(without_casts, factors(anchor) or ()), key=lambda read: read.attr.is_constant)
-            layout = _contraction_order(tensor, data, weight)
-            if weight.attr.is_constant and tensor.rank and tensor.axes[layout[-1]] in weight.free:
-                body = substitute(body, {data: _channels_last(tensor, data, axes_of(anchor))})
+            layout, operands = list(range(tensor.rank)), Operands.of(anchor)
+            if operands.has_weights:
+                layout, data = _weights_innermost(tensor, operands)
+                body = substitute(body, {operands.data: data})
         return stored(tensor.shape, body, tensor.locations, layout)
 
     return graph.rewrite(rule)
+
+
+def _wants_channels_last(output: Compute, anchor: Expr | None) -> bool:
+    """Whether a convolution is worth a transposition afterwards, because lanes along its rows would gather."""
+    if anchor is None or is_attention(anchor) or estimate(output.size * extent_of(anchor)) < SMALLEST_TRANSPOSED:
+        return False
+    operands = Operands.of(anchor)
+    channels = estimate(index.product(axis.extent for axis in output.axes if axis in operands.weight.free))
+    if not operands.has_weights or not operands.sliding or channels < SHORTEST_RUN:
+        return False
+    pixels = [axis for axis in output.axes[2:] if axis.extent is not ONE]
+    position = fresh_axis(index.product(extents(pixels)))
+    offset = substitute(_offset(operands.data), flattened(pixels, position))
+    # Dot-product instructions need neighbouring channels, and a depthwise kernel runs its lanes along them.
+    return index.stride(offset, position) is not ONE or operands.data.dtype.bytes < 4 or operands.is_depthwise(output)
+
+
+def _offset(read: Expr) -> Expr:
+    source: Tensor = read.attr
+    return source.offset(read.args[:-1])
 
 
 def _largest_read(body: Expr) -> Expr | None:
@@ -47,7 +66,7 @@ def _largest_read(body: Expr) -> Expr | None:
 
 
 def _average_stride(read: Expr, axis: Expr) -> float:
-    offset = read.attr.offset(read.args[:-1])
+    offset = _offset(read)
     origin: dict[Expr, Expr] = dict.fromkeys(axes_in(offset), ZERO)
     travelled = substitute(offset, origin | {axis: axis.extent - 1}) - substitute(offset, origin)
     return abs(estimate(travelled)) / max(estimate(axis.extent) - 1, 1)
@@ -71,31 +90,17 @@ def _attention_order(tensor: Compute, attention: Expr) -> list[int]:
     return [d for d in range(tensor.rank) if d not in heads] + heads
 
 
-def _contraction_order(tensor: Compute, data: Expr, weight: Expr) -> list[int]:
-    if not weight.attr.is_constant:
-        return list(range(tensor.rank))
-    axes, product = split_axes([axis for axis in tensor.axes if axis.extent is not ONE], data * weight.to(data.dtype))
-    if product.op == "mul" and not Roles.of(axes, *product.args).right:  # Depthwise: the lanes follow the data.
-        return _order_of(tensor, data)
-    return sorted(range(tensor.rank), key=lambda d: tensor.axes[d] in weight.free)
-
-
-def _channels_last(tensor: Compute, data: Expr, summed: Sequence[Expr]) -> Expr:
-    """A convolution's read of its input, from a padded channels-last copy if in place its runs would be short."""
-    source: Tensor = data.attr
-    *indices, mask = data.args
-    sliding = [d for d, i in enumerate(indices) if axes_in(i) & set(summed) and axes_in(i) - set(summed)]
-    runs = [axis for axis in summed if axis not in mask.free and index.stride(source.offset(indices), axis) is ONE]
-    if not sliding or any(estimate(axis.extent) >= SHORTEST_RUN for axis in runs):
-        return data
-    ends = [(index.extreme(i, -1), index.extreme(i, 1)) for i in indices]
-    spans = [(low, high - low + 1) for low, high in ends if low is not None and high is not None]
-    if len(spans) < source.rank or mask not in (TRUE, all_of(map(in_range, indices, source.shape))):
-        return data
-    shape = [length for _, length in spans]
-    positions = [i + low for i, (low, _) in zip(positions_for(shape), spans, strict=True)]
-    channels = [d for d, i in enumerate(indices) if axes_in(i) & set(summed) and d not in sliding]
-    layout = sorted(range(source.rank), key=lambda d: d in channels)
-    padded = source.element(positions, all_of(map(in_range, positions, source.shape)))
-    copy = stored(shape, padded, tensor.locations[:1], layout)
-    return copy[[i - low for i, (low, _) in zip(indices, spans, strict=True)]]
+def _weights_innermost(tensor: Compute, operands: Operands) -> tuple[list[int], Expr]:
+    """The layout of a contraction with constant weights, and how it should read its data."""
+    data, own = operands.data, [axis for axis in tensor.axes if axis in operands.weight.free]
+    is_depthwise = operands.is_depthwise(tensor)
+    if is_depthwise and estimate(index.product(extents(own))) < SHORTEST_RUN:
+        return _order_of(tensor, data), data
+    layout = sorted(range(tensor.rank), key=lambda d: tensor.axes[d] in own)
+    channels = own if is_depthwise else operands.summed
+    runs = [axis for axis in channels if axis not in data.args[-1].free and index.stride(_offset(data), axis) is ONE]
+    if not operands.sliding or any(estimate(axis.extent) >= SHORTEST_RUN for axis in runs):
+        return layout, data
+    innermost = [d for d, i in enumerate(data.args[:-1]) if i.free & set(channels) and d not in operands.sliding]
+    copied = from_padded_copy(data, 0, tensor.locations[:1], innermost)
+    return layout, data if copied is None else copied

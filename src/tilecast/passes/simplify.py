@@ -1,10 +1,11 @@
 """Removing repeated work: common subexpressions, and scalings of a contraction's operands."""
 
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.graph import Compute, Graph, Shape, Tensor
 from tilecast.ir.nest import with_canonical_reductions
 from tilecast.ir.patterns import axes_in, factors, is_read
 from tilecast.ir.reduction import axes_of, bind
+from tilecast.ir.rewrite import substitute
 
 
 def simplify(graph: Graph) -> Graph:
@@ -33,11 +34,11 @@ def _scale_after_summing(body: Expr) -> Expr:
 
 
 def _unscaled(read: Expr) -> tuple[Expr, Expr | None]:
-    source = read.attr if read.op == "element" else None
-    if isinstance(source, Compute) and source.body.op == "mul" and not source.is_constant and read.args[-1].value:
-        for operand, scale in (source.at(read.args[:-1]).args[::step] for step in (1, -1)):
+    source = read.attr if read.op == "element" and read.args[-1] is TRUE else None
+    if isinstance(source, Compute) and source.body.op == "mul" and not source.is_constant:
+        for operand, scale in (source.body.args, source.body.args[::-1]):
             if is_read(operand) and not scale.reads_memory and not axes_in(scale) and _is_moderate(scale):
-                return operand, scale
+                return substitute(operand, dict(zip(source.axes, read.args, strict=False))), scale
     return read, None
 
 

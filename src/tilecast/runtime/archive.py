@@ -73,5 +73,7 @@ def read_archive(path: PathLike) -> Archive:
         raise InputError(f"{path} is damaged: it has {len(contents)} bytes, but should have {extents[-1][1]}")
     if xxhash.xxh3_64_intdigest(contents[_PREFIX.size :].data) != checksum:
         raise InputError(f"{path} is damaged: its checksum does not match")
+    # Let go of the pages, so that those of an embedding table count as ours only once they are used.
+    mapping.madvise(mmap.MADV_DONTNEED)
     manifest, code, pool, weights = (contents[start:end] for start, end in extents)
     return Archive(json.loads(manifest.tobytes()), code, pool, weights)

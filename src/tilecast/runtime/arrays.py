@@ -31,7 +31,7 @@ def _numpy_to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     return (
         torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype == BF16.numpy
+        if array.dtype.kind == "V"
         else torch.from_numpy(array)
     )
 

@@ -33,7 +33,7 @@ class TensorSpec:
         return cls(entry["name"], dtypes.BY_NAME[entry["dtype"]], tuple(map(shown, entry["shape"])))
 
     def __str__(self) -> str:
-        return _show(self.dtype.numpy.name, self.shape)
+        return _show(self.dtype.numpy_name, self.shape)
 
 
 def _show(dtype: object, shape: Sequence[int | str]) -> str:
@@ -46,7 +46,7 @@ def bind_sizes(manifest: Mapping[str, Any], arrays: Sequence[Array]) -> list[int
     for entry, array in zip(manifest["inputs"], arrays, strict=True):
         spec = TensorSpec.from_manifest(entry)
         mismatch = f"input '{spec.name}' must be {spec}, but is {_show(array.dtype.name, array.shape)}"
-        if array.dtype.name != spec.dtype.numpy.name or array.ndim != len(spec.shape):
+        if array.dtype.name != spec.dtype.numpy_name or array.ndim != len(spec.shape):
             raise InputError(mismatch)
         for expected, extent in zip(entry["shape"], array.shape, strict=True):
             if isinstance(expected, int):

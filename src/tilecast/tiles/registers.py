@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tilecast.ir.expr import Expr, Size, as_index
 from tilecast.ir.kernel import Builder
 from tilecast.ir.rewrite import estimate
-from tilecast.ir.scalar import minimum, multiply_add
+from tilecast.ir.scalar import minimum
 from tilecast.targets.cpu import Cpu
 
 # What recent x86 cores sustain in a cycle, and how long a multiply-add takes.
@@ -23,9 +23,6 @@ class TileShape:
     rows: int
     vectors: int
 
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.vectors}"
-
 
 def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     """The time of one step. The last term prefers, among equals, the tile that loads less."""
@@ -33,8 +30,8 @@ def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     return max(limits) + 0.05 * (rows + vectors) if rows else 0
 
 
-def best_shape(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int) -> TileShape:
-    """The shape that covers products of each of these `heights` by `columns` in the fewest cycles."""
+def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int) -> list[TileShape]:
+    """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`."""
 
     def total(shape: TileShape) -> float:
         panels: float = math.ceil(estimate(columns) / (shape.vectors * width))
@@ -50,7 +47,7 @@ def best_shape(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, mos
 
     tallest = min(most_rows, max(int(min(as_index(height).high, most_rows)) for height in heights))
     shapes = [TileShape(rows, vectors) for vectors in range(1, 9) for rows in range(1, max(tallest, 1) + 1)]
-    return min((s for s in shapes if (s.rows + 1) * s.vectors + 1 <= cpu.registers), key=total)
+    return sorted((s for s in shapes if (s.rows + 1) * s.vectors + 1 <= cpu.registers), key=total)
 
 
 def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator[list[Expr]]:
@@ -74,9 +71,15 @@ def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator
 
 class RegisterTile:
     def __init__(
-        self, code: Builder, lanes: Expr, rows: int, vectors: int, initial: Callable[[int, int], Expr]
+        self,
+        code: Builder,
+        lanes: Expr,
+        rows: int,
+        vectors: int,
+        initial: Callable[[int, int], Expr],
+        step: Callable[[Expr, Expr, Expr], Expr],
     ) -> None:
-        self._code = code
+        self._code, self._step = code, step
         self.sums = [[code.local(initial(row, vector), lanes) for vector in range(vectors)] for row in range(rows)]
 
     def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr]) -> None:
@@ -84,7 +87,7 @@ class RegisterTile:
         for sums, number in zip(self.sums, numbers, strict=True):
             broadcast = self._code.let(number)
             for total, vector in zip(sums, vectors, strict=True):
-                self._code.assign(total, multiply_add(broadcast, vector, total))
+                self._code.assign(total, self._step(broadcast, vector, total))
 
     def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
         """(row, vector, sum) for each register."""

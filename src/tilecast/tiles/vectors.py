@@ -5,10 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from tilecast.ir import index
-from tilecast.ir.expr import TRUE, ZERO, Expr, Size, as_index, lane, lane_of
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, as_index, lane, lane_of
 from tilecast.ir.kernel import Builder
 from tilecast.ir.rewrite import masked, substitute
-from tilecast.ir.scalar import minimum
+from tilecast.ir.scalar import advance, minimum
+
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,10 @@ def vector_steps(code: Builder, count: Size, width: int, unroll: int = 1, start:
     elif rest.value is None:
         with code.loop(index.ceildiv(rest, width)) as n:
             yield [Step(tail + n * width + lanes, n * width + lanes < rest)]
+
+
+def prefetch(code: Builder, read: Expr, along: Expr, count: int) -> None:
+    """Ask for the memory that a load will read over the first `count` steps of an axis, if that is one run."""
+    if read.op == "load" and not read.args[1].reads_memory and index.stride(read.args[1], along) is ONE:
+        for step in range(0, count, CACHE_LINE // read.dtype.bytes):
+            code.effect("prefetch", advance(read.args[0], substitute(read.args[1], {along: step}), read.dtype))

@@ -11,14 +11,14 @@ from google.protobuf.message import DecodeError
 from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.files import refusing_os_errors
-from tilecast.frontends.onnx import layers, operators
+from tilecast.frontends.onnx import layers, operators, quantized
 from tilecast.frontends.onnx.tensors import element_type, read_tensor
 from tilecast.frontends.program import Program, Translation, parameters_of
 from tilecast.ir.expr import size
 from tilecast.ir.graph import Constant, Graph, Input, Location, Tensor, recording
 from tilecast.runtime.structure import Tree
 
-CONVERTERS = operators.CONVERTERS | layers.CONVERTERS
+CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS
 OLDEST_OPSET = 7
 DEEPEST_NESTING = 64
 
@@ -150,7 +150,7 @@ class _Importer:
     def _convert(self, node: onnx.NodeProto, inputs: list[Tensor | None], version: int) -> Sequence[Tensor]:
         converter = CONVERTERS[node.op_type]
         options = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        if unknown := options.keys() - parameters_of(converter):
+        if "options" not in parameters_of(converter) and (unknown := options.keys() - parameters_of(converter)):
             raise UnsupportedError(f"the attribute '{min(unknown)}' is not implemented")
         context = {"opset": version, "outputs": len(node.output)}
         options |= {name: value for name, value in context.items() if name in parameters_of(converter)}
@@ -223,6 +223,8 @@ def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None],
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise InputError(f"it cannot take {len(inputs)} inputs")
     present = {attribute.name: attribute.type for attribute in node.attribute}
+    if unknown := present.keys() - schema.attributes.keys():
+        raise InputError(f"it has no attribute '{min(unknown)}' in this opset")
     for name, expected in schema.attributes.items():
         if name not in present and expected.required:
             raise InputError(f"the attribute '{name}' is missing")

@@ -57,7 +57,7 @@ def _auto_padded(x: Tensor, windows: Sequence[ops.Window], auto_pad: str, ceil_m
 
 
 @CONVERTERS.of("Conv")
-def _conv(
+def convolve(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,

@@ -1,0 +1,95 @@
+"""ONNX's quantised operations. They are spelled out, and `passes.integer_products` finds the integer sums again."""
+
+from typing import Any
+
+from tilecast import ops
+from tilecast.dtypes import I32, U8, DType
+from tilecast.frontends.onnx.layers import convolve
+from tilecast.frontends.onnx.tensors import element_type
+from tilecast.frontends.program import Converters
+from tilecast.ir import index
+from tilecast.ir.expr import ONE
+from tilecast.ir.graph import Tensor, compute, require
+
+CONVERTERS = Converters()
+
+
+def _along(x: Tensor, values: Tensor | None, axis: int, block_size: int = 0, dtype: DType = I32) -> Tensor:
+    """Scales or zero points, shaped to broadcast against `x`. Absent ones are zero."""
+    if values is None:
+        return ops.full([], 0, dtype)
+    if values.size is ONE:
+        return ops.reshape(values, [])
+    axis = ops.normalize_axis(axis, x.rank)
+    if not block_size:
+        return ops.unsqueeze(values, *range(1, x.rank - axis)) if values.rank == 1 else values
+    ops.require_rank(values, x.rank, "blocked scales")
+    blocks = index.ceildiv(x.shape[axis], block_size)
+    require(values.shape[axis].eq(blocks), "{} scales cannot serve {} blocks", values.shape[axis], blocks)
+    shape = ops.replaced(values.shape, axis, x.shape[axis])
+    return compute(shape, lambda *i: values[ops.replaced(i, axis, i[axis] // block_size)])
+
+
+@CONVERTERS.of("QuantizeLinear")
+def _quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = element_type(output_dtype) if output_dtype else U8
+    return ops.quantize(x, _along(x, scale, axis, block_size), _along(x, zero, axis, block_size, dtype))
+
+
+@CONVERTERS.of("DequantizeLinear")
+def _dequantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Tensor:
+    real = ops.dequantize(x, _along(x, scale, axis, block_size), _along(x, zero, axis, block_size))
+    return ops.cast(real, element_type(output_dtype)) if output_dtype else real
+
+
+@CONVERTERS.of("MatMulInteger")
+def _matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    return ops.matmul(ops.centre(a, _along(a, a_zero, -min(a.rank, 2))), ops.centre(b, _along(b, b_zero, -1)))
+
+
+@CONVERTERS.of("ConvInteger")
+def _conv_integer(
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **options: Any
+) -> Tensor:
+    return convolve(ops.centre(x, _along(x, x_zero, 1)), ops.centre(w, _along(w, w_zero, 0)), **options)
+
+
+def _wide(x: Tensor, scale: Tensor, zero: Tensor, axis: int) -> Tensor:
+    return _dequantize(x, ops.cast(scale, scale.dtype.widened), zero, axis)
+
+
+@CONVERTERS.of("QLinearMatMul")
+def _quantized_matmul(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
+) -> Tensor:
+    return _quantize(
+        ops.matmul(_wide(a, a_scale, a_zero, -min(a.rank, 2)), _wide(b, b_scale, b_zero, -1)), scale, zero, -2
+    )
+
+
+@CONVERTERS.of("QLinearConv")
+def _quantized_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    if bias is not None:
+        bias = _dequantize(bias, ops.elementwise(lambda a, b: a * b, x_scale, w_scale), axis=0)
+    return _quantize(convolve(_wide(x, x_scale, x_zero, 1), _wide(w, w_scale, w_zero, 0), bias, **options), scale, zero)

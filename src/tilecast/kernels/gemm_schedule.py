@@ -1,0 +1,77 @@
+"""Choosing tiles and cache blocks for the contraction kernel."""
+
+import math
+from dataclasses import dataclass, replace
+
+from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.kernel import ZEROS_BYTES
+from tilecast.ir.nest import stride_of
+from tilecast.ir.patterns import without_casts
+from tilecast.ir.rewrite import estimate
+from tilecast.kernels.contraction import Contraction
+from tilecast.targets.cpu import Cpu
+from tilecast.tiles.registers import TileShape, ranked_shapes
+
+FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 256, 512
+GROUP_ROWS = 48
+LONGEST_RUN = ZEROS_BYTES // 8  # A run of the left operand may have to be read from the zeros.
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    tile_rows: int
+    tile_columns: int
+    block_rows: int  # At most; fewer where the threads need more tasks.
+    block_taps: int
+    block_depth: int
+    group_rows: int  # The fewest rows for which a thread will read all the weights.
+    prefetch: bool
+    unroll: int = 2
+
+
+def gemm_schedules(c: Contraction, cpu: Cpu) -> list[GemmSchedule]:
+    """The schedule that should be best, and then others that a tuner may try."""
+    read, width = without_casts(c.product.number), cpu.lanes(c.total.dtype)
+    step = stride_of(read, c.m)
+    # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
+    is_regular = step is not None and read.args[2] is TRUE and (step.value or 0) * read.dtype.bytes % 4096
+    best, *others = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8)
+    # A block, the next one as it is prefetched, and the rows that pass through, all share the L2 cache.
+    first = _blocked(c, cpu, best, cpu.l2_bytes // 4)
+    variants = [
+        *(_blocked(c, cpu, shape, cpu.l2_bytes // 4) for shape in others[:3]),
+        *(_blocked(c, cpu, best, size) for size in (cpu.l2_bytes // 8, cpu.l1_bytes // 2)),
+        *(replace(first, group_rows=rows) for rows in (GROUP_ROWS // 2, MOST_BLOCK_ROWS)),
+        replace(first, prefetch=not first.prefetch),
+        replace(first, block_rows=first.block_rows // first.tile_rows // 3 * first.tile_rows),
+        replace(first, unroll=4),
+    ]
+    return list(dict.fromkeys([first, *variants]))
+
+
+def _blocked(c: Contraction, cpu: Cpu, shape: TileShape, block_bytes: int) -> GemmSchedule:
+    item, run = c.total.dtype.bytes, c.product.depth.extent
+    columns = shape.vectors * cpu.lanes(c.total.dtype)
+    longest = min(block_bytes // (columns * item), LONGEST_RUN)
+    depth = _even_block(run, longest)
+    rows = min(max(cpu.l2_bytes // 2 // (max(estimate(run), 1) * item), FEWEST_BLOCK_ROWS), MOST_BLOCK_ROWS)
+    weights = estimate(c.batch.extent * c.n.extent * c.taps.extent * run) * item
+    return GemmSchedule(
+        tile_rows=shape.rows,
+        tile_columns=columns,
+        block_rows=math.ceil(rows / shape.rows) * shape.rows,
+        block_taps=_even_block(c.taps.extent, longest // depth) if depth >= run.high else 1,
+        block_depth=depth,
+        group_rows=GROUP_ROWS,
+        # A single row tile streams its weights once, which the hardware's own prefetcher follows best.
+        prefetch=c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
+    )
+
+
+def _even_block(extent: Expr, longest: int) -> int:
+    """The length of the fewest near-equal blocks that cover `extent`. One that divides it is worth a few more."""
+    longest, whole = max(longest, 1), int(extent.value or 0)
+    if not whole:
+        return longest
+    fewest = math.ceil(whole / longest)
+    return math.ceil(whole / next((n for n in range(fewest, 2 * fewest) if whole % n == 0), fewest))

@@ -1,0 +1,60 @@
+"""The tuning file: schedules that beat the default ones on some machine.
+
+It is JSON: {"version": 1, "schedules": {KEY: {FIELD: VALUE}}}. A key is a digest of a computation and a target. A
+schedule is used only if it is among the kernel's own candidates, so no entry can make a kernel wrong.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import xxhash
+
+from tilecast.errors import InputError
+from tilecast.files import refusing_os_errors, write_text
+from tilecast.kernels.base import Kernel
+
+FORMAT_VERSION = 1
+
+
+def tuning_path() -> Path:
+    folder = os.environ.get("TILECAST_CACHE_DIR") or platformdirs.user_data_dir("tilecast")
+    return Path(os.environ.get("TILECAST_TUNING_FILE") or Path(folder, "tuning.json"))
+
+
+def tuning_key(kernel: Kernel) -> str:
+    return xxhash.xxh3_128_hexdigest(f"{kernel.cpu.name} {kernel.nest}".encode())
+
+
+@dataclass(frozen=True)
+class Tuning:
+    schedules: dict[str, Any]
+
+    @classmethod
+    def read(cls) -> "Tuning":
+        path = tuning_path()
+        if not os.path.exists(path):
+            return cls({})
+        try:
+            with refusing_os_errors("read", path):
+                document = json.loads(path.read_bytes())
+            if document["version"] != FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {document['version']}, but this Tilecast reads {FORMAT_VERSION}"
+                )
+            return cls(dict(document["schedules"]))
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is not a tuning file, or it is damaged; mend it or delete it") from None
+
+    def write(self) -> None:
+        path = tuning_path()
+        with refusing_os_errors("create", path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, json.dumps({"version": FORMAT_VERSION, "schedules": self.schedules}, indent=1, sort_keys=True))
+
+    def choose(self, kernel: Kernel) -> Any:
+        stored = self.schedules.get(tuning_key(kernel)) if self.schedules else None
+        return next((schedule for schedule in kernel.candidates if vars(schedule) == stored), kernel.candidates[0])

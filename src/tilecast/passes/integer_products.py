@@ -1,0 +1,132 @@
+"""Products of 8-bit integers: quantising on request, and summing quantised operands as integers.
+
+With data (a - za)·sa and weights (w - zw)·sw, where no zero or scale changes along the sum of K terms:
+
+    Σ (a - za)(w - zw)  =  Σ a·w  -  za·Σ w  -  zw·(Σ a - K·za)
+
+The first sum runs on the integer dot-product instruction. Σ w is a constant, zw is nearly always 0, and the
+rest joins the epilogue. Without that instruction the graph stays as it is: right, and as fast as in f32.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tilecast import ops
+from tilecast.dtypes import F32, I8, I32, U8, DType
+from tilecast.ir import reduction
+from tilecast.ir.expr import ONE, TRUE, Expr, const
+from tilecast.ir.graph import Compute, Graph, Tensor, attributed_to, compute, positions_for
+from tilecast.ir.patterns import axes_in, is_contraction, without_casts
+from tilecast.ir.rewrite import substitute
+from tilecast.ir.scalar import select
+from tilecast.passes.operands import Operands, from_padded_copy
+from tilecast.targets.atoms import find_atom
+from tilecast.targets.cpu import Cpu
+
+LONGEST_SUM = 2**15  # Longer ones could overflow an i32.
+_GROUP = 4
+
+
+def _weighted_contraction(tensor: Compute, body: Expr) -> Operands | None:
+    operands = Operands.of(body) if is_contraction(body) else None
+    if operands is None or not operands.has_weights or not operands.sums_in_groups(tensor, _GROUP):
+        return None
+    return operands if reduction.extent_of(body).high <= LONGEST_SUM else None
+
+
+def quantize_products(graph: Graph) -> Graph:
+    """Round weights to 8 bits with a scale for each channel, and data with one for each row or image."""
+
+    def rounded(read: Expr, dimensions: list[int], zero: Tensor) -> Expr:
+        source = ops.cast(read.attr, F32)
+        peak = ops.reduce("max", ops.elementwise(abs, source), dimensions, keepdims=True)
+        scale = ops.elementwise(lambda top: select(top.eq(0), 1, top / 127), peak)
+        return ops.dequantize(ops.quantize(source, scale, zero), scale, zero).element(read.args[:-1], read.args[-1])
+
+    def rule(tensor: Compute, body: Expr) -> Tensor:
+        operands = _weighted_contraction(tensor, body)
+        if operands is None or body.dtype is not F32 or _Quantized.of(operands.weight, operands.summed):
+            return tensor.with_body(body)
+        with attributed_to(tensor.locations):
+            data, weight = (
+                rounded(read, operands.summed_dimensions(read), ops.full([], zero, dtype))
+                for read, zero, dtype in ((operands.data, 128, U8), (operands.weight, 0, I8))
+            )
+        return tensor.with_body(reduction.bind("sum", [data * weight], operands.summed))
+
+    return graph.rewrite(rule)
+
+
+@dataclass(frozen=True)
+class _Quantized:
+    """A read that gives (integers - zero) * scale."""
+
+    integers: Expr
+    zero: Expr
+    scale: Expr | None
+
+    @classmethod
+    def of(cls, read: Expr, summed: tuple[Expr, ...]) -> "_Quantized | None":
+        if not isinstance(read.attr, Compute) or read.attr.reductions:
+            return None
+        value, scale = read.attr.at(read.args[:-1]), None
+        if value.op == "mul" and value.dtype is F32:
+            value, scale = value.args
+        value = without_casts(value)
+        integers, zero = value.args if value.op == "sub" and value.dtype is I32 else (value, const(0, I32))
+        integers = without_casts(integers)
+        parts = [zero] if scale is None else [zero, scale]
+        if integers.op != "element" or integers.dtype not in (I8, U8) or integers.args[-1] is not TRUE:
+            return None
+        formula = integers.to(I32) - zero
+        is_exact = read.attr.at(read.args[:-1]) is (
+            formula.to(read.dtype) if scale is None else formula.to(F32) * scale
+        )
+        return cls(integers, zero, scale) if is_exact and all(p.free.isdisjoint(summed) for p in parts) else None
+
+    def stored_as(self, dtype: DType) -> "_Quantized":
+        """The same numbers in the other signedness, if need be: integers and zero both move by 128."""
+        source, shift = self.integers.attr, 0 if dtype is self.integers.dtype else 128 if dtype is U8 else -128
+        moved = compute(source.shape, lambda *i: (source[i].to(I32) + shift).to(dtype)) if shift else source
+        return _Quantized(moved[self.integers.args[:-1]], self.zero + shift, self.scale)
+
+
+def use_integer_products(graph: Graph, cpu: Cpu) -> Graph:
+    def rule(tensor: Compute, body: Expr) -> Tensor:
+        operands = _weighted_contraction(tensor, body)
+        with attributed_to(tensor.locations):
+            integer = None if operands is None else _in_integers(tensor, operands)
+        return tensor.with_body(body if integer is None else integer)
+
+    has_bytes = any(tensor.dtype in (I8, U8) for tensor in graph.tensors)
+    return graph.rewrite(rule) if has_bytes and find_atom(cpu, U8, I8, I32) else graph
+
+
+def _in_integers(tensor: Compute, operands: Operands) -> Expr | None:
+    data, weight = (_Quantized.of(read, operands.summed) for read in (operands.data, operands.weight))
+    if data is None or weight is None or operands.weight.args[-1] is not TRUE:
+        return None
+    data, weight = data.stored_as(U8), weight.stored_as(I8)
+    a: Expr | None = data.integers.attr.element(data.integers.args[:-1], operands.data.args[-1])
+    if a is not None and operands.data.args[-1] is not TRUE and data.zero.value != 0:  # Padding stands for a real 0.
+        a = None if axes_in(data.zero) else from_padded_copy(a, data.zero, tensor.locations)
+    if a is None:
+        return None
+
+    def total(term: Expr) -> Expr:
+        shape = [axis.extent if axis in term.free else ONE for axis in tensor.axes]
+        sums = reduction.reduce(
+            "sum",
+            [k.extent for k in operands.summed],
+            lambda *k: substitute(term, dict(zip(operands.summed, k, strict=True))),
+        )
+        return Compute(shape, sums, tensor.locations)[positions_for(tensor.shape)]
+
+    a, w = a.to(I32), weight.integers.to(I32)
+    result = total(a * w)
+    if data.zero.value != 0:
+        result -= data.zero * total(w)
+    if weight.zero.value != 0:
+        result -= weight.zero * (total(a) - data.zero * reduction.extent_of(tensor.body).to(I32))
+    scales = [scale for scale in (data.scale, weight.scale) if scale is not None]
+    return result.to(tensor.dtype) * math.prod(scales) if scales else result.to(tensor.dtype)

@@ -1,0 +1,121 @@
+"""bf16 and int8 products, with and without the instructions for them."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from onnx.reference import ReferenceEvaluator
+from support import as_module, assert_same, fenced, onnx_model, randn, relative_error
+from torch import nn
+
+import tilecast
+from tilecast.runtime.machine import cpu_features
+
+
+@pytest.fixture(params=["x86-64-v2", "cpu"])
+def target(request):
+    return request.param
+
+
+def uses(module, instruction):
+    return any(instruction in reason for dispatch in module.dispatches for reason in dispatch.reasons)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+def test_operands_are_rounded_and_sums_are_not(seed, precision, dtype, target):
+    rng = random.Random(seed)
+    m, n, k = rng.choice([1, 37, 200]), rng.choice([5, 64, 300]), rng.choice([7, 64, 2500])
+    a, b, image, filters = randn(m, k), randn(k, n), randn(2, 2 + k % 31, 9, 10), randn(n, 2 + k % 31, 3, 3)
+
+    def products(a, other, image, rounded=lambda x: x):
+        shifted = rounded(a + 3)
+        return (
+            shifted @ rounded(b),
+            rounded(a) @ rounded(other),
+            F.conv2d(rounded(image), rounded(filters), padding=1),
+            a + 3,
+        )
+
+    args = a, b.clone(), image
+    module = tilecast.compile(as_module(products), args, precision=precision, target=target)
+    assert_same(module(*map(fenced, args)), products(*args, lambda x: x.to(dtype).float()))
+
+
+def test_the_dot_product_instructions_are_used(tmp_path):
+    net, x = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Flatten(2), nn.Linear(36, 64)).eval(), randn(2, 16, 8, 8)
+    for precision, instruction in (("bf16", "vdpbf16ps"), ("int8", "vpdpbusd")):
+        module = tilecast.compile(net, (x,), precision=precision, target="znver4", dump=tmp_path)
+        conv = next(dispatch.name for dispatch in module.dispatches if "_conv_" in dispatch.name)
+        assert instruction in (tmp_path / f"{conv}.s").read_text()
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 1e-2), ("int8", 3e-2)])
+def test_whole_models_stay_close(precision, limit, target):
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    cnn = nn.Sequential(
+        nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3, 2, 1, groups=2), nn.Conv2d(32, 32, 3, groups=32)
+    )
+    for net, shape in ((encoder.eval(), (300, 64)), (cnn.eval(), (3, 20, 20))):
+        dynamic = ({0: torch.export.Dim.DYNAMIC},)
+        module = tilecast.compile(net, (randn(2, *shape),), dynamic_shapes=dynamic, precision=precision, target=target)
+        x = randn(3, *shape)
+        assert 1e-5 < relative_error(module(fenced(x)), net(x).detach()) < limit
+
+
+def test_int8_gives_the_same_numbers_with_and_without_its_instruction():
+    net, x = nn.Linear(96, 50).eval(), randn(9, 96) * torch.logspace(-3, 3, 9)[:, None]
+    x[4] = 0
+    results = [tilecast.compile(net, (x,), precision="int8", target=target)(x) for target in ("x86-64-v2", "cpu")]
+    assert_same(*results)
+    assert all(relative_error(row, exact) < 2e-2 for row, exact in zip(results[0], net(x).detach(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_quantised_graphs_against_the_reference_evaluator(seed, target):
+    """Scales are powers of two, so that floats and integers must agree to the bit."""
+    rng = np.random.default_rng(seed)
+    data_type, weight_type = rng.choice(["uint8", "int8"], 2)
+
+    def integers(dtype, *shape):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape).astype(dtype)
+
+    is_conv = seed % 2
+    shape, weights = ((2, 16, 7, 9), (24, 16, 3, 3)) if is_conv else ((2, 3, 5, 40), (40, 24))
+    constants = {
+        "w": integers(weight_type, *weights),
+        "w_scale": 2.0 ** rng.integers(-9, -7, 24).astype("f"),
+        "w_zero": integers(weight_type, 24)
+        if seed % 3 == 0
+        else np.full(24, 128 * (weight_type == "uint8"), weight_type),
+        "scale": np.float32(1 / 32),
+        "zero": integers(data_type) if seed % 4 < 3 else np.zeros((), data_type),
+    }
+    model = onnx_model(
+        f"""(float{list(shape)} x) => (float[?, ?, ?, ?] y) {{
+            q = QuantizeLinear(x, scale, zero)
+            a = DequantizeLinear(q, scale, zero)
+            b = DequantizeLinear<axis = {1 - is_conv}>(w, w_scale, w_zero)
+            y = {"Conv<pads = [1, 2, 1, 0]>" if is_conv else "MatMul"}(a, b)
+        }}""",
+        opset=21,
+        **constants,
+    )
+    module, x = tilecast.compile(model, target=target), 2 * rng.standard_normal(shape, np.float32)
+    np.testing.assert_array_equal(module(x), *ReferenceEvaluator(model).run(None, {"x": x}))
+    assert uses(module, "vpdpbusd") == (target == "cpu" and "avx512vnni" in cpu_features())
+
+
+def test_dynamic_quantisation_as_onnx_runtime_writes_it(target):
+    weights = np.random.default_rng(0).integers(-127, 128, (64, 40)).astype("i1")
+    text = """(float[n, 64] x) => (int32[n, 40] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        y = MatMulInteger(q, w, zero)
+    }"""
+    model, x = onnx_model(text, w=weights), randn(13, 64).numpy()
+    np.testing.assert_array_equal(
+        tilecast.compile(model, target=target)(x), *ReferenceEvaluator(model).run(None, {"x": x})
+    )
