@@ -98,12 +98,16 @@ def test_a_residual_block_is_its_convolutions():
 
 
 @pytest.mark.parametrize(("target", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])
-def test_the_inner_loop_is_multiply_adds_with_no_spills(target, register, tmp_path):
-    module = tilecast.compile(nn.Linear(512, 384), (randn(96, 512),), target=target, dump=tmp_path)
+@pytest.mark.parametrize(("m", "n"), [(96, 384), (88, 1936), (32, 192)])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_the_inner_loop_is_multiply_adds_with_no_spills(target, register, m, n, is_constant, tmp_path):
+    weights = randn(64, n)
+    product = as_module(lambda a, b: (a @ (weights if is_constant else b)).relu())
+    module = tilecast.compile(product, (randn(m, 64), weights.clone()), target=target, dump=tmp_path)
     assembly = (tmp_path / f"{module.dispatches[0].name}.s").read_text()
     loop = max(re.split(r"^\.LBB\w+:", assembly, flags=re.MULTILINE), key=lambda block: block.count("vfmadd"))
     loop = re.split(r"\tj\w+\t", loop)[0]
-    assert len(re.findall(rf"vfmadd\w+ps.*%{register}", loop)) >= len(loop.splitlines()) / 2
+    assert len(re.findall(rf"vfmadd\w+ps.*%{register}", loop)) > len(re.findall("vmov|vbroadcast", loop))
     assert "%rsp" not in loop
     assert target != "x86-64-v3" or "zmm" not in assembly
 

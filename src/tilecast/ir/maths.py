@@ -149,6 +149,7 @@ def power(x: Expr, y: Expr) -> Expr:
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": exp,
+    "exp_of_nonpositive": exp_of_nonpositive,
     "log": log,
     "tanh": tanh,
     "erf": erf,

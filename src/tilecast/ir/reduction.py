@@ -78,6 +78,14 @@ def extent_of(reduction: Expr) -> Expr:
     return index.product(axis.extent for axis in axes_of(reduction))
 
 
+def reduces(node: Expr, reducer: str, term: Expr, along: Expr) -> bool:
+    """Whether `node` is the reduction of `term` over all of the axis `along`."""
+    if node.op != "reduce" or reducer_of(node) != reducer or along in node.free:
+        return False
+    own, *others = axes_of(node)
+    return not others and own.extent is along.extent and substitute(operands_of(node)[0], {own: along}) is term
+
+
 def unrolled(node: Expr, longest: int = 16) -> Expr:
     """A short reduction written out term by term. Anything else is returned as it is."""
     if node.op != "reduce" or not 0 < (extent_of(node).value or 0) <= longest:

@@ -53,6 +53,7 @@ OPERATIONS = {
     "bitcast": Operation(0),
     # `maths` spells these out in the operations above.
     "exp": Operation(16),
+    "exp_of_nonpositive": Operation(12),
     "log": Operation(24),
     "tanh": Operation(16),
     "erf": Operation(16),

@@ -56,7 +56,7 @@ class GemmKernel(Kernel):
         self.c = c = contraction
         self.depth, self.left, self.right = c.product.depth, c.product.number, c.product.vector
         self.is_packed = self.is_packable(self.right)
-        self.candidates = gemm_schedules(c, cpu)
+        self.candidates = gemm_schedules(c, cpu, self.is_packed)
         self.schedule = s = choose(self)
         self.width = cpu.lanes(c.total.dtype)
         self.panels = index.ceildiv(c.n.extent, s.tile_columns)
@@ -83,7 +83,8 @@ class GemmKernel(Kernel):
         most_tiles, batch = s.block_rows // s.tile_rows, maximum(c.batch.extent, 1)
         sharers = clamp(c.m.extent // s.group_rows, 1, index.ceildiv(THREADS, batch))
         self.groups = index.ceildiv(self.tiles, sharers * most_tiles) * sharers
-        wanted = index.ceildiv(TASKS_PER_THREAD * THREADS, maximum(batch * self.groups * self.panels, 1))
+        tasks = (TASKS_PER_THREAD if self.is_packed else 1) * THREADS  # Otherwise each part repeats the copying.
+        wanted = index.ceildiv(tasks, maximum(batch * self.groups * self.panels, 1))
         self.parts = clamp(self.tiles // self.groups, 1, wanted)
 
     def _pack_constants(self) -> None:
@@ -166,7 +167,7 @@ class GemmKernel(Kernel):
         registers = RegisterTile(code, lanes, len(rows), len(columns), so_far, c.product.step)
         # The task's tiles divide the next block between them, and each step asks for a line or a few of it.
         steps, step_bytes = block.taps * block.depth, s.tile_columns * self.right.dtype.bytes
-        lines = math.ceil(step_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch * self.is_packed
+        lines = math.ceil(step_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch
         pace = code.let(minimum(index.ceildiv(step_bytes, block.tiles), lines * CACHE_LINE))
         ahead = advance(right, steps * (step_bytes + tile * pace), I8)
         with code.loop(block.taps) as tap:

@@ -7,7 +7,7 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.kernel import ZEROS_BYTES
 from tilecast.ir.nest import stride_of
 from tilecast.ir.patterns import without_casts
-from tilecast.ir.rewrite import estimate
+from tilecast.ir.rewrite import estimate, walk
 from tilecast.kernels.contraction import Contraction
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.registers import TileShape, ranked_shapes
@@ -26,30 +26,31 @@ class GemmSchedule:
     block_depth: int
     group_rows: int  # The fewest rows for which a thread will read all the weights.
     prefetch: bool
-    unroll: int = 2
+    unroll: int
 
 
-def gemm_schedules(c: Contraction, cpu: Cpu) -> list[GemmSchedule]:
+def gemm_schedules(c: Contraction, cpu: Cpu, is_packed: bool) -> list[GemmSchedule]:
     """The schedule that should be best, and then others that a tuner may try."""
     read, width = without_casts(c.product.number), cpu.lanes(c.total.dtype)
     step = stride_of(read, c.m)
     # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
     is_regular = step is not None and read.args[2] is TRUE and (step.value or 0) * read.dtype.bytes % 4096
-    best, *others = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8)
+    spare = any(node.dtype.is_float and node.value == 0 for node in walk(c.epilogue))
+    best, *others = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8, spare)
     # A block, the next one as it is prefetched, and the rows that pass through, all share the L2 cache.
-    first = _blocked(c, cpu, best, cpu.l2_bytes // 4)
+    first = _blocked(c, cpu, is_packed, best, cpu.l2_bytes // 4)
     variants = [
-        *(_blocked(c, cpu, shape, cpu.l2_bytes // 4) for shape in others[:3]),
-        *(_blocked(c, cpu, best, size) for size in (cpu.l2_bytes // 8, cpu.l1_bytes // 2)),
+        *(_blocked(c, cpu, is_packed, shape, cpu.l2_bytes // 4) for shape in others[:3]),
+        *(_blocked(c, cpu, is_packed, best, size) for size in (cpu.l2_bytes // 8, cpu.l1_bytes // 2)),
         *(replace(first, group_rows=rows) for rows in (GROUP_ROWS // 2, MOST_BLOCK_ROWS)),
-        replace(first, prefetch=not first.prefetch),
+        replace(first, prefetch=is_packed and not first.prefetch),
         replace(first, block_rows=first.block_rows // first.tile_rows // 3 * first.tile_rows),
-        replace(first, unroll=4),
+        replace(first, unroll=2 * first.unroll),
     ]
     return list(dict.fromkeys([first, *variants]))
 
 
-def _blocked(c: Contraction, cpu: Cpu, shape: TileShape, block_bytes: int) -> GemmSchedule:
+def _blocked(c: Contraction, cpu: Cpu, is_packed: bool, shape: TileShape, block_bytes: int) -> GemmSchedule:
     item, run = c.total.dtype.bytes, c.product.depth.extent
     columns = shape.vectors * cpu.lanes(c.total.dtype)
     longest = min(block_bytes // (columns * item), LONGEST_RUN)
@@ -62,9 +63,10 @@ def _blocked(c: Contraction, cpu: Cpu, shape: TileShape, block_bytes: int) -> Ge
         block_rows=math.ceil(rows / shape.rows) * shape.rows,
         block_taps=_even_block(c.taps.extent, longest // depth) if depth >= run.high else 1,
         block_depth=depth,
-        group_rows=GROUP_ROWS,
+        group_rows=GROUP_ROWS if is_packed else FEWEST_BLOCK_ROWS,  # Each group repeats any copying.
         # A single row tile streams its weights once, which the hardware's own prefetcher follows best.
-        prefetch=c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
+        prefetch=is_packed and c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
+        unroll=2 if is_packed else shape.unroll(cpu),
     )
 
 

@@ -18,9 +18,10 @@ from tilecast.ir import index
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, const, lane, variable
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
-from tilecast.ir.reduction import REDUCERS, axes_of, extent_of, operands_of, reduce_lanes, reducer_of
-from tilecast.ir.rewrite import cost, estimate, find, substitute, walk
-from tilecast.ir.scalar import load, maximum, select
+from tilecast.ir.patterns import axes_in
+from tilecast.ir.reduction import REDUCERS, axes_of, extent_of, operands_of, reduce_lanes, reducer_of, reduces
+from tilecast.ir.rewrite import cost, estimate, find, substitute, transform, walk
+from tilecast.ir.scalar import apply, load, maximum, select
 from tilecast.kernels.base import Kernel
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.transpose import for_each_vector
@@ -60,12 +61,13 @@ class LoopKernel(Kernel):
         self.width = cpu.lanes(F32)
         self.reductions: list[_Reduction] = []
         results: Bindings = {}
-        found = find(nest.value, "reduce")
+        value = transform(nest.value, _with_cheaper_softmax)
+        found = find(value, "reduce")
         for n, node in enumerate(found):
             term = substitute(operands_of(node)[0], results)
             results[node] = variable(f"total{n}", node.dtype)
             self.reductions.append(_Reduction(reducer_of(node), axes_of(node), term, results[node]))
-        self.value = substitute(nest.value, results)
+        self.value = substitute(value, results)
         self.is_scan = nest.value.op == "scan"
         if self.is_scan:
             self.outer = [a for a in nest.axes if a is not nest.value.args[1]]
@@ -296,6 +298,18 @@ class LoopKernel(Kernel):
                         self._store(code, term, at | {keep_at[a]: point[a] for a in reduction.axes}, step.mask)
                     code.assign(total, reducer.step(total, select(step.mask, term, start)))
         return code.let(reduce_lanes(reduction.reducer, reduce(reducer.step, totals)))
+
+
+def _with_cheaper_softmax(node: Expr) -> Expr:
+    """Within a softmax, exp's argument is at most 0, and the sum is at least 1, so that its reciprocal is safe."""
+    match node:
+        case Expr("exp", (Expr("sub", (x, peak)),)):
+            if any(reduces(peak, "max", x, along) for along in axes_in(x)):
+                return apply("exp_of_nonpositive", x - peak)
+        case Expr("div", (Expr("exp_of_nonpositive") as weight, total)):
+            if any(reduces(total, "sum", weight, along) for along in axes_in(weight)):
+                return weight * (1 / total)
+    return node
 
 
 def _is_short(axis: Expr) -> bool:

@@ -197,6 +197,8 @@ class Expressions:
         else:  # For negative x, the floor of x / d is ~(~x / d).
             sign = out.binary("ashr", a, constant(dtype.bits - 1, dtype, width))
             quotient = out.binary("xor", out.binary("udiv", out.binary("xor", a, sign), b), sign)
+        if divisor.op != "const":  # LLVM gives up optimising a loop whose addresses it traces back to such a division.
+            quotient = out.pure(quotient.element, width, f"freeze {quotient}")
         result = quotient if node.op == "floordiv" else out.binary("sub", a, out.binary("mul", quotient, b))
         return out.convert("sext", result, "i64")
 

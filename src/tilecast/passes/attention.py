@@ -19,8 +19,7 @@ from tilecast.ir.reduction import (
     axes_of,
     bind,
     extent_of,
-    operands_of,
-    reducer_of,
+    reduces,
 )
 from tilecast.ir.rewrite import estimate, substitute, transform
 from tilecast.ir.scalar import apply
@@ -90,17 +89,10 @@ def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
             reducer, shares, guard = SOFTMAX_ZERO_IF_MASKED, kept, condition
     match shares:
         case Expr("div", (Expr("exp", (Expr("sub", (score, peak)),)), total)) if score.dtype is F32:
-            is_softmax = _reduces(peak, "max", score, keys) and _reduces(total, "sum", apply("exp", score - peak), keys)
+            is_softmax = reduces(peak, "max", score, keys) and reduces(total, "sum", apply("exp", score - peak), keys)
             if is_softmax and guard in (None, peak.eq(const(-math.inf, F32))):
                 return reducer, score
     return None
-
-
-def _reduces(reduction: Expr, reducer: str, term: Expr, along: Expr) -> bool:
-    if reduction.op != "reduce" or reducer_of(reduction) != reducer or along in reduction.free:
-        return False
-    own, *others = axes_of(reduction)
-    return not others and own.extent is along.extent and substitute(operands_of(reduction)[0], {own: along}) is term
 
 
 def _suits_kernel(tensor: Compute, body: Expr) -> bool:

@@ -1,5 +1,6 @@
 """Callers' arrays, of whatever library, as NumPy arrays and back."""
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,11 @@ from numpy.typing import NDArray
 
 from tilecast.dtypes import BF16
 from tilecast.errors import InputError
+from tilecast.runtime.abi import ALIGNMENT
 
 Array = NDArray[Any]
+
+_SMALLEST_ALIGNED = 2**16  # Elements.
 
 
 def _is_torch(value: Any) -> bool:
@@ -50,6 +54,16 @@ def to_numpy(value: Any, name: str) -> Array:
 def dense(array: Array) -> Array:
     """The array as generated code reads it: row-major, aligned and in this machine's byte order. It may be a copy."""
     return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def allocator_for(shape: tuple[int, ...]) -> Callable[..., Array]:
+    """Aligning a result takes two microseconds, which a large one wins back in stores that split no cache lines."""
+    return _aligned_empty if math.prod(shape) >= _SMALLEST_ALIGNED else np.empty
 
 
 def converter_to_kind_of(value: Any) -> Callable[[Array], Any] | None:

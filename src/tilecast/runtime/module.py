@@ -12,7 +12,7 @@ from tilecast.errors import DeviceError, InputError
 from tilecast.files import PathLike
 from tilecast.runtime import abi, structure
 from tilecast.runtime.archive import Archive, read_archive, write_archive
-from tilecast.runtime.arrays import Array, converter_to_kind_of, dense, to_numpy
+from tilecast.runtime.arrays import Array, allocator_for, converter_to_kind_of, dense, to_numpy
 from tilecast.runtime.executable import Executable
 from tilecast.runtime.machine import address_of, available_cores
 from tilecast.runtime.profile import Profile, Span
@@ -36,7 +36,7 @@ class _Plan(NamedTuple):
     sizes: list[int]
     answers: list[int]
     workspace_bytes: int
-    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    outputs: list[tuple[Callable[..., Array], tuple[int, ...], np.dtype[Any]]]
 
 
 def checked_threads(threads: int | None) -> int:
@@ -122,7 +122,7 @@ class Module:
         plan = self._plans.get(key) or self._make_plan(key, arrays)
         try:
             operands = [x if x.flags.carray and x.dtype.isnative else dense(x) for x in arrays]
-            results = [np.empty(shape, dtype) for shape, dtype in plan.outputs]
+            results = [make(shape, dtype) for make, shape, dtype in plan.outputs]
         except (MemoryError, ValueError) as error:
             raise DeviceError(f"out of memory: {error}") from None
         self._executable.run([_address(x) for x in operands + results] + plan.sizes, plan.workspace_bytes, trace)
@@ -138,7 +138,9 @@ class Module:
         sizes = bind_sizes(self._manifest, arrays)
         answers = self._executable.plan(sizes)
         shapes = (tuple(resolved(d, answers) for d in entry["shape"]) for entry in self._manifest["outputs"])
-        outputs = [(shape, spec.dtype.numpy) for shape, spec in zip(shapes, self.outputs, strict=True)]
+        outputs = [
+            (allocator_for(shape), shape, spec.dtype.numpy) for shape, spec in zip(shapes, self.outputs, strict=True)
+        ]
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
         plan = self._plans[key] = _Plan(sizes, answers, resolved(self._manifest["workspace"], answers), outputs)

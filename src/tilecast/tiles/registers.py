@@ -23,6 +23,15 @@ class TileShape:
     rows: int
     vectors: int
 
+    @property
+    def registers(self) -> int:
+        """For the sums, and for one step's vectors and number."""
+        return (self.rows + 1) * self.vectors + 1
+
+    def unroll(self, cpu: Cpu) -> int:
+        """From scratch memory, LLVM loads an unrolled step's vectors early, and spills unless there is room."""
+        return 2 if self.registers + self.vectors <= cpu.registers else 1
+
 
 def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     """The time of one step. The last term prefers, among equals, the tile that loads less."""
@@ -30,8 +39,13 @@ def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     return max(limits) + 0.05 * (rows + vectors) if rows else 0
 
 
-def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int) -> list[TileShape]:
-    """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`."""
+def ranked_shapes(
+    cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int, spare: int
+) -> list[TileShape]:
+    """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`.
+
+    `spare` is 1 if the kernel uses the constant 0, which LLVM keeps in a register even through the inner loop.
+    """
 
     def total(shape: TileShape) -> float:
         panels: float = math.ceil(estimate(columns) / (shape.vectors * width))
@@ -47,7 +61,7 @@ def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, 
 
     tallest = min(most_rows, max(int(min(as_index(height).high, most_rows)) for height in heights))
     shapes = [TileShape(rows, vectors) for vectors in range(1, 9) for rows in range(1, max(tallest, 1) + 1)]
-    return sorted((s for s in shapes if (s.rows + 1) * s.vectors + 1 <= cpu.registers), key=total)
+    return sorted((s for s in shapes if s.registers + spare <= cpu.registers), key=total)
 
 
 def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator[list[Expr]]:
