@@ -45,7 +45,6 @@ class AttentionSchedule:
     tile_rows: int
     block_queries: int
     block_keys: int
-    unroll: int
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ class AttentionKernel(Kernel):
         self.score = self.with_packed_constants(substitute(parts.score, {parts.dot: _DOT}), self.queries)
         self.is_masked = _is_masked(self.score)
 
-        shapes = ranked_shapes(cpu, self.width, [self.keys.extent, self.column.extent], self.queries.extent, 8, spare=1)
+        shapes = ranked_shapes(cpu, self.width, [self.keys.extent, self.column.extent], self.queries.extent, 8)
         sizes = (cpu.l1_bytes // 3, cpu.l1_bytes // 6, cpu.l1_bytes)
         self.candidates = [self._blocked(shape, size) for size in sizes for shape in shapes[:3]]
         self.schedule = s = choose(self)
@@ -126,7 +125,7 @@ class AttentionKernel(Kernel):
     def _blocked(self, shape: TileShape, score_bytes: int) -> AttentionSchedule:
         queries = shape.vectors * self.width
         keys = max(score_bytes // (queries * F32.bytes * shape.rows), 1) * shape.rows
-        return AttentionSchedule(shape.rows, queries, keys, shape.unroll(self.cpu))
+        return AttentionSchedule(shape.rows, queries, keys)
 
     def values(self) -> Sequence[Expr]:
         epilogue = substitute(self.nest.value, {self.attention: _DOT})
@@ -230,7 +229,7 @@ class AttentionKernel(Kernel):
                 tile = RegisterTile(
                     code, lane(self.width), len(rows), len(self.lanes), lambda *_: const(0, F32), self.dot.step
                 )
-                for k in unrolled_steps(code, depth.extent, self.schedule.unroll):
+                for k in unrolled_steps(code, depth.extent):
                     numbers = [substitute(self.dot.number, block.at | {depth: k, self.keys: row}) for row in rows]
                     tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
                 for row, vector, dot in tile:
@@ -268,7 +267,7 @@ class AttentionKernel(Kernel):
                     return results.get(n * height + row, self.lanes[vector], block.first > 0) * decays[vector]
 
                 tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), so_far, multiply_add)
-                for key in unrolled_steps(code, block.count, self.schedule.unroll):
+                for key in unrolled_steps(code, block.count):
                     at = block.at | {self.keys: block.first + key}
                     numbers = [substitute(self.value, at | {self.column: row}) for row in rows]
                     tile.multiply_add(numbers, [block.scores.get(key, lanes) for lanes in self.lanes])

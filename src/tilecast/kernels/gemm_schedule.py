@@ -7,10 +7,10 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.kernel import ZEROS_BYTES
 from tilecast.ir.nest import stride_of
 from tilecast.ir.patterns import without_casts
-from tilecast.ir.rewrite import estimate, walk
+from tilecast.ir.rewrite import estimate
 from tilecast.kernels.contraction import Contraction
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.registers import TileShape, ranked_shapes
+from tilecast.tiles.registers import UNROLL, TileShape, ranked_shapes
 
 FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 256, 512
 GROUP_ROWS = 48
@@ -35,8 +35,7 @@ def gemm_schedules(c: Contraction, cpu: Cpu, is_packed: bool) -> list[GemmSchedu
     step = stride_of(read, c.m)
     # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
     is_regular = step is not None and read.args[2] is TRUE and (step.value or 0) * read.dtype.bytes % 4096
-    spare = any(node.dtype.is_float and node.value == 0 for node in walk(c.epilogue))
-    best, *others = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8, spare)
+    best, *others = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8)
     # A block, the next one as it is prefetched, and the rows that pass through, all share the L2 cache.
     first = _blocked(c, cpu, is_packed, best, cpu.l2_bytes // 4)
     variants = [
@@ -66,7 +65,7 @@ def _blocked(c: Contraction, cpu: Cpu, is_packed: bool, shape: TileShape, block_
         group_rows=GROUP_ROWS if is_packed else FEWEST_BLOCK_ROWS,  # Each group repeats any copying.
         # A single row tile streams its weights once, which the hardware's own prefetcher follows best.
         prefetch=is_packed and c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
-        unroll=2 if is_packed else shape.unroll(cpu),
+        unroll=UNROLL,
     )
 
 

@@ -27,6 +27,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # Register tiles fill every register, and a constant hoisted past one of them makes its whole loop spill.
+    llvm.set_option("tilecast", "-disable-machine-licm")
     machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(opt=2, reloc="pic", codemodel="small")
     requests, replies = Connection(0, writable=False), Connection(1, readable=False)
     try:

@@ -14,6 +14,8 @@ from tilecast.ir.rewrite import estimate
 from tilecast.ir.scalar import minimum
 from tilecast.targets.cpu import Cpu
 
+UNROLL = 2
+
 # What recent x86 cores sustain in a cycle, and how long a multiply-add takes.
 MULTIPLY_ADDS, LOADS, L2_BYTES, LATENCY = 2, 2, 24, 4
 
@@ -28,10 +30,6 @@ class TileShape:
         """For the sums, and for one step's vectors and number."""
         return (self.rows + 1) * self.vectors + 1
 
-    def unroll(self, cpu: Cpu) -> int:
-        """From scratch memory, LLVM loads an unrolled step's vectors early, and spills unless there is room."""
-        return 2 if self.registers + self.vectors <= cpu.registers else 1
-
 
 def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     """The time of one step. The last term prefers, among equals, the tile that loads less."""
@@ -39,13 +37,8 @@ def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     return max(limits) + 0.05 * (rows + vectors) if rows else 0
 
 
-def ranked_shapes(
-    cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int, spare: int
-) -> list[TileShape]:
-    """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`.
-
-    `spare` is 1 if the kernel uses the constant 0, which LLVM keeps in a register even through the inner loop.
-    """
+def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int) -> list[TileShape]:
+    """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`."""
 
     def total(shape: TileShape) -> float:
         panels: float = math.ceil(estimate(columns) / (shape.vectors * width))
@@ -61,7 +54,7 @@ def ranked_shapes(
 
     tallest = min(most_rows, max(int(min(as_index(height).high, most_rows)) for height in heights))
     shapes = [TileShape(rows, vectors) for vectors in range(1, 9) for rows in range(1, max(tallest, 1) + 1)]
-    return sorted((s for s in shapes if s.registers + spare <= cpu.registers), key=total)
+    return sorted((s for s in shapes if s.registers <= cpu.registers), key=total)
 
 
 def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator[list[Expr]]:
@@ -108,7 +101,7 @@ class RegisterTile:
         return ((row, vector, total) for row, sums in enumerate(self.sums) for vector, total in enumerate(sums))
 
 
-def unrolled_steps(code: Builder, count: Expr, unroll: int) -> Iterator[Expr]:
+def unrolled_steps(code: Builder, count: Expr, unroll: int = UNROLL) -> Iterator[Expr]:
     """Open a loop of `count` steps, and yield the step once for each copy of the body."""
     copies = 1 if count.value is None else math.gcd(count.value, unroll)
     with code.loop(count // copies) as group:
