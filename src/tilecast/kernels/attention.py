@@ -45,6 +45,7 @@ class AttentionSchedule:
     tile_rows: int
     block_queries: int
     block_keys: int
+    unroll: int
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class AttentionKernel(Kernel):
     def _blocked(self, shape: TileShape, score_bytes: int) -> AttentionSchedule:
         queries = shape.vectors * self.width
         keys = max(score_bytes // (queries * F32.bytes * shape.rows), 1) * shape.rows
-        return AttentionSchedule(shape.rows, queries, keys)
+        return AttentionSchedule(shape.rows, queries, keys, shape.unroll_from_scratch(self.cpu))
 
     def values(self) -> Sequence[Expr]:
         epilogue = substitute(self.nest.value, {self.attention: _DOT})
@@ -229,7 +230,7 @@ class AttentionKernel(Kernel):
                 tile = RegisterTile(
                     code, lane(self.width), len(rows), len(self.lanes), lambda *_: const(0, F32), self.dot.step
                 )
-                for k in unrolled_steps(code, depth.extent):
+                for k in unrolled_steps(code, depth.extent, self.schedule.unroll):
                     numbers = [substitute(self.dot.number, block.at | {depth: k, self.keys: row}) for row in rows]
                     tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
                 for row, vector, dot in tile:
@@ -267,7 +268,7 @@ class AttentionKernel(Kernel):
                     return results.get(n * height + row, self.lanes[vector], block.first > 0) * decays[vector]
 
                 tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), so_far, multiply_add)
-                for key in unrolled_steps(code, block.count):
+                for key in unrolled_steps(code, block.count, self.schedule.unroll):
                     at = block.at | {self.keys: block.first + key}
                     numbers = [substitute(self.value, at | {self.column: row}) for row in rows]
                     tile.multiply_add(numbers, [block.scores.get(key, lanes) for lanes in self.lanes])

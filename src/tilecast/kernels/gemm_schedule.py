@@ -65,7 +65,7 @@ def _blocked(c: Contraction, cpu: Cpu, is_packed: bool, shape: TileShape, block_
         group_rows=GROUP_ROWS if is_packed else FEWEST_BLOCK_ROWS,  # Each group repeats any copying.
         # A single row tile streams its weights once, which the hardware's own prefetcher follows best.
         prefetch=is_packed and c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
-        unroll=UNROLL,
+        unroll=UNROLL if is_packed else shape.unroll_from_scratch(cpu),
     )
 
 

@@ -30,6 +30,10 @@ class TileShape:
         """For the sums, and for one step's vectors and number."""
         return (self.rows + 1) * self.vectors + 1
 
+    def unroll_from_scratch(self, cpu: Cpu) -> int:
+        """From scratch memory, LLVM loads an unrolled step's vectors early, and spills unless there is room."""
+        return UNROLL if self.registers + self.vectors <= cpu.registers else 1
+
 
 def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     """The time of one step. The last term prefers, among equals, the tile that loads less."""
@@ -101,7 +105,7 @@ class RegisterTile:
         return ((row, vector, total) for row, sums in enumerate(self.sums) for vector, total in enumerate(sums))
 
 
-def unrolled_steps(code: Builder, count: Expr, unroll: int = UNROLL) -> Iterator[Expr]:
+def unrolled_steps(code: Builder, count: Expr, unroll: int) -> Iterator[Expr]:
     """Open a loop of `count` steps, and yield the step once for each copy of the body."""
     copies = 1 if count.value is None else math.gcd(count.value, unroll)
     with code.loop(count // copies) as group:
