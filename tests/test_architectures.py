@@ -35,6 +35,7 @@ ARCHITECTURES = {
     "ResNet": ("image", CNN),
     "ConvNext": ("image", CNN),
     "MobileNetV2": ("image", {"depth_multiplier": 0.25}),
+    "Bit": ("image", {"hidden_sizes": [32, 64], "depths": [1, 1], "num_groups": 8}),
     "Segformer": ("image", CNN | {"num_attention_heads": [1, 2, 4, 4], "sr_ratios": [4, 2, 1, 1]}),
     "Whisper": ("mel", SEQ2SEQ | {"num_mel_bins": 20, "max_source_positions": 25}, "encoder"),
     "Wav2Vec2": (
@@ -85,7 +86,7 @@ def test_architecture(name):
             args = inputs(kind, batch, length)
             for module in modules:
                 assert relative_error(module(*args), net(*args)) < 1e-4
-    if name not in ("ResNet", "ConvNext", "MobileNetV2"):
+    if name not in ("ResNet", "ConvNext", "MobileNetV2", "Bit"):
         assert all("attention" in categories(module) for module in modules)
 
 

@@ -113,6 +113,11 @@ def test_local_functions_and_branches_on_shapes():
     np.testing.assert_array_equal(tilecast.compile(model)(x), np.where(x < 0, x / 4, x))
 
 
+def test_nodes_out_of_order():
+    model = onnx_model("(float[2] x) => (float[2] y) { y = Neg(b) b = Add(a, x) a = Relu(x) }")
+    assert tilecast.compile(model)(np.array([-1, 2], "f")).tolist() == [1, -4]
+
+
 def test_a_spelled_out_norm_and_gelu_fuse():
     model = onnx_model(
         """(float[7, 24] x) => (float[7, 40] y) {

@@ -129,7 +129,15 @@ CASES = {
     ),
     "truth": (lambda a: ((a > 1).any(2), (a > -2).all(), (a > 0).sum(1)), X),
     "spread": (
-        lambda a: (a.var(), a.var(1, correction=0), a.std(2), a.norm(dim=1), a.logsumexp(2), F.normalize(a, dim=1)),
+        lambda a: (
+            a.var(),
+            a.var(1, correction=0),
+            a.std(2),
+            *torch.var_mean(a, 1),
+            a.norm(dim=1),
+            a.logsumexp(2),
+            F.normalize(a, dim=1),
+        ),
         X,
     ),
     "long sums": (lambda a: (a.sum(), a.amax(), a.view(-1, 3).mean(0), a / a.sum()), randn(300_003).abs()),
@@ -180,6 +188,18 @@ CASES = {
     "conv3d": (nn.Conv3d(2, 5, 3, 2, 1), randn(1, 2, 5, 6, 7)),
     "unbatched conv": (nn.Conv2d(6, 3, 3), IMAGE[0]),
     "multi-head attention": (nn.TransformerEncoderLayer(32, 4, 48, batch_first=True), randn(2, 9, 32)),
+    "indexed scalars": (
+        lambda a, i: (a.gather(0, i), a.index_select(0, i[None]), a.scatter_add(0, i, a)),
+        randn(),
+        randint(0, 1),
+    ),
+    "padding that cuts or is empty": (
+        lambda a: (F.pad(a, (-13, 5, 2, -1), "replicate"), F.pad(a[:0], (1, 2, 0, 0), "reflect")),
+        IMAGE,
+    ),
+    "integer pooling": (lambda b: F.avg_pool2d(b, 2), WHOLE),
+    "sums of broadcasts": (lambda a: (a[:, :1].expand(3, 40, 19).sum(1), a[..., :1].expand(3, 5, 70).softmax(2)), X),
+    "a row divided by its own dot product": (lambda a, v: a / (a * v).sum(-1, keepdim=True), X.abs(), ROW.abs()),
     "scalars": (lambda a: (a + 1, a.sum(), a.softmax(0), a.view(1, 1) * a, a.argmax()), randn()),
     "empty": (
         lambda a, b: (a + 1, a.sum(1), a @ b, a.mT @ a, torch.cat([a, a]), a.softmax(0), a.mean(1)),

@@ -17,6 +17,8 @@ from tilecast.kernels.base import THREADS, Kernel
 from tilecast.runtime.abi import Call
 from tilecast.tiles.vectors import nested_loops
 
+STEPS_OF_A_PART = 64  # LLVM's time grows faster than a function does.
+
 _CALL = variable("call", POINTER, mutable=True)
 
 
@@ -39,7 +41,7 @@ class HostProgram:
         return max([len(self.answers), *(len(requirement.values) for requirement in self.requirements)])
 
     def functions(self, kernel_names: Mapping[Kernel, str]) -> list[Function]:
-        return [self._plan(), self._run(kernel_names)]
+        return [self._plan(), *self._run(kernel_names)]
 
     def _begin(self) -> Builder:
         code, first = Builder(), Call.ARGUMENTS + len(self.arguments)
@@ -64,36 +66,48 @@ class HostProgram:
         self._reply(code, list(self.answers))
         return Function("plan", (_CALL,), code.body)
 
-    def _run(self, kernel_names: Mapping[Kernel, str]) -> Function:
-        code = self._begin()
-        code.assign(THREADS, load(_CALL, Call.THREADS, INDEX))
-        launch, weights, workspace = (
-            code.let(load(_CALL, w, POINTER)) for w in (Call.LAUNCH, Call.WEIGHTS, Call.WORKSPACE)
-        )
-        pointers = {tensor: advance(weights, offset, I8) for tensor, offset in self.weights.offsets.items()}
-        pointers |= {tensor: advance(workspace, offset, I8) for tensor, offset in self.arena.offsets.items()}
-        pointers |= {tensor: load(_CALL, Call.ARGUMENTS + n, POINTER) for n, tensor in enumerate(self.arguments)}
-        arguments = code.allocate(8 * max((len(d.kernel.parameters) for d in self.dispatches), default=1))
+    def _pointers(self) -> dict[Tensor, Expr]:
+        pointers = {tensor: load(_CALL, Call.ARGUMENTS + n, POINTER) for n, tensor in enumerate(self.arguments)}
+        for word, block in ((Call.WEIGHTS, self.weights), (Call.WORKSPACE, self.arena)):
+            pointers |= {x: advance(load(_CALL, word, POINTER), offset, I8) for x, offset in block.offsets.items()}
+        return pointers
 
-        # Data is checked as soon as it exists.
+    def _steps(self) -> list[tuple[int, Dispatch | Requirement]]:
+        """The dispatches in order, with data checked as soon as it exists. Each comes with its number."""
         made_by = {dispatch.result: number for number, dispatch in enumerate(self.dispatches)}
-        checks: dict[int, list[int]] = {}
+        steps: list[tuple[float, int, Dispatch | Requirement]] = [(n, n, d) for n, d in enumerate(self.dispatches)]
         for number, requirement in enumerate(self.requirements):
             if requirement.operands:
-                checks.setdefault(max(made_by.get(x, -1) for x in requirement.operands), []).append(number)
-        for number in checks.get(-1, ()):
-            self._check(code, number, pointers)
-        for position, dispatch in enumerate(self.dispatches):
-            kernel = dispatch.kernel
-            for n, parameter in enumerate(kernel.parameters):
-                code.store(
-                    arguments, n, pointers[dispatch.tensors[parameter]] if parameter.dtype is POINTER else parameter
+                steps.append((max(made_by.get(x, -1) for x in requirement.operands) + 0.5, number, requirement))
+        return [(number, step) for _, number, step in sorted(steps, key=lambda step: step[0])]
+
+    def _run(self, kernel_names: Mapping[Kernel, str]) -> list[Function]:
+        steps, pointers, run, parts = self._steps(), self._pointers(), Builder(), []
+        for first in range(0, len(steps), STEPS_OF_A_PART):
+            code = self._begin()
+            code.assign(THREADS, load(_CALL, Call.THREADS, INDEX))
+            arguments = code.allocate(8 * max((len(kernel.parameters) for kernel in kernel_names), default=1))
+            for number, step in steps[first : first + STEPS_OF_A_PART]:
+                if isinstance(step, Requirement):
+                    self._check(code, number, pointers)
+                    continue
+                kernel = step.kernel
+                for n, parameter in enumerate(kernel.parameters):
+                    code.store(
+                        arguments, n, pointers[step.tensors[parameter]] if parameter.dtype is POINTER else parameter
+                    )
+                work = (
+                    symbol(kernel_names[kernel]),
+                    arguments,
+                    kernel.tasks,
+                    select(kernel.is_worth_sharing, THREADS, 1),
                 )
-            threads = select(kernel.is_worth_sharing, THREADS, 1)
-            code.call(launch, _CALL, position, symbol(kernel_names[kernel]), arguments, kernel.tasks, threads)
-            for number in checks.get(position, ()):
-                self._check(code, number, pointers)
-        return Function("run", (_CALL,), code.body)
+                code.call(load(_CALL, Call.LAUNCH, POINTER), _CALL, number, *work)
+            parts.append(Function(f"run_from_{first}", (_CALL,), code.body))
+            status = run.call(symbol(parts[-1].name), _CALL)
+            with run.when(status.ne(0)):
+                run.effect("return", status)
+        return [*parts, Function("run", (_CALL,), run.body)]
 
 
 def _reduced(code: Builder, value: Expr) -> Expr:

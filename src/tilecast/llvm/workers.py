@@ -5,16 +5,25 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import IO
 
 from tilecast.errors import InternalError
 from tilecast.llvm.functions import TRIPLE
 from tilecast.runtime.machine import available_cores
 
 MOST_WORKERS = 8
+
+
+def _stop(process: subprocess.Popen[bytes], errors: IO[bytes], parent: int) -> None:
+    if os.getpid() == parent:  # A forked child must leave its parent's workers alone.
+        process.kill()
+        process.wait()
+    errors.close()
 
 
 class _Worker:
@@ -30,6 +39,7 @@ class _Worker:
         os.close(their_input)
         os.close(their_output)
         self._requests, self._replies = Connection(requests, readable=False), Connection(replies, writable=False)
+        weakref.finalize(self, _stop, self._process, self._errors, os.getpid())
 
     def is_alive(self) -> bool:
         return self._process.poll() is None

@@ -46,6 +46,11 @@ def truncated_divide(a: Expr, b: Expr) -> Expr:
     return trunc(a / b) if a.dtype.is_float else apply("quotient", a, b)
 
 
+def divide(a: Expr, b: Expr) -> Expr:
+    """As in C: integers are rounded towards zero."""
+    return a / b if a.dtype.is_float else truncated_divide(a, b)
+
+
 def truncated_remainder(a: Expr, b: Expr) -> Expr:
     """The remainder with the sign of `a`."""
     if not a.dtype.is_float:

@@ -44,9 +44,15 @@ def _checked(indices: Tensor, extent: Expr, negative_wraps: bool) -> Lookup:
     return lambda at: clamp(unclamped(at), 0, extent - 1)
 
 
+def _existing_axis(x: Tensor, axis: int) -> int:
+    if not x.rank:
+        raise InputError("a scalar cannot be indexed")
+    return normalize_axis(axis, x.rank)
+
+
 def take(x: Tensor, indices: Tensor, axis: int, negative_wraps: bool = True) -> Tensor:
     """Whole slices of `x`: the axis is replaced by the shape of `indices`."""
-    axis = normalize_axis(axis, x.rank)
+    axis = _existing_axis(x, axis)
     if isinstance(indices, Constant) and indices.rank == 0 and negative_wraps:
         return pick(x, axis, *known_values(indices, "the index"))
     position, end = _checked(indices, x.shape[axis], negative_wraps), axis + indices.rank
@@ -55,7 +61,7 @@ def take(x: Tensor, indices: Tensor, axis: int, negative_wraps: bool = True) -> 
 
 def along_axis(x: Tensor, indices: Tensor, axis: int, negative_wraps: bool = True) -> Selection:
     """One element for each index, which replaces its own position along the axis."""
-    axis = normalize_axis(axis, x.rank)
+    axis = _existing_axis(x, axis)
     require_rank(indices, x.rank, "the indices")
     for have, want in zip(replaced(x.shape, axis), replaced(indices.shape, axis), strict=True):
         require(want <= have, "the indices have a dimension of {} where the data has {}", want, have)

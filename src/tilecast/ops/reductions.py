@@ -43,11 +43,8 @@ def count(x: Tensor, axes: Axes) -> Expr:
 
 
 def mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    def divide(total: Expr) -> Expr:
-        n = count(x, axes).to(total.dtype)
-        return total / n if total.dtype.is_float else formulas.truncated_divide(total, n)
-
-    return cast(elementwise(divide, reduce("sum", widened(x), axes, keepdims)), x.dtype)
+    totals, n = reduce("sum", widened(x), axes, keepdims), count(x, axes)
+    return cast(elementwise(lambda total: formulas.divide(total, n.to(total.dtype)), totals), x.dtype)
 
 
 def variance(x: Tensor, axes: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:

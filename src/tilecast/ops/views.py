@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from tilecast.errors import InputError
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, Operand, Size, as_index, const
+from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, const
 from tilecast.ir.graph import Tensor, compute, require
 from tilecast.ir.printing import show_shape
 from tilecast.ir.scalar import all_of, clamp, in_range, maximum, minimum, select
@@ -189,17 +189,18 @@ def pad(
     widths: Sequence[tuple[Size, Size]],
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
     fill: Operand = 0,
+    cuts_first: bool = False,
 ) -> Tensor:
-    """Add (before, after) elements to each dimension. Negative widths cut, before anything is added."""
+    """Add (before, after) elements to each dimension. Negative widths cut; if first, what they cut is not repeated."""
     shape = checked_shape([extent + before + after for extent, (before, after) in zip(x.shape, widths, strict=True)])
-    if mode != "constant":
+    if cuts_first:
         for axis, (before, after) in enumerate(widths):
             kept = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
             x = narrow(x, axis, maximum(-before, 0), maximum(kept, 0))
         widths = [(maximum(before, 0), after) for before, after in widths]
 
-    def source(position: Expr, extent: Expr) -> Expr:
-        if mode == "constant" or index.within(position, extent):
+    def source(position: Expr, extent: Expr, length: Expr) -> Expr:
+        if mode == "constant" or length is ZERO or index.within(position, extent):
             return position
         require(extent > 0, f"an empty dimension cannot be padded in mode '{mode}'")
         if mode == "edge":
@@ -210,7 +211,8 @@ def pad(
         return clamp(minimum(position % period, period - position % period), 0, extent - 1)
 
     def element(*indices: Expr) -> Expr:
-        sources = [source(i - before, extent) for i, (before, _), extent in zip(indices, widths, x.shape, strict=True)]
+        positions = [i - before for i, (before, _) in zip(indices, widths, strict=True)]
+        sources = list(map(source, positions, x.shape, shape))
         return padded_element(x, sources, fill) if mode == "constant" else x[sources]
 
     return compute(shape, element)

@@ -9,6 +9,7 @@ from tilecast.ir.expr import ONE, Expr, Size, as_index
 from tilecast.ir.graph import Tensor, compute, require
 from tilecast.ir.scalar import all_of, maximum, minimum
 from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
+from tilecast.ops.formulas import divide
 from tilecast.ops.reductions import mean, per_channel
 from tilecast.ops.views import flatten, padded_element
 
@@ -167,7 +168,7 @@ def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool, divi
 
     def element(*indices: Expr) -> Expr:
         counted = index.product(map(taps_counted, windows, indices[2:], x.shape[2:]))
-        return (totals[indices] / as_index(divisor or counted).to(totals.dtype)).to(x.dtype)
+        return divide(totals[indices], as_index(divisor or counted).to(totals.dtype)).to(x.dtype)
 
     return compute(totals.shape, element)
 

@@ -16,6 +16,7 @@ from tilecast.frontends.onnx.tensors import element_type, read_tensor
 from tilecast.frontends.program import Program, Translation, parameters_of
 from tilecast.ir.expr import size
 from tilecast.ir.graph import Constant, Graph, Input, Location, Tensor, recording
+from tilecast.ir.rewrite import postorder
 from tilecast.runtime.structure import Tree
 
 CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS
@@ -105,7 +106,7 @@ class _Importer:
         self._depth += 1
         if self._depth > DEEPEST_NESTING:
             raise InputError(f"functions and branches nest more than {DEEPEST_NESTING} deep")
-        for node in nodes:
+        for node in _in_dependency_order(nodes):
             op = ".".join(filter(None, (_domain(node.domain), node.op_type)))
             location = within or Location(op, node.name or next(iter(node.output), ""))
             results: Sequence[Tensor | None] = ()
@@ -187,6 +188,14 @@ def _look_up(scope: Scope, name: str) -> Tensor | None:
     if name not in scope:
         raise InputError(f"'{name}' is used, but no input, initializer or earlier node defines it")
     return scope[name]
+
+
+def _in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The standard asks for this order, but graph editors do not always keep it."""
+    listed = list(nodes)
+    makers = {name: position for position, node in enumerate(listed) for name in node.output if name}
+    order = postorder(range(len(listed)), lambda position: [makers[x] for x in listed[position].input if x in makers])
+    return [listed[position] for position in order]
 
 
 def _copied(node: onnx.NodeProto) -> onnx.NodeProto:

@@ -62,7 +62,7 @@ FORMULAS: dict[str, f.Formula] = {
     "BitwiseXor": operator.xor,
     "Ceil": f.ceil,
     "Cos": f.cos,
-    "Div": lambda a, b: a / b if a.dtype.is_float else f.truncated_divide(a, b),
+    "Div": f.divide,
     "Equal": Expr.eq,
     "Erf": lambda x: f.erf(f.as_float(x)).to(x.dtype),
     "Exp": f.exp,
@@ -235,7 +235,7 @@ def _pad(
     widths = {axis: (amounts[n], amounts[n + len(padded)]) for n, axis in enumerate(padded)}
     fill = _single(value) if isinstance(value, Tensor) else value or 0
     how = one_of(mode, ("constant", "edge", "reflect", "wrap"), "mode")
-    return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], how, fill)
+    return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], how, fill, cuts_first=how != "constant")
 
 
 def _by_tuples(x: Tensor, indices: Tensor, batch_dims: int = 0) -> ops.Selection:

@@ -111,6 +111,13 @@ def _batch_norm(
     return ops.batch_norm(x, mean, variance, weight, bias, eps)
 
 
+@CONVERTERS.of("_native_batch_norm_legit")
+def _batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *settings: Any) -> list[Tensor]:
+    *statistics, training, momentum, eps = settings
+    mean, variance = statistics or (None, None)
+    return [_batch_norm(x, weight, bias, mean, variance, training, momentum, eps, False)]
+
+
 @CONVERTERS.of("instance_norm")
 def _instance_norm(
     x: Tensor,

@@ -243,7 +243,7 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 def _pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: float | None = None) -> Tensor:
     widths = [*zip(amounts[::2], amounts[1::2], strict=True)][::-1]
     how: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    return ops.pad(x, [(0, 0)] * (x.rank - len(widths)) + widths, how, value or 0)
+    return ops.pad(x, [(0, 0)] * (x.rank - len(widths)) + widths, how, value or 0, cuts_first=how == "wrap")
 
 
 def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> ops.Selection:
@@ -262,8 +262,18 @@ def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accu
     return ops.scatter(x, _advanced(x, indices), values, "sum" if accumulate else "replace")
 
 
+@CONVERTERS.of("gather")
+def _gather(x: Tensor, dim: int, ids: Tensor, sparse_grad: bool = False) -> Tensor:
+    if ids.size.value == 0:
+        return ops.full(ids.shape, 0, x.dtype)
+    x, positions = (tensor if tensor.rank else ops.flatten(tensor) for tensor in (x, ids))
+    return ops.reshape(ops.gather(x, ops.along_axis(x, positions, dim, negative_wraps=False)), ids.shape)
+
+
 @CONVERTERS.of("scatter")
 def _scatter(x: Tensor, dim: int, ids: Tensor, source: Any, reduce: str | None = None) -> Tensor:
+    if not x.rank:
+        return ops.reshape(_scatter(ops.flatten(x), dim, ops.flatten(ids), source, reduce), [])
     updates = _operand(source, x.dtype)
     for axis in range(updates.rank):
         require(ids.shape[axis] <= updates.shape[axis], "the source is smaller than the indices")
@@ -280,7 +290,7 @@ def _select_scatter(x: Tensor, update: Tensor, dim: int, position: Size) -> Tens
 
 @CONVERTERS.of("diff")
 def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, *, node: Node) -> Tensor:
-    x = _cat([part for part in (prepend, x, append) if part is not None], dim, node=node)
+    x = _cat([part for part in ((prepend, x, append) if n else [x]) if part is not None], dim, node=node)
     for _ in range(n):
         step = operator.xor if x.dtype is BOOL else operator.sub
         x = ops.elementwise(step, ops.slice_axis(x, dim, 1, None), ops.slice_axis(x, dim, None, -1))
@@ -294,6 +304,8 @@ CONVERTERS.update(
     unsqueeze=lambda x, dim: ops.unsqueeze(x, dim),
     flatten=lambda x, first=0, last=-1: ops.flatten(x, first, last),
     unflatten=lambda x, dim, sizes: ops.reshape(x, ops.replaced(x.shape, dim % x.rank, *sizes)),
+    reshape_as=lambda x, other: ops.reshape(x, other.shape),
+    view_as=lambda x, other: ops.reshape(x, other.shape),
     expand_as=lambda x, other: ops.broadcast_to(x, other.shape),
     select=lambda x, dim, position: ops.pick(x, dim, position),
     slice=lambda x, dim=0, start=None, stop=None, step=1: ops.slice_axis(x, dim, start, stop, step),
@@ -313,8 +325,9 @@ CONVERTERS.update(
     tril=lambda x, diagonal=0: ops.triangle(x, diagonal, upper=False),
     triu=lambda x, diagonal=0: ops.triangle(x, diagonal, upper=True),
     embedding=lambda table, ids, *_: ops.take(table, ids, 0, negative_wraps=False),
-    index_select=lambda x, dim, ids: ops.take(x, ops.flatten(ids), dim, negative_wraps=False),
-    gather=lambda x, dim, ids, sparse_grad=False: ops.gather(x, ops.along_axis(x, ids, dim, negative_wraps=False)),
+    index_select=lambda x, dim, ids: (
+        ops.take(x, ops.flatten(ids), dim, negative_wraps=False) if x.rank else _gather(x, dim, ops.reshape(ids, []))
+    ),
 )
 
 
@@ -354,6 +367,16 @@ def _variance(
     if isinstance(dims, bool):
         dims, unbiased = None, dims
     return ops.variance(x, _dims(dims), keepdim, int(unbiased) if correction is None else correction)
+
+
+@CONVERTERS.of("var_mean")
+def _variance_and_mean(
+    x: Tensor, dims: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> list[Tensor]:
+    return [
+        _variance(x, dims, unbiased, keepdim, correction),
+        ops.mean(x, None if isinstance(dims, bool) else _dims(dims), keepdim),
+    ]
 
 
 CONVERTERS.update(
