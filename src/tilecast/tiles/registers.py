@@ -54,7 +54,8 @@ def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, 
             tiles, rest = divmod(estimate(height), shape.rows)
             is_static = as_index(height).value is not None
             cycles += tiles * full + (_cycles(rest, shape.vectors, cpu) if is_static else rest / shape.rows * full)
-        return panels * cycles
+        is_one_task = panels == 1 and all(estimate(height) <= shape.rows for height in heights)
+        return panels * cycles * (1.5 if is_one_task else 1)  # One tile alone would leave other cores idle.
 
     tallest = min(most_rows, max(int(min(as_index(height).high, most_rows)) for height in heights))
     shapes = [TileShape(rows, vectors) for vectors in range(1, 9) for rows in range(1, max(tallest, 1) + 1)]
