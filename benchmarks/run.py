@@ -18,6 +18,7 @@ from models import EXPORTS, MAIN, MODELS, MORE
 from peak import peak_flops
 
 HERE = Path(__file__).parent
+EXPORTS_FOLDER = HERE.parent / "build" / "benchmarks"
 SETTLE_SECONDS = 0.25  # Lets the last engine's threads stop spinning.
 
 
@@ -31,7 +32,7 @@ def measure(folder, engines, options):
         if ready := process.stdout.readline():
             processes[engine], figures[engine] = process, json.loads(ready) | {"times": []}
         else:
-            print(f"{engine} failed on {folder.name}; see {log.name}", file=sys.stderr)
+            print(f"{engine} failed on {folder.name} with status {process.wait()}; see {log.name}", file=sys.stderr)
     for _ in range(options.rounds):
         for engine, process in processes.items():
             time.sleep(SETTLE_SECONDS)
@@ -101,7 +102,7 @@ def main():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="of each round")
-    parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "benchmarks", help="for the exports")
+    parser.add_argument("--folder", type=Path, default=EXPORTS_FOLDER, help="for the exports")
     options = parser.parse_args()
     engines = [engine for engine in SUITES[options.suite] if engine.startswith(tuple(options.engines))]
     results, peak = {}, 0

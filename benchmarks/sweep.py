@@ -1,6 +1,7 @@
 """Time single operations of seeded random shapes beside ONNX Runtime and OpenVINO, and plot the ratios.
 
 The engines take turns within one process. They spin for a while after each call, so each turn ends with a pause.
+A time is the least of five turns' medians, since a turn is shorter than the machine's slow spells.
 """
 
 import argparse
@@ -77,7 +78,7 @@ def median_time(run, x, seconds):
         start = time.perf_counter()
         run(x)
         times.append(time.perf_counter() - start)
-    time.sleep(0.05)
+    time.sleep(0.04)
     return statistics.median(times)
 
 
@@ -91,7 +92,7 @@ def compare(kind, seed, threads):
         runs += [engine(Path(folder), threads)[0] for engine in (run_onnxruntime, run_openvino)]
     expected = runs[1](x)
     assert np.abs(runs[0](x) - expected).max() <= 1e-4 * np.abs(expected).max(), name
-    rounds = [[median_time(run, x, 0.03) for run in runs] for _ in range(2)]
+    rounds = [[median_time(run, x, 0.015) for run in runs] for _ in range(5)]
     ours, *rivals = np.min(rounds, axis=0) * 1e6
     ratio = min(rivals) / ours
     print(f"{kind:12} {seed:3} {name:40} {ours:9.1f} {rivals[0]:9.1f} {rivals[1]:9.1f} {ratio:6.2f}x", flush=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -172,6 +173,18 @@ def test_a_module_for_another_cpu_is_refused_before_it_runs(tmp_path):
         except tilecast.DeviceError as error:
             print(error)"""
     assert "compiled for x86-64-v4, and this CPU lacks" in python(code, tmp_path / "model.tcm")
+
+
+def test_a_module_of_format_version_1_still_runs():
+    """The fixture is softmax(table[ids] @ weights), with a dynamic number of ids. It must never be regenerated."""
+    module, table = (
+        tilecast.load(Path(__file__).with_name("version_1.tcm")),
+        np.arange(40, dtype="f").reshape(5, 8) / 40,
+    )
+    ids = np.arange(3000) % 5
+    np.testing.assert_allclose(module(ids), expected(table[ids], table.T), rtol=1e-5)
+    with pytest.raises(tilecast.InputError, match="index 5 is out of range"):
+        module(ids + 1)
 
 
 def test_any_damage_to_a_module_is_noticed(module, tmp_path):

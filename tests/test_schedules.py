@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import as_module, assert_same, fenced, randn
 
-from tilecast.compiler import compiling
+from tilecast.compiler import Options, compiling
+from tilecast.targets.cpu import host_cpu
 
 WEIGHTS, FILTERS = randn(1300, 100) / 30, randn(40, 32, 3, 3) / 20
 CASES = {
@@ -20,7 +21,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_every_candidate(name):
     function, x = CASES[name]
-    with compiling(as_module(function), [(x,), None, None], "cpu", None, None, None) as compilation, torch.no_grad():
+    with compiling(as_module(function), [(x,), None, None], Options(host_cpu(), 2)) as compilation, torch.no_grad():
         for number in itertools.count():
             module, dispatches = compilation.build(
                 lambda kernel, n=number: kernel.candidates[n % len(kernel.candidates)]

@@ -15,14 +15,15 @@ from tilecast.dtypes import BF16, F16
 from tilecast.dump import Dump
 from tilecast.errors import InputError, InternalError, TilecastError, UnsupportedError
 from tilecast.files import PathLike
-from tilecast.frontends.program import Program
+from tilecast.frontends.program import ModelFiles, Program
 from tilecast.host.build import Build
 from tilecast.host.dispatches import Dispatch, form_dispatches
 from tilecast.host.memory import lay_out_weights
-from tilecast.host.weights import WeightsBuild
+from tilecast.host.weights import RecipeBuild
 from tilecast.ir.graph import Graph
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.tuning import Tuning
+from tilecast.model_cache import ModelCache
 from tilecast.passes.attention import fuse_attention
 from tilecast.passes.fuse import fuse
 from tilecast.passes.integer_products import quantize_products, use_integer_products
@@ -57,9 +58,17 @@ def compile(
     with `args`, `kwargs` and `dynamic_shapes` as `torch.export.export` takes them. `target` names a CPU,
     `precision` a narrower type for the operands of contractions, and `dump` a folder for the IR and the assembly.
     """
-    examples = args, kwargs, dynamic_shapes
-    with _without_garbage_collection(), compiling(model, examples, target, threads, precision, dump) as compilation:
-        return compilation.build(Tuning.read().choose)[0]
+    options, examples = (
+        Options(find_target(target), checked_threads(threads), precision, dump),
+        (args, kwargs, dynamic_shapes),
+    )
+    tuning, cache = Tuning.read(), None
+    if isinstance(model, str | os.PathLike) and dump is None and all(example is None for example in examples):
+        cache = ModelCache(Path(model), f"{options.cpu} {host_cpu()} {precision} {tuning}")
+        if (archive := cache.load()) is not None:
+            return Module(archive, threads)
+    with _without_garbage_collection(), compiling(model, examples, options) as compilation:
+        return compilation.build(tuning.choose, cache)[0]
 
 
 @contextmanager
@@ -74,14 +83,24 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-@dataclass
-class Compilation:
-    program: Program
+@dataclass(frozen=True)
+class Options:
     cpu: Cpu
     threads: int
-    precision: str | None
-    dump: Dump | None
-    progress: Progress
+    precision: str | None = None
+    dump: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *PRECISIONS):
+            raise InputError(f"unknown precision {self.precision!r}; the known ones are {', '.join(PRECISIONS)}")
+
+
+class Compilation:
+    def __init__(self, model: Any, examples: Sequence[Any], options: Options, progress: Progress) -> None:
+        self.cpu, self.threads, self.precision = options.cpu, options.threads, options.precision
+        self.files, self.progress = ModelFiles(), progress
+        self.program = _import(model, examples, self.files)
+        self.dump = None if options.dump is None else Dump(options.dump)
 
     def passes(self) -> dict[str, Callable[[Graph], Graph]]:
         return {
@@ -108,39 +127,35 @@ class Compilation:
                 self.dump.graph(name, graph)
         return graph
 
-    def build(self, choose: Chooser) -> tuple[Module, list[Dispatch]]:
+    def build(self, choose: Chooser, cache: ModelCache | None = None) -> tuple[Module, list[Dispatch]]:
         graph, host, progress = self.graph, host_cpu(), self.progress
         setup, dispatches = form_dispatches(graph, self.cpu, host, choose)
         block = lay_out_weights([*graph.roots, *(x for dispatch in dispatches for x in dispatch.operands)])
         progress.begin("generating code", 2 * sum(len({d.kernel for d in stage}) for stage in (setup, dispatches)))
-        weights = WeightsBuild(block, setup, host, progress.advance)
+        weights = RecipeBuild(block, setup, host, progress.advance)
         build = Build(graph.inputs, graph.outputs, dispatches, graph.requirements, block, self.cpu, progress.advance)
         if self.dump:
             self.dump.code(build)
-        archive = build.finish(weights.finish())
+        recipe = weights.finish()
+        archive = build.finish(recipe.make(weights.sources))
         archive = replace(archive, manifest=_with_signature(archive.manifest, self.program))
+        if cache:
+            cache.store(archive, recipe, weights.sources, self.files)
         return Module(archive, self.threads, self.program.restructure), dispatches
 
 
 @contextmanager
-def compiling(
-    model: Any, examples: Sequence[Any], target: str, threads: int | None, precision: str | None, dump: PathLike | None
-) -> Iterator[Compilation]:
-    cpu, threads = find_target(target), checked_threads(threads)
-    if precision not in (None, *PRECISIONS):
-        raise InputError(f"unknown precision {precision!r}; the known ones are {', '.join(PRECISIONS)}")
+def compiling(model: Any, examples: Sequence[Any], options: Options) -> Iterator[Compilation]:
     try:
         with showing_progress() as progress:
-            yield Compilation(
-                _import(model, *examples), cpu, threads, precision, None if dump is None else Dump(dump), progress
-            )
+            yield Compilation(model, examples, options, progress)
     except TilecastError:
         raise
     except Exception as error:
         raise InternalError(f"Tilecast failed on this model, which is a fault of ours: {error!r}") from error
 
 
-def _import(model: Any, *examples: Any) -> Program:
+def _import(model: Any, examples: Sequence[Any], files: ModelFiles) -> Program:
     """Each front end is imported only when needed, since its framework takes long to load."""
     torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
     path = Path(model) if isinstance(model, str | os.PathLike) else None
@@ -153,13 +168,15 @@ def _import(model: Any, *examples: Any) -> Program:
             raise UnsupportedError(f"reading {path} needs PyTorch: install Tilecast with its 'torch' extra")
         from tilecast.frontends.torch import export_module, import_program, read_archive
 
-        return import_program(export_module(model, *examples) if is_module else read_archive(path) if path else model)
+        return import_program(
+            export_module(model, *examples) if is_module else read_archive(path, files) if path else model
+        )
     if suffix == ".tcm":
         raise InputError(f"{path} is compiled already; open it with tilecast.load")
     if path or (onnx is not None and isinstance(model, onnx.ModelProto)):
         from tilecast.frontends.onnx import import_onnx
 
-        return import_onnx(path or model)
+        return import_onnx(path or model, files)
     raise InputError(f"cannot compile a {type(model).__name__}; pass an ONNX or PyTorch model, or the path of one")
 
 

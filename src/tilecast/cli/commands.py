@@ -17,7 +17,7 @@ from tilecast.files import refusing_os_errors, write_text
 from tilecast.runtime.archive import MAGIC
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import available_cores, cpu_features
-from tilecast.runtime.module import Module
+from tilecast.runtime.module import Module, checked_threads
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -214,8 +214,10 @@ def tune(
     """Search for faster schedules on this machine. Later compiles use them."""
     from tilecast import compiler, tuner
     from tilecast.kernels.tuning import tuning_path
+    from tilecast.targets.cpu import find_target
 
-    with compiler.compiling(model, (), target or "cpu", threads, precision, None) as compilation:
+    options = compiler.Options(find_target(target or "cpu"), checked_threads(threads), precision)
+    with compiler.compiling(model, (), options) as compilation:
         gains = tuner.tune(compilation, lambda module: _given_or_made_up(module, inputs, sizes), budget)
     rows = [(g.dispatch, f"{g.default_seconds * 1e3:.3f}", f"{g.seconds * 1e3:.3f}") for g in gains]
     if rows:

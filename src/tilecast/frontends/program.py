@@ -1,20 +1,38 @@
 """What all front ends produce, and how they report what they cannot translate."""
 
 import inspect
+import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tilecast.errors import InputError, UnsupportedError
+from tilecast.files import refusing_os_errors
 from tilecast.ir.graph import Graph, Location, Recording
+from tilecast.runtime.machine import Bytes
 from tilecast.runtime.structure import Tree
 
 Converter = Callable[..., Any]
 
 _Function = TypeVar("_Function", bound=Converter)
 _NODES_NAMED = 3
+
+
+class ModelFiles(dict[Path, Bytes]):
+    """The files that a model is read from. They are mapped, so that its weights are read where they lie."""
+
+    def map(self, path: Path, purpose: str = "read") -> Bytes:
+        if path.absolute() not in self:
+            with refusing_os_errors(purpose, path), path.open("rb") as file:
+                # Privately writable, since torch has no read-only tensors. An empty file cannot be mapped.
+                contents = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) if path.stat().st_size else b""
+            self[path.absolute()] = np.frombuffer(contents, np.uint8)
+        return self[path.absolute()]
 
 
 @dataclass(frozen=True)

@@ -154,6 +154,13 @@ def stored(
     return tensor
 
 
+def inlined(shape: Sequence[Size], body: Expr) -> Compute:
+    """A tensor that is a view whatever its formula costs."""
+    tensor = Compute(shape, body, ())
+    tensor.is_view = True
+    return tensor
+
+
 def axes_for(shape: Sequence[Size]) -> tuple[Expr, ...]:
     return tuple(axis(f"i{position}", extent) for position, extent in enumerate(shape))
 

@@ -100,6 +100,11 @@ def is_scatter(body: Expr) -> bool:
     return body.op == "reduce" and reducer_of(body) in SCATTERS
 
 
+def stands_alone(body: Expr) -> bool:
+    """Whether `body` is a scan or a scatter, around which nothing can be fused."""
+    return body.op == "scan" or is_scatter(body)
+
+
 def scan(reducer: str, term: Expr, axis: Expr) -> Expr:
     """The running reduction of `term` along `axis`. It may only be the whole body of a tensor."""
     return intern("scan", term.dtype, (term, axis), reducer)

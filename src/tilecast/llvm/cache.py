@@ -1,8 +1,8 @@
-"""The disk cache of compiled objects. It holds code only, never weights, so no change of weights can outdate it."""
+"""The disk cache: where its entries lie, and those of compiled objects, which no change of weights can outdate."""
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
@@ -18,10 +18,6 @@ from tilecast.llvm import workers
 _DIGEST_BYTES = 16
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("TILECAST_CACHE_DIR") or platformdirs.user_cache_dir("tilecast"))
-
-
 @cache
 def _compiler_identity() -> bytes:
     """A digest of the compiler's own source, which is stricter than its version."""
@@ -29,13 +25,26 @@ def _compiler_identity() -> bytes:
     return xxhash.xxh3_128_digest(b"".join([llvmlite.__version__.encode(), *(path.read_bytes() for path in sources)]))
 
 
+def entry_path(kind: str, key: str) -> Path:
+    folder = os.environ.get("TILECAST_CACHE_DIR") or platformdirs.user_cache_dir("tilecast")
+    return Path(folder, kind, xxhash.xxh3_128_hexdigest(_compiler_identity() + os.fsencode(key)))
+
+
+@contextlib.contextmanager
+def writing_entry(path: Path) -> Iterator[None]:
+    """A cache that cannot be written only costs time."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(InputError):
+        yield
+
+
 def cached_object(key: str, make_llvm: Callable[[], str]) -> Callable[[], bytes]:
     """Start compiling unless the cache has an object for `key`. Returns a function that waits for the object."""
-    name = xxhash.xxh3_128_hexdigest(_compiler_identity() + key.encode())
-    path = cache_folder() / "objects" / name
+    path = entry_path("objects", key)
 
     def digest(contents: bytes) -> bytes:
-        return xxhash.xxh3_128_digest(name.encode() + contents)
+        return xxhash.xxh3_128_digest(path.name.encode() + contents)
 
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
@@ -45,10 +54,8 @@ def cached_object(key: str, make_llvm: Callable[[], str]) -> Callable[[], bytes]
 
     def finish() -> bytes:
         compiled = pending.result()
-        with contextlib.suppress(OSError, InputError):  # A cache that cannot be written only costs time.
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(digest(compiled) + compiled)
+        with writing_entry(path), replacing(path) as file:
+            file.write(digest(compiled) + compiled)
         return compiled
 
     return finish

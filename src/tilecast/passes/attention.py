@@ -21,7 +21,7 @@ from tilecast.ir.reduction import (
     extent_of,
     reduces,
 )
-from tilecast.ir.rewrite import estimate, substitute, transform
+from tilecast.ir.rewrite import estimate, find, substitute
 from tilecast.ir.scalar import apply
 
 DEEPEST_HEAD = 1024
@@ -43,7 +43,7 @@ def fuse_attention(graph: Graph) -> Graph:
 
 def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:
     if read.op == "element" and isinstance(read.attr, Compute) and read.attr in private and read.args[-1] is TRUE:
-        return None if read.attr.is_constant else without_casts(read.attr.at(read.args[:-1]))
+        return None if read.attr.is_constant else read.attr.at(read.args[:-1])
     return None
 
 
@@ -55,24 +55,20 @@ def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Compute 
     (keys,) = axes_of(anchor)
     for weight, value in (pair, pair[::-1]):
         shares = _inlined(without_casts(weight), private)
-        softmax = None if shares is None else _match_softmax(shares, keys)
+        softmax = None if shares is None else _match_softmax(without_casts(shares), keys)
         if softmax is None:
             continue
         reducer, score = softmax
-        sources: list[Tensor] = []
-
-        def inline_scores(node: Expr, sources: list[Tensor] = sources) -> Expr:
-            formula = _inlined(node, private)
-            dot = None if formula is None or sources else anchor_of(formula)
+        for read in find(score, "element"):
+            formula = _inlined(read, private)
+            dot = None if formula is None else anchor_of(formula)
             if formula is None or dot is None or is_attention(dot):
-                return node
-            sources.append(node.attr)
-            return formula.to(node.dtype) if node.dtype.widened is node.dtype else node.attr.at(node.args[:-1])
-
-        fused = substitute(body, {anchor: bind(reducer, [transform(score, inline_scores), value], [keys])})
-        if sources and _suits_kernel(tensor, fused):
-            locations = [place for part in (*sources, without_casts(weight).attr, tensor) for place in part.locations]
-            return stored(tensor.shape, fused, list(dict.fromkeys(locations)))
+                continue
+            fused = substitute(body, {anchor: bind(reducer, [substitute(score, {read: formula}), value], [keys])})
+            if _suits_kernel(tensor, fused):
+                parts = (read.attr, without_casts(weight).attr, tensor)
+                locations = dict.fromkeys(place for part in parts for place in part.locations)
+                return stored(tensor.shape, fused, list(locations))
     return None
 
 

@@ -13,10 +13,10 @@ from collections.abc import Iterable
 
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, TRUE, Expr
-from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.graph import Compute, Graph, Tensor, inlined, stored
 from tilecast.ir.nest import extents, split_axes
 from tilecast.ir.patterns import axes_in, is_contraction
-from tilecast.ir.reduction import axes_of, is_scatter
+from tilecast.ir.reduction import axes_of, is_scatter, stands_alone
 from tilecast.ir.rewrite import cost, estimate, find
 
 LARGEST_GROUP = 96
@@ -30,17 +30,15 @@ FEWEST_ROWS, LARGEST_SERIAL_SIZE = 2, 2**18
 def fuse(graph: Graph) -> Graph:
     facts = _Facts(graph)
     groups: dict[Tensor, list[Compute]] = {}
-    inlined: set[Tensor] = set()
+    absorbed: set[Tensor] = set()
     for tensor in reversed(graph.tensors):
-        if isinstance(tensor, Compute) and tensor not in inlined:
+        if isinstance(tensor, Compute) and tensor not in absorbed:
             groups[tensor] = _Group(tensor, facts).grow()
-            inlined.update(groups[tensor][1:])
+            absorbed.update(groups[tensor][1:])
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        if tensor in inlined:
-            view = Compute(tensor.shape, body, tensor.locations)
-            view.is_view = True
-            return view
+        if tensor in absorbed:
+            return inlined(tensor.shape, body)
         locations = dict.fromkeys(place for member in reversed(groups[tensor]) for place in member.locations)
         return stored(tensor.shape, body, list(locations))
 
@@ -51,7 +49,7 @@ class _Facts:
     def __init__(self, graph: Graph) -> None:
         self.users = graph.users
         self.position = {tensor: position for position, tensor in enumerate(graph.tensors)}
-        # Tensors that are a contraction, or a plain reduction, followed by nothing but elementwise steps.
+        # Tensors that elementwise steps alone lead to from a contraction, and from a plain reduction.
         self.epilogues: set[Tensor] = set()
         self.statistics: set[Tensor] = set()
         for tensor in graph.tensors:
@@ -109,15 +107,11 @@ class _Group:
             self.reads.setdefault(read.attr, {})[read] = None
 
     def _accepts(self, producer: Compute, reads: list[Expr]) -> bool:
-        if producer.is_constant != self.root.is_constant or producer.body.op == "scan":
+        if producer.is_constant != self.root.is_constant or stands_alone(producer.body) or is_scatter(self.root.body):
             return False
-        if is_scatter(producer.body) or is_scatter(self.root.body):
-            return False
-        if len(reads) > MOST_READS_OF_ONE_TENSOR or not all(
-            user in self.members for user in self.facts.users[producer]
-        ):
-            return False
-        if any(read.free & self.contracted for read in reads):
+        is_private = all(user in self.members for user in self.facts.users[producer])
+        is_factor = any(read.free & self.contracted for read in reads)
+        if not is_private or is_factor or len(reads) > MOST_READS_OF_ONE_TENSOR:
             return False
         if producer in self.facts.epilogues:
             is_second_anchor = producer.reductions and self.contracted

@@ -16,6 +16,7 @@ from tilecast.passes.operands import Operands, from_padded_copy
 
 # A convolution reads its input in place if each tap is a contiguous run of at least this many channels.
 SHORTEST_RUN = 16
+FEWEST_PIXELS = 128  # For lanes that run along them; fewer leave lanes and cores idle.
 SMALLEST_TRANSPOSED = 2**18  # Multiply-adds.
 
 
@@ -41,7 +42,7 @@ def choose_layouts(graph: Graph) -> Graph:
 
 
 def _wants_channels_last(output: Compute, anchor: Expr | None) -> bool:
-    """Whether a convolution is worth a transposition afterwards, because lanes along its rows would gather."""
+    """Whether a convolution is worth a transposition afterwards, because lanes along its rows would do badly."""
     if anchor is None or is_attention(anchor) or estimate(output.size * extent_of(anchor)) < SMALLEST_TRANSPOSED:
         return False
     operands = Operands.of(anchor)
@@ -50,6 +51,8 @@ def _wants_channels_last(output: Compute, anchor: Expr | None) -> bool:
         return False
     pixels = [axis for axis in output.axes[2:] if axis.extent is not ONE]
     position = fresh_axis(index.product(extents(pixels)))
+    if estimate(position.extent) < min(channels, FEWEST_PIXELS):
+        return True
     offset = substitute(_offset(operands.data), flattened(pixels, position))
     # Dot-product instructions need neighbouring channels, and a depthwise kernel runs its lanes along them.
     return index.stride(offset, position) is not ONE or operands.data.dtype.bytes < 4 or operands.is_depthwise(output)

@@ -57,7 +57,7 @@ def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, 
         is_one_task = panels == 1 and all(estimate(height) <= shape.rows for height in heights)
         return panels * cycles * (1.5 if is_one_task else 1)  # One tile alone would leave other cores idle.
 
-    tallest = min(most_rows, max(int(min(as_index(height).high, most_rows)) for height in heights))
+    tallest = int(min(most_rows, max(as_index(height).high for height in heights)))
     shapes = [TileShape(rows, vectors) for vectors in range(1, 9) for rows in range(1, max(tallest, 1) + 1)]
     return sorted((s for s in shapes if s.registers <= cpu.registers), key=total)
 

@@ -10,10 +10,9 @@ from google.protobuf.message import DecodeError
 
 from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.files import refusing_os_errors
 from tilecast.frontends.onnx import layers, operators, quantized
-from tilecast.frontends.onnx.tensors import element_type, read_tensor
-from tilecast.frontends.program import Program, Translation, parameters_of
+from tilecast.frontends.onnx.tensors import TensorReader, element_type
+from tilecast.frontends.program import ModelFiles, Program, Translation, parameters_of
 from tilecast.ir.expr import size
 from tilecast.ir.graph import Constant, Graph, Input, Location, Tensor, recording
 from tilecast.ir.rewrite import postorder
@@ -29,16 +28,16 @@ Opsets = Mapping[str, int]
 Attributes = Mapping[str, onnx.AttributeProto]
 
 
-def import_onnx(source: Path | onnx.ModelProto) -> Program:
+def import_onnx(source: Path | onnx.ModelProto, files: ModelFiles) -> Program:
     path = source if isinstance(source, Path) else None
-    model = _read_model(source) if isinstance(source, Path) else source
+    model = _read_model(source, files) if isinstance(source, Path) else source
     if not model.graph.output:
         raise InputError(f"{path or 'the model'} is not an ONNX model with outputs")
     opsets = _opsets(model.opset_import)
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = tuple(_input(value) for value in model.graph.input if value.name not in stored)
     with recording() as recorded:
-        importer = _Importer(model, path, Translation(recorded))
+        importer = _Importer(model, TensorReader(path, files), Translation(recorded))
         outputs = importer.graph(model.graph, {x.name: x for x in inputs}, opsets, {})
         importer.translation.finish()
     graph = Graph(inputs, tuple(y for y in outputs if y is not None), tuple(recorded.requirements.values()))
@@ -51,12 +50,13 @@ def import_onnx(source: Path | onnx.ModelProto) -> Program:
     )
 
 
-def _read_model(path: Path) -> onnx.ModelProto:
+def _read_model(path: Path, files: ModelFiles) -> onnx.ModelProto:
+    model = onnx.ModelProto()
     try:
-        with refusing_os_errors("read", path):
-            return onnx.load(path, format="protobuf", load_external_data=False)
+        model.ParseFromString(files.map(path).data)
     except DecodeError:
         raise InputError(f"{path} is not an ONNX model, or it is damaged") from None
+    return model
 
 
 def _domain(name: str) -> str:
@@ -84,18 +84,19 @@ def _input(value: onnx.ValueInfoProto) -> Input:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path | None, translation: Translation) -> None:
+    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, translation: Translation) -> None:
         self.translation = translation
-        self._path = path
+        self._tensors = tensors
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._depth = 0
 
     def graph(self, graph: onnx.GraphProto, outer: Scope, opsets: Opsets, given: Attributes) -> list[Tensor | None]:
         scope: Scope = ChainMap({}, outer)
+        read = self._tensors.read if self._depth else self._tensors.read_in_place
         for tensor in graph.initializer:
             scope[tensor.name] = None
             with self.translation.at(Location("initializer", tensor.name)):
-                scope[tensor.name] = Constant(read_tensor(tensor, self._path))
+                scope[tensor.name] = Constant(read(tensor))
         self._nodes(graph.node, scope, opsets, given, None)
         return [_look_up(scope, value.name) for value in graph.output]
 
@@ -164,7 +165,7 @@ class _Importer:
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return Constant(read_tensor(value, self._path))
+            return Constant(self._tensors.read(value))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _call(

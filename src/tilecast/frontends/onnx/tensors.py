@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from tilecast import dtypes
 from tilecast.errors import InputError
-from tilecast.files import refusing_os_errors
+from tilecast.frontends.program import ModelFiles
+from tilecast.runtime.machine import Bytes
+
+_NEEDLE_BYTES = 256
 
 
 def element_type(code: int) -> dtypes.DType:
@@ -20,29 +23,50 @@ def element_type(code: int) -> dtypes.DType:
     return dtypes.from_numpy_name("string" if name == "object" else name)
 
 
-def read_tensor(proto: onnx.TensorProto, model_path: Path | None) -> NDArray[Any]:
-    dtype = element_type(proto.data_type).numpy
-    try:
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            return _map_external(proto, dtype, model_path)
-        return onnx.numpy_helper.to_array(proto)
-    except ValueError as error:
-        raise InputError(f"the data of tensor '{proto.name}' is malformed: {error}") from None
+class TensorReader:
+    def __init__(self, model_path: Path | None, files: ModelFiles) -> None:
+        self._path, self._files = model_path, files
+        self._searched = 0
 
+    def read(self, proto: onnx.TensorProto) -> NDArray[Any]:
+        dtype = element_type(proto.data_type).numpy
+        try:
+            if proto.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external(proto, math.prod(proto.dims) * dtype.itemsize).view(dtype).reshape(proto.dims)
+            return onnx.numpy_helper.to_array(proto)
+        except ValueError as error:
+            raise InputError(f"the data of tensor '{proto.name}' is malformed: {error}") from None
 
-def _map_external(proto: onnx.TensorProto, dtype: np.dtype[Any], model_path: Path | None) -> NDArray[Any]:
-    fields = {entry.key: entry.value for entry in proto.external_data}
-    location, offset = fields.get("location", ""), int(fields.get("offset", 0))
-    if model_path is None:
-        raise InputError(f"tensor '{proto.name}' is stored in '{location}'; pass the model's path, so that it is found")
-    path = (model_path.parent / location).resolve()
-    # Model caches link a model and its data into one shared folder, so the model's real folder counts too.
-    if not any(path.is_relative_to(folder) for folder in (model_path.parent.resolve(), model_path.resolve().parent)):
-        raise InputError(f"the external data '{location}' of tensor '{proto.name}' lies outside the model's folder")
-    needed = math.prod(proto.dims) * dtype.itemsize
-    with refusing_os_errors(f"read the external data of tensor '{proto.name}' from", path):
-        available = min(path.stat().st_size - offset, int(fields.get("length", needed)))
-        if available < needed:
-            raise InputError(f"tensor '{proto.name}' needs {needed} bytes of {path}, but has {max(available, 0)}")
-        data = np.memmap(path, np.uint8, "r", offset, (needed,)) if needed else np.empty(0, np.uint8)
-    return np.asarray(data).view(dtype).reshape(proto.dims)
+    def read_in_place(self, proto: onnx.TensorProto) -> NDArray[Any]:
+        """For a graph's initializers, in their order: find the same bytes in the model's file, and keep no copy."""
+        array = self.read(proto)
+        if self._path is None or not proto.HasField("raw_data") or array.nbytes < _NEEDLE_BYTES:
+            return array
+        file, wanted = self._files.map(self._path), array.reshape(-1).view(np.uint8)
+        start = file.base.obj.find(wanted[:_NEEDLE_BYTES].tobytes(), self._searched)  # type: ignore[union-attr]
+        found = file[max(start, 0) :][: len(wanted)]
+        if not np.array_equal(found, wanted):
+            return array
+        self._searched = start + len(wanted)
+        return found.view(array.dtype).reshape(array.shape)
+
+    def _external(self, proto: onnx.TensorProto, needed: int) -> Bytes:
+        fields = {entry.key: entry.value for entry in proto.external_data}
+        location, offset = fields.get("location", ""), int(fields.get("offset", 0))
+        if self._path is None:
+            raise InputError(
+                f"tensor '{proto.name}' is stored in '{location}'; pass the model's path, so that it is found"
+            )
+        path = self._path.parent / location
+        if path.absolute() not in self._files:
+            # Model caches link a model and its data into one shared folder, so the model's real folder counts too.
+            folders = self._path.parent.resolve(), self._path.resolve().parent
+            if not any(map(path.resolve().is_relative_to, folders)):
+                raise InputError(
+                    f"the external data '{location}' of tensor '{proto.name}' lies outside the model's folder"
+                )
+        file = self._files.map(path, f"read the external data of tensor '{proto.name}' from")
+        data = file[offset:][: min(int(fields.get("length", needed)), needed)] if offset >= 0 else file[:0]
+        if len(data) != needed:
+            raise InputError(f"tensor '{proto.name}' needs {needed} bytes of {path}, but has {len(data)}")
+        return data

@@ -10,7 +10,9 @@ import io
 import json
 import pickle
 import re
+import struct
 import zipfile
+import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,8 +22,10 @@ from torch._export.serde import schema, serialize
 from torch.utils._sympy import functions
 
 from tilecast.errors import InputError, TilecastError
-from tilecast.files import refusing_os_errors
+from tilecast.frontends.program import ModelFiles
+from tilecast.runtime.machine import Bytes
 
+_LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip member: the lengths of the name and the extra field after it.
 _NAME = re.compile(r"[\w.+-]*")
 _TARGET = re.compile(r"torch\.ops\.\w+\.\w+(\.\w+)?|_operator\.[a-z_]+|math\.[a-z]+|torch\._?sym_[a-z]+")
 _FREE_TEXT = ("as_string", "as_strings", "stack_trace")
@@ -33,10 +37,11 @@ _SIZE_NAMES = {
 }
 
 
-def read_archive(path: Path) -> torch.export.ExportedProgram:
+def read_archive(path: Path, files: ModelFiles) -> torch.export.ExportedProgram:
+    contents = files.map(path)
     try:
-        with refusing_os_errors("read", path), zipfile.ZipFile(path) as archive:
-            return _Reader(archive).program()
+        with zipfile.ZipFile(path) as archive:
+            return _Reader(archive, contents).program()
     except TilecastError as error:
         raise type(error)(f"{path}: {error}") from None
     except Exception as error:  # The deserializer raises all kinds for a malformed document.
@@ -48,12 +53,23 @@ def _refuse_code(what: str) -> InputError:
 
 
 class _Reader:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, contents: Bytes) -> None:
+        self._archive, self._contents = archive, contents
         self._files = {name.partition("/")[2]: name for name in archive.namelist()}
 
     def _read(self, name: str) -> bytes:
         return self._archive.read(self._files[name])
+
+    def _in_place(self, name: str) -> memoryview:
+        """A member's bytes. Torch stores them uncompressed, so they seldom need copying."""
+        member = self._archive.getinfo(self._files[name])
+        if member.compress_type != zipfile.ZIP_STORED:
+            return memoryview(bytearray(self._read(name)))
+        header = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(self._contents.data, member.header_offset))
+        data = self._contents.data[member.header_offset + header :][: member.file_size]
+        if zlib.crc32(data) != member.CRC:
+            raise InputError(f"{name} is damaged: its checksum does not match")
+        return data
 
     def program(self) -> torch.export.ExportedProgram:
         models = [PurePosixPath(name).stem for name in self._files if name.startswith("models/")]
@@ -87,7 +103,7 @@ class _Reader:
             dtype = serialize.deserialize_scalar_type(meta["dtype"])
             shape, strides = ([extent["as_int"] for extent in meta[key]] for key in ("sizes", "strides"))
             if file not in storages:
-                storages[file] = bytearray(self._read(file))
+                storages[file] = self._in_place(file)
             flat = torch.frombuffer(storages[file], dtype=dtype) if storages[file] else torch.empty(0, dtype=dtype)
             tensor = flat.as_strided(shape, strides, meta["storage_offset"]["as_int"])
             tensors[name] = torch.nn.Parameter(tensor, requires_grad=False) if entry["is_param"] else tensor

@@ -19,14 +19,14 @@ from tilecast import ops
 from tilecast.dtypes import I64, INDEX
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.program import Program, Translation, parameters_of
-from tilecast.frontends.torch import layers, operators
+from tilecast.frontends.torch import layers, operators, reductions, sizes, views
 from tilecast.frontends.torch.operators import element_type
 from tilecast.ir.expr import Expr, as_index, size
 from tilecast.ir.graph import Constant, Graph, Input, Location, Tensor, recording
 from tilecast.runtime.arrays import torch_to_numpy
 from tilecast.runtime.structure import Tree
 
-CONVERTERS = operators.CONVERTERS | layers.CONVERTERS
+CONVERTERS = operators.CONVERTERS | views.CONVERTERS | reductions.CONVERTERS | layers.CONVERTERS | sizes.CONVERTERS
 
 # Keyword arguments that change nothing in a result's values, or that the recorded result type already reflects.
 _PLACEMENT = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory")

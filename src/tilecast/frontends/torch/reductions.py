@@ -1,0 +1,82 @@
+"""ATen's reductions. Converters are called as described in `operators`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.fx import Node
+
+from tilecast import ops
+from tilecast.dtypes import BOOL
+from tilecast.frontends.program import Converter, Converters
+from tilecast.frontends.torch.operators import Dims, dimensions, promoted, result_type
+from tilecast.ir.graph import Tensor
+from tilecast.ops import formulas as f
+
+CONVERTERS = Converters()
+
+
+def _reducing(reduction: Callable[..., Tensor]) -> Converter:
+    def convert(x: Tensor, dims: Dims = None, keepdim: bool = False, *, node: Node) -> Tensor:
+        return reduction(ops.cast(x, result_type(node)), dimensions(dims), keepdim)
+
+    return convert
+
+
+def _position_of(reducer: str) -> Converter:
+    def convert(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if dim is None or not x.rank:
+            return ops.reshape(ops.arg_extreme(reducer, ops.flatten(x), 0), [1] * (x.rank * keepdim))
+        return ops.arg_extreme(reducer, x, dim, keepdim)
+
+    return convert
+
+
+def _extreme(reducer: str, formula: f.Formula) -> Converter:
+    def convert(x: Tensor, other: Any = None, keepdim: bool = False, *, node: Node) -> Any:
+        if isinstance(other, Tensor):
+            return promoted(formula, node, x, other)
+        values = ops.reduce(reducer, x, dimensions(other), keepdim)
+        return values if other is None else (values, _position_of(reducer)(x, other, keepdim))
+
+    return convert
+
+
+@CONVERTERS.of("var")
+def _variance(
+    x: Tensor, dims: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Tensor:
+    if isinstance(dims, bool):
+        dims, unbiased = None, dims
+    return ops.variance(x, dimensions(dims), keepdim, int(unbiased) if correction is None else correction)
+
+
+@CONVERTERS.of("var_mean")
+def _variance_and_mean(
+    x: Tensor, dims: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> list[Tensor]:
+    return [
+        _variance(x, dims, unbiased, keepdim, correction),
+        ops.mean(x, None if isinstance(dims, bool) else dimensions(dims), keepdim),
+    ]
+
+
+CONVERTERS.update(
+    sum=_reducing(partial(ops.reduce, "sum")),
+    prod=_reducing(partial(ops.reduce, "product")),
+    amax=_reducing(partial(ops.reduce, "max")),
+    amin=_reducing(partial(ops.reduce, "min")),
+    any=_reducing(lambda x, *how: ops.reduce("max", ops.cast(x, BOOL), *how)),
+    all=_reducing(lambda x, *how: ops.reduce("min", ops.cast(x, BOOL), *how)),
+    mean=_reducing(ops.mean),
+    logsumexp=_reducing(ops.log_sum_exp),
+    argmax=_position_of("max"),
+    argmin=_position_of("min"),
+    max=_extreme("max", f.maximum),
+    min=_extreme("min", f.minimum),
+    cumsum=lambda x, dim, *, node: ops.cumulative("sum", ops.cast(x, result_type(node)), dim),
+    cumprod=lambda x, dim, *, node: ops.cumulative("product", ops.cast(x, result_type(node)), dim),
+    linalg_vector_norm=lambda x, order=2, dims=None, keepdim=False, *, node: ops.vector_norm(
+        ops.cast(x, result_type(node)), order, dimensions(dims), keepdim
+    ),
+)

@@ -1,0 +1,69 @@
+"""Arithmetic on dynamic sizes, and export's checks on them. Converters are called as described in `operators`."""
+
+import operator
+from typing import Any
+
+from tilecast import ops
+from tilecast.dtypes import BOOL, F64, INDEX
+from tilecast.frontends.program import Converter, Converters
+from tilecast.frontends.torch.operators import COMPARISONS
+from tilecast.ir.expr import Expr
+from tilecast.ir.graph import require
+from tilecast.ops import formulas as f
+
+CONVERTERS = Converters()
+
+
+def _on_numbers(formula: f.Formula, as_floats: bool = False) -> Converter:
+    def convert(*numbers: Any) -> Expr:
+        kinds = {x.dtype if isinstance(x, Expr) else F64 if isinstance(x, float) else None for x in numbers} - {None}
+        dtype = F64 if as_floats or F64 in kinds else BOOL if kinds == {BOOL} else INDEX
+        return formula(*(ops.as_value(x, dtype) for x in numbers))
+
+    return convert
+
+
+def _divide_sizes(on_sizes: f.Formula, in_general: f.Formula) -> f.Formula:
+    def divide(a: Expr, b: Expr) -> Expr:
+        if a.dtype is not INDEX:
+            return in_general(a, b)
+        require(b > 0, "a size is divided by {}", b)
+        return on_sizes(a, b)
+
+    return divide
+
+
+_ON_NUMBERS: dict[str, f.Formula] = {
+    **COMPARISONS,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "pow": f.power,
+    "floordiv": _divide_sizes(operator.floordiv, f.floored_divide),
+    "mod": _divide_sizes(operator.mod, f.floored_remainder),
+    "and_": operator.and_,
+    "or_": operator.or_,
+    "sym_not": operator.invert,
+    "sym_max": f.maximum,
+    "sym_min": f.minimum,
+    "sym_float": lambda x: x.to(F64),
+    "sym_int": lambda x: x.to(INDEX),
+    "trunc": lambda x: x.to(INDEX),
+    "floor": lambda x: f.floor(x).to(INDEX),
+    "ceil": lambda x: f.ceil(x).to(INDEX),
+}
+CONVERTERS.update({f"python.{name}": _on_numbers(formula) for name, formula in _ON_NUMBERS.items()})
+CONVERTERS.update(
+    {
+        "python.truediv": _on_numbers(operator.truediv, as_floats=True),
+        "python._sym_sqrt": _on_numbers(f.sqrt, as_floats=True),
+        "python.getitem": lambda items, position: items[position],
+        "sym_size": lambda x, dim: x.shape[dim],
+        "sym_numel": lambda x: x.size,
+        "_assert_scalar": lambda holds, text: require(
+            ops.as_value(holds, BOOL), text.replace("{", "(").replace("}", ")")
+        ),
+        "_assert_tensor_metadata": lambda *_, size=None, stride=None: None,
+    }
+)

@@ -1,0 +1,150 @@
+"""ATen's views and indexing. Converters are called as described in `operators`."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilecast import dtypes, ops
+from tilecast.dtypes import BOOL
+from tilecast.errors import UnsupportedError
+from tilecast.frontends.program import Converters
+from tilecast.frontends.torch.operators import Dims, as_operand, dimensions, result_type
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, Size, as_index
+from tilecast.ir.graph import Tensor, require
+from tilecast.ops import formulas as f
+
+CONVERTERS = Converters()
+
+
+@CONVERTERS.of("view", "reshape", "_unsafe_view")
+def _reshape(x: Tensor, shape: Any) -> Tensor:
+    if isinstance(shape, torch.dtype):
+        raise UnsupportedError("viewing a tensor as another type is not implemented")
+    return ops.reshape(x, shape)
+
+
+@CONVERTERS.of("expand")
+def _expand(x: Tensor, shape: Sequence[Size], implicit: bool = False) -> Tensor:
+    return ops.broadcast_to(x, [x.shape[n - len(shape)] if as_index(e).value == -1 else e for n, e in enumerate(shape)])
+
+
+@CONVERTERS.of("squeeze")
+def _squeeze(x: Tensor, dims: Dims = None) -> Tensor:
+    return ops.squeeze(x, *(dim for dim in dimensions(dims) or range(x.rank) if x.rank and x.shape[dim] is ONE))
+
+
+@CONVERTERS.of("split")
+def _split(x: Tensor, length: Any, dim: int = 0, *, node: Node) -> list[Tensor]:
+    if isinstance(length, Sequence):
+        return ops.split(x, dim, length)
+    return ops.split_evenly(x, dim, len(node.meta["val"]), length)
+
+
+@CONVERTERS.of("cat")
+def _cat(parts: Sequence[Tensor], dim: int = 0, *, node: Node) -> Tensor:
+    real = [x for x in parts if x.rank != 1 or x.size.value != 0] or parts  # An empty vector goes with any shape.
+    return ops.concatenate([ops.cast(x, result_type(node)) for x in real], dim)
+
+
+@CONVERTERS.of("flip")
+def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims if x.rank else ():
+        x = ops.slice_axis(x, dim, None, None, -1)
+    return x
+
+
+@CONVERTERS.of("pad")
+def _pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: float | None = None) -> Tensor:
+    widths = [*zip(amounts[::2], amounts[1::2], strict=True)][::-1]
+    how: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    return ops.pad(x, [(0, 0)] * (x.rank - len(widths)) + widths, how, value or 0, cuts_first=how == "wrap")
+
+
+def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> ops.Selection:
+    if any(tensor is not None and tensor.dtype in (BOOL, dtypes.U8) for tensor in indices):
+        raise UnsupportedError("a boolean mask selects a number of elements that depends on tensor data")
+    return ops.advanced(x, indices)
+
+
+@CONVERTERS.of("index_put")
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype is BOOL and values.size is ONE and not accumulate:
+        mask = ops.unsqueeze(mask, *range(mask.rank, x.rank))
+        return ops.elementwise(f.select, mask, ops.cast(ops.reshape(values, []), x.dtype), x)
+    values = ops.squeeze(values, *itertools.takewhile(lambda d: values.shape[d] is ONE, range(values.rank)))
+    return ops.scatter(x, _advanced(x, indices), values, "sum" if accumulate else "replace")
+
+
+@CONVERTERS.of("gather")
+def _gather(x: Tensor, dim: int, ids: Tensor, sparse_grad: bool = False) -> Tensor:
+    if ids.size.value == 0:
+        return ops.full(ids.shape, 0, x.dtype)
+    x, positions = (tensor if tensor.rank else ops.flatten(tensor) for tensor in (x, ids))
+    return ops.reshape(ops.gather(x, ops.along_axis(x, positions, dim, negative_wraps=False)), ids.shape)
+
+
+@CONVERTERS.of("scatter")
+def _scatter(x: Tensor, dim: int, ids: Tensor, source: Any, reduce: str | None = None) -> Tensor:
+    if not x.rank:
+        return ops.reshape(_scatter(ops.flatten(x), dim, ops.flatten(ids), source, reduce), [])
+    updates = as_operand(source, x.dtype)
+    for axis in range(updates.rank):
+        require(ids.shape[axis] <= updates.shape[axis], "the source is smaller than the indices")
+        updates = ops.narrow(updates, axis, 0, ids.shape[axis])
+    combine = {None: "replace", "add": "sum", "multiply": "product"}[reduce]
+    return ops.scatter(x, ops.along_axis(x, ids, dim, negative_wraps=False), updates, combine)
+
+
+@CONVERTERS.of("select_scatter")
+def _select_scatter(x: Tensor, update: Tensor, dim: int, position: Size) -> Tensor:
+    start = f.select(as_index(position) < 0, position + x.shape[dim], position)
+    return ops.update_slice(x, ops.unsqueeze(ops.cast(update, x.dtype), dim), dim, start, start + 1)
+
+
+@CONVERTERS.of("diff")
+def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, *, node: Node) -> Tensor:
+    x = _cat([part for part in ((prepend, x, append) if n else [x]) if part is not None], dim, node=node)
+    for _ in range(n):
+        step = operator.xor if x.dtype is BOOL else operator.sub
+        x = ops.elementwise(step, ops.slice_axis(x, dim, 1, None), ops.slice_axis(x, dim, None, -1))
+    return x
+
+
+CONVERTERS.update(
+    permute=ops.transpose,
+    transpose=lambda x, a, b: ops.swap_axes(x, a, b),
+    t=lambda x: ops.swap_axes(x, 0, -1),
+    unsqueeze=lambda x, dim: ops.unsqueeze(x, dim),
+    flatten=lambda x, first=0, last=-1: ops.flatten(x, first, last),
+    unflatten=lambda x, dim, sizes: ops.reshape(x, ops.replaced(x.shape, dim % x.rank, *sizes)),
+    reshape_as=lambda x, other: ops.reshape(x, other.shape),
+    view_as=lambda x, other: ops.reshape(x, other.shape),
+    expand_as=lambda x, other: ops.broadcast_to(x, other.shape),
+    select=lambda x, dim, position: ops.pick(x, dim, position),
+    slice=lambda x, dim=0, start=None, stop=None, step=1: ops.slice_axis(x, dim, start, stop, step),
+    slice_scatter=lambda x, y, dim=0, start=None, stop=None, step=1: ops.update_slice(
+        x, ops.cast(y, x.dtype), dim, start, stop, step
+    ),
+    split_with_sizes=lambda x, lengths, dim=0: ops.split(x, dim, lengths),
+    chunk=lambda x, count, dim=0, *, node: _split(x, index.ceildiv(x.shape[dim], count), dim, node=node),
+    unbind=lambda x, dim=0, *, node: [ops.pick(x, dim, n) for n in range(len(node.meta["val"]))],
+    stack=lambda parts, dim=0, *, node: _cat([ops.unsqueeze(x, dim) for x in parts], dim, node=node),
+    repeat=lambda x, repeats: ops.tile(x, repeats),
+    constant_pad_nd=lambda x, amounts, value=0: _pad(x, amounts, "constant", value),
+    diagonal=lambda x, offset=0, first=0, second=1: ops.diagonal(x, offset, first, second),
+    unfold=ops.sliding_windows,
+    index=lambda x, indices: ops.gather(x, _advanced(x, indices)),
+    scatter_add=lambda x, dim, ids, source: _scatter(x, dim, ids, source, "add"),
+    tril=lambda x, diagonal=0: ops.triangle(x, diagonal, upper=False),
+    triu=lambda x, diagonal=0: ops.triangle(x, diagonal, upper=True),
+    embedding=lambda table, ids, *_: ops.take(table, ids, 0, negative_wraps=False),
+    index_select=lambda x, dim, ids: (
+        ops.take(x, ops.flatten(ids), dim, negative_wraps=False) if x.rank else _gather(x, dim, ops.reshape(ids, []))
+    ),
+)

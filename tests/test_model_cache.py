@@ -1,0 +1,78 @@
+"""A second compile of a file skips the compiler, but never misses a change."""
+
+import os
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from support import onnx_model, randn
+
+import tilecast
+from tilecast import compiler
+
+X = randn(3, 64).numpy()
+
+
+@pytest.fixture
+def without_the_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILECAST_CACHE_DIR", str(tmp_path / "cache"))
+
+    @contextmanager
+    def removed():
+        with monkeypatch.context() as patch:
+            patch.delattr(compiler, "Compilation")
+            yield
+
+    return removed
+
+
+def write(folder, form, seed):
+    """Write a model in place, with its old time of change, and return its path and its result for X."""
+    weights, bias = randn(64, 40, seed=seed).numpy(), randn(40, seed=seed).numpy()
+    path = folder / ("model.pt2" if form == "pt2" else "model.onnx")
+    if form == "pt2":
+        net = torch.nn.Linear(64, 40)
+        net.weight.data, net.bias.data = torch.from_numpy(weights).T, torch.from_numpy(bias)
+        torch.export.save(torch.export.export(net, (torch.from_numpy(X),)), path)
+    else:
+        (folder / "weights").write_bytes(b"")
+        model = onnx_model("(float[3, 64] x) => (float[3, 40] y) { y = Gemm(x, w, b) }", w=weights, b=bias)
+        if form == "external":
+            (folder / "weights").write_bytes(weights.tobytes() + bias.tobytes())
+            for tensor, offset in zip(model.graph.initializer, (0, weights.nbytes), strict=True):
+                onnx.external_data_helper.set_external_data(tensor, "weights", offset)
+                tensor.ClearField("raw_data")
+        path.write_bytes(model.SerializeToString())
+    for file in folder.iterdir():
+        os.utime(file, (0, 0))
+    return path, X @ weights + bias
+
+
+@pytest.mark.parametrize("form", ["inline", "external", "pt2"])
+def test_hits_and_changes(form, tmp_path, without_the_compiler):
+    for seed in range(2):
+        path, expected = write(tmp_path, form, seed)
+        first = tilecast.compile(path)
+        with without_the_compiler():
+            second = tilecast.compile(path, threads=1)
+        np.testing.assert_allclose(first(X), expected, rtol=1e-4, atol=1e-5)
+        np.testing.assert_array_equal(second(X), first(X))
+        assert (second.dispatches, second.threads) == (first.dispatches, 1)
+    (entry,) = (tmp_path / "cache" / "models").iterdir()
+    assert randn(64, 40, seed=1).numpy()[0].tobytes() not in entry.read_bytes()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    np.testing.assert_array_equal(tilecast.compile(path)(X), first(X))
+
+
+def test_options_have_entries_of_their_own(tmp_path, without_the_compiler):
+    path, _ = write(tmp_path, "inline", 0)
+    exact = tilecast.compile(path)
+    assert tilecast.compile(path, target="x86-64-v2").target == "x86-64-v2"
+    assert not np.array_equal(tilecast.compile(path, precision="bf16")(X), exact(X))
+    tilecast.compile(path, dump=tmp_path / "dump")
+    assert (tmp_path / "dump" / f"{exact.dispatches[0].name}.s").exists()
+    path.unlink()
+    with pytest.raises(tilecast.InputError, match="cannot read"):
+        tilecast.compile(path)
