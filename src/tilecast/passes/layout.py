@@ -17,6 +17,7 @@ from tilecast.passes.operands import Operands, from_padded_copy
 # A convolution reads its input in place if each tap is a contiguous run of at least this many channels.
 SHORTEST_RUN = 16
 FEWEST_PIXELS = 128  # For lanes that run along them; fewer leave lanes and cores idle.
+MOST_TAPS_ALONG_ROWS = 9  # Each tap of a depthwise window is then a masked, unaligned load.
 SMALLEST_TRANSPOSED = 2**18  # Multiply-adds.
 
 
@@ -51,11 +52,12 @@ def _wants_channels_last(output: Compute, anchor: Expr | None) -> bool:
         return False
     pixels = [axis for axis in output.axes[2:] if axis.extent is not ONE]
     position = fresh_axis(index.product(extents(pixels)))
-    if estimate(position.extent) < min(channels, FEWEST_PIXELS):
+    is_wide_depthwise = operands.is_depthwise(output) and estimate(extent_of(anchor)) > MOST_TAPS_ALONG_ROWS
+    if is_wide_depthwise or estimate(position.extent) < min(channels, FEWEST_PIXELS):
         return True
     offset = substitute(_offset(operands.data), flattened(pixels, position))
-    # Dot-product instructions need neighbouring channels, and a depthwise kernel runs its lanes along them.
-    return index.stride(offset, position) is not ONE or operands.data.dtype.bytes < 4 or operands.is_depthwise(output)
+    # Dot-product instructions need neighbouring channels.
+    return index.stride(offset, position) is not ONE or operands.data.dtype.bytes < 4
 
 
 def _offset(read: Expr) -> Expr:
