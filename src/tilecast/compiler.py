@@ -58,10 +58,8 @@ def compile(
     with `args`, `kwargs` and `dynamic_shapes` as `torch.export.export` takes them. `target` names a CPU,
     `precision` a narrower type for the operands of contractions, and `dump` a folder for the IR and the assembly.
     """
-    options, examples = (
-        Options(find_target(target), checked_threads(threads), precision, dump),
-        (args, kwargs, dynamic_shapes),
-    )
+    options = Options(find_target(target), checked_threads(threads), precision, dump)
+    examples = args, kwargs, dynamic_shapes
     tuning, cache = Tuning.read(), None
     if isinstance(model, str | os.PathLike) and dump is None and all(example is None for example in examples):
         cache = ModelCache(Path(model), f"{options.cpu} {host_cpu()} {precision} {tuning}")

@@ -17,11 +17,13 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return elementwise(formula, x, scale, zero)
 
 
+def _centred(value: Expr, origin: Expr) -> Expr:
+    return value.to(I32) - origin.to(I32)
+
+
 def centre(x: Tensor, zero: Tensor) -> Tensor:
-    return elementwise(lambda value, origin: value.to(I32) - origin.to(I32), x, zero)
+    return elementwise(_centred, x, zero)
 
 
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    return elementwise(
-        lambda value, step, origin: (value.to(I32) - origin.to(I32)).to(step.dtype) * step, x, scale, zero
-    )
+    return elementwise(lambda value, step, origin: _centred(value, origin).to(step.dtype) * step, x, scale, zero)

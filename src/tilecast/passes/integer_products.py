@@ -69,7 +69,8 @@ class _Quantized:
     def of(cls, read: Expr, summed: tuple[Expr, ...]) -> "_Quantized | None":
         if not isinstance(read.attr, Compute) or read.attr.reductions:
             return None
-        value, scale = read.attr.at(read.args[:-1]), None
+        whole = read.attr.at(read.args[:-1])
+        value, scale = whole, None
         if value.op == "mul" and value.dtype is F32:
             value, scale = value.args
         value = without_casts(value)
@@ -79,9 +80,7 @@ class _Quantized:
         if integers.op != "element" or integers.dtype not in (I8, U8) or integers.args[-1] is not TRUE:
             return None
         formula = integers.to(I32) - zero
-        is_exact = read.attr.at(read.args[:-1]) is (
-            formula.to(read.dtype) if scale is None else formula.to(F32) * scale
-        )
+        is_exact = whole is (formula.to(read.dtype) if scale is None else formula.to(F32) * scale)
         return cls(integers, zero, scale) if is_exact and all(p.free.isdisjoint(summed) for p in parts) else None
 
     def stored_as(self, dtype: DType) -> "_Quantized":

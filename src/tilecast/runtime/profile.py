@@ -21,10 +21,6 @@ class Span:
         """The median."""
         return float(np.median(self.nanoseconds[:, 1] - self.nanoseconds[:, 0])) / 1e9
 
-    @property
-    def gflops(self) -> float:
-        return self.flops / max(self.seconds, 1e-9) / 1e9
-
 
 @dataclass(frozen=True)
 class Profile:
