@@ -12,8 +12,8 @@ from tilecast.ir.expr import lane, variable
 from tilecast.ir.kernel import Builder, Function
 from tilecast.ir.scalar import load, multiply_add
 from tilecast.llvm import workers
-from tilecast.llvm.functions import to_llvm
 from tilecast.llvm.linker import link
+from tilecast.llvm.x86 import to_llvm
 from tilecast.runtime.machine import address_of, map_code
 from tilecast.targets.cpu import host_cpu
 

@@ -71,6 +71,9 @@ F64 = DType("f64", "float", 64, "float64")
 INDEX = DType("index", "index", 64, "int64")
 POINTER = DType("ptr", "pointer", 64, "uint64")
 
+# A precision that f32 values are rounded to. No tensor has this type.
+TF32 = DType("tf32", "float", 32, "float32")
+
 BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
 _BY_NUMPY_NAME = {t.numpy_name: t for t in BY_NAME.values()}
 

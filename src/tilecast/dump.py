@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tilecast.files import PathLike, refusing_os_errors, write_text
-from tilecast.host.build import Build, kernel_llvm
+from tilecast.host.build import Build
 from tilecast.ir.graph import Graph
 from tilecast.ir.printing import show_function, show_graph
 from tilecast.llvm import workers
@@ -21,13 +21,13 @@ class Dump:
 
     def code(self, build: Build) -> None:
         write_text(self._folder / "host.ll", build.host_llvm)
-        texts = {kernel: kernel_llvm(kernel, name) for kernel, name in build.kernel_names.items()}
-        assembly = {kernel: workers.translate(text, as_assembly=True) for kernel, text in texts.items()}
+        texts = {kernel: build.kernel_llvm(kernel, name) for kernel, name in build.kernel_names.items()}
+        assembly = {kernel: workers.translate(text, build.machine, as_assembly=True) for kernel, text in texts.items()}
         for kernel, shared in build.kernel_names.items():
             files = {
                 "ir": f"# {kernel.nest}\n# {kernel.schedule}\n{show_function(kernel.function(shared))}",
                 "ll": texts[kernel],
-                "s": assembly[kernel].result().decode(),
+                "ptx" if build.machine.triple.startswith("nvptx") else "s": assembly[kernel].result().decode(),
             }
             for name in (dispatch.name for dispatch in build.host.dispatches if dispatch.kernel is kernel):
                 for suffix, text in files.items():

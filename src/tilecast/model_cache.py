@@ -45,7 +45,13 @@ class ModelCache:
                 code, setup_code = np.split(entry.code, [manifest["code_bytes"]])
                 setup = manifest["setup"] and replace(entry, manifest=manifest["setup"], code=setup_code)
                 weights = Recipe(**manifest["recipe"], setup=setup).make(sources)
-                return Archive(manifest["module"], code, entry.pool, weights)
+                return Archive(
+                    manifest["module"],
+                    code,
+                    entry.pool if "gpu" not in manifest["module"] else entry.pool[:0],
+                    weights,
+                    entry.kernels,
+                )
         return None
 
     def store(self, archive: Archive, recipe: Recipe, sources: list[Array], files: ModelFiles) -> None:
@@ -70,4 +76,9 @@ class ModelCache:
         }
         code = np.concatenate([part.code for part in (archive, recipe.setup) if part])
         with writing_entry(self._path):
-            write_archive(Archive(manifest, code, archive.pool, np.frombuffer(copied, np.uint8)), self._path)
+            write_archive(
+                Archive(
+                    manifest, code, (recipe.setup or archive).pool, np.frombuffer(copied, np.uint8), archive.kernels
+                ),
+                self._path,
+            )

@@ -214,7 +214,7 @@ def tune(
     """Search for faster schedules on this machine. Later compiles use them."""
     from tilecast import compiler, tuner
     from tilecast.kernels.tuning import tuning_path
-    from tilecast.targets.cpu import find_target
+    from tilecast.targets import find_target
 
     options = compiler.Options(find_target(target or "cpu"), checked_threads(threads), precision)
     with compiler.compiling(model, (), options) as compilation:

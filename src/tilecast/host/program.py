@@ -13,7 +13,8 @@ from tilecast.ir.nest import as_loads
 from tilecast.ir.reduction import REDUCERS, axes_of, operands_of, reducer_of
 from tilecast.ir.rewrite import find, substitute
 from tilecast.ir.scalar import advance, load, select
-from tilecast.kernels.base import THREADS, Kernel
+from tilecast.kernels.base import Kernel
+from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.runtime.abi import Call
 from tilecast.tiles.vectors import nested_loops
 
@@ -40,9 +41,6 @@ class HostProgram:
     def answer_count(self) -> int:
         return max([len(self.answers), *(len(requirement.values) for requirement in self.requirements)])
 
-    def functions(self, kernel_names: Mapping[Kernel, str]) -> list[Function]:
-        return [self._plan(), *self._run(kernel_names)]
-
     def _begin(self) -> Builder:
         code, first = Builder(), Call.ARGUMENTS + len(self.arguments)
         code.body += [Assign(size, load(_CALL, first + n, INDEX)) for n, size in enumerate(self.sizes)]
@@ -58,7 +56,7 @@ class HostProgram:
             self._reply(code, [_reduced(code, value) for value in requirement.values])
             code.effect("return", number + 1)
 
-    def _plan(self) -> Function:
+    def plan(self) -> Function:
         code = self._begin()
         for number, requirement in enumerate(self.requirements):
             if not requirement.operands:
@@ -81,7 +79,7 @@ class HostProgram:
                 steps.append((max(made_by.get(x, -1) for x in requirement.operands) + 0.5, number, requirement))
         return [(number, step) for _, number, step in sorted(steps, key=lambda step: step[0])]
 
-    def _run(self, kernel_names: Mapping[Kernel, str]) -> list[Function]:
+    def run(self, kernel_names: Mapping[Kernel, str]) -> list[Function]:
         steps, pointers, run, parts = self._steps(), self._pointers(), Builder(), []
         for first in range(0, len(steps), STEPS_OF_A_PART):
             code = self._begin()
@@ -92,6 +90,7 @@ class HostProgram:
                     self._check(code, number, pointers)
                     continue
                 kernel = step.kernel
+                assert isinstance(kernel, CpuKernel)
                 for n, parameter in enumerate(kernel.parameters):
                     code.store(
                         arguments, n, pointers[step.tensors[parameter]] if parameter.dtype is POINTER else parameter

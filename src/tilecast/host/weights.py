@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilecast.host.build import Build
+from tilecast.host.cpu_build import CpuBuild
 from tilecast.host.dispatches import Dispatch
 from tilecast.host.memory import Block, lay_out_weights
 from tilecast.ir.graph import Constant
@@ -46,7 +46,9 @@ class RecipeBuild:
         self._computed = [tensor for tensor in block.offsets if not isinstance(tensor, Constant)]
         inputs = list(dict.fromkeys(x for dispatch in setup for x in dispatch.operands if isinstance(x, Constant)))
         self.sources = [tensor.array for tensor in (*self._copied, *inputs)]
-        self._build = Build(inputs, self._computed, setup, (), lay_out_weights([]), host, on_kernel) if setup else None
+        self._build = (
+            CpuBuild(inputs, self._computed, setup, (), lay_out_weights([]), host, on_kernel) if setup else None
+        )
 
     def finish(self) -> Recipe:
         copied, computed = ([self._block.offsets[x].value for x in part] for part in (self._copied, self._computed))

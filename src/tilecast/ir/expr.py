@@ -31,7 +31,7 @@ import numpy as np
 from tilecast.dtypes import BOOL, INDEX, DType
 
 VARIABLES = frozenset({"size", "axis", "lane", "variable"})
-_BINDERS = VARIABLES | {"reduce", "reduce_lanes"}
+_BINDERS = VARIABLES | {"reduce", "reduce_lanes", "rearrange", "words"}
 UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -207,8 +207,9 @@ def _with_bindings(node: Expr, free: frozenset[Expr]) -> frozenset[Expr]:
     if node.op == "reduce":
         axes = node.args[node.attr[1] :]
         return free.difference(axes).union(*(bound.extent.free for bound in axes))
-    if node.op == "reduce_lanes":
-        return frozenset(variable for variable in free if variable.op != "lane")
+    if node.op not in VARIABLES:  # It changes the number of lanes. If it has any, they are its last arg.
+        own = [last for last in node.args[-1:] if last.op == "lane"]
+        return frozenset((*own, *(variable for variable in free if variable.op != "lane")))
     return frozenset((node, *node.args) if node.op == "variable" else (node,))
 
 

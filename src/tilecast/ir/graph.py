@@ -192,6 +192,7 @@ class Graph:
     inputs: tuple[Input, ...]
     outputs: tuple[Tensor, ...]
     requirements: tuple[Requirement, ...] = ()
+    has_verdict: bool = False  # Whether the first output is the runtime's own; see `passes.verdict`.
 
     @cached_property
     def roots(self) -> tuple[Tensor, ...]:

@@ -234,6 +234,15 @@ def maximum(a: Expr, b: Expr) -> Expr:
     return intern("max", INDEX, _sorted((a, b)), None, (max(a.low, b.low), max(a.high, b.high)))
 
 
+def xor(a: Expr, b: Expr) -> Expr:
+    """Of indices that are not negative."""
+    if a.op == b.op == "const":
+        return const(a.attr ^ b.attr)
+    if a is ZERO or b is ZERO:
+        return a if b is ZERO else b
+    return intern("xor", INDEX, _sorted((a, b)), None, (0, 2 ** int(max(a.high, b.high)).bit_length() - 1))
+
+
 def less(a: Expr, b: Expr) -> Expr:
     if a.high < b.low or a.low >= b.high:
         return TRUE if a.high < b.low else FALSE

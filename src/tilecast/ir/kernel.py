@@ -14,13 +14,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from tilecast.dtypes import INDEX, POINTER, DType
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, intern, lane_of, variable
+from tilecast.dtypes import INDEX, POINTER, U32, DType
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, intern, lane, lane_of, variable
 
 # Points at zeros, so that a masked read can be an ordinary read from somewhere else.
 ZEROS = intern("symbol", POINTER, (), "zeros")
 ZEROS_BYTES = 8192
+
+SHARED = variable("shared", POINTER, mutable=True)  # The memory that the threads of a GPU's block share.
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,8 @@ class Effect:
 
     name: str
     args: tuple[Expr, ...]
-    result: Expr | None
+    results: tuple[Expr, ...] = ()
+    detail: Any = None  # What is known at compile time, such as which matrix instruction it is.
 
 
 Statement = Assign | Store | For | While | If | Effect
@@ -77,6 +81,19 @@ class Function:
     body: Block
 
 
+@dataclass(frozen=True)
+class GpuFunction(Function):
+    """What each thread of a GPU kernel runs."""
+
+    threads: int  # Of a block.
+    shared_bytes: int
+    cluster: int  # How many neighbouring blocks run together, and reach each other's shared memory.
+    resident: int  # How many blocks a compute unit must have registers for, or 0 to leave that open.
+    index: DType  # What indices are computed in.
+    constants: frozenset[Expr]  # The pointers to memory that no kernel writes.
+    tensor_maps: frozenset[Expr]  # The parameters that describe tensors to the copy engine.
+
+
 def symbol(name: str) -> Expr:
     """The address of a function that the linker supplies."""
     return intern("symbol", POINTER, (), name)
@@ -85,6 +102,35 @@ def symbol(name: str) -> Expr:
 def shuffle(a: Expr, b: Expr, pattern: Sequence[int]) -> Expr:
     """Lane i takes element `pattern[i]` of `a` followed by `b`."""
     return intern("shuffle", a.dtype, (a, b), tuple(pattern))
+
+
+def width_of(*expressions: Expr) -> int:
+    """The number of lanes, or 0 for scalars."""
+    lanes = lane_of(*expressions)
+    return 0 if lanes is None else int(lanes.extent.value)
+
+
+def lanes_for(width: int) -> Expr:
+    """The positions in a vector of this width. That of 1 is a scalar."""
+    return lane(width) if width > 1 else ZERO
+
+
+def rearranged(parts: Sequence[Expr], pattern: Sequence[int] | None = None) -> Expr:
+    """Lane i takes element `pattern[i]` of `parts` laid end to end. By default it takes element i."""
+    whole = range(sum(max(width_of(part), 1) for part in parts))
+    pattern = tuple(whole if pattern is None else pattern)
+    if len(parts) == 1 and pattern == tuple(whole):
+        return parts[0]
+    return intern("rearrange", parts[0].dtype, (*parts, lanes_for(len(pattern))), pattern)
+
+
+def elements(vector: Expr) -> list[Expr]:
+    return [rearranged([vector], [n]) for n in range(max(width_of(vector), 1))]
+
+
+def words(vector: Expr) -> Expr:
+    """The same bits in 32-bit lanes."""
+    return intern("words", U32, (vector, lanes_for(max(width_of(vector), 1) * vector.dtype.bytes // 4)))
 
 
 class Builder:
@@ -123,10 +169,15 @@ class Builder:
         if mask is not FALSE:
             self.body.append(Store(pointer, as_index(offset), value, mask))
 
-    def effect(self, name: str, *args: Size, returns: DType | None = None) -> Expr:
-        result = None if returns is None else variable(f"v{next(self._names)}", returns, mutable=returns is POINTER)
-        self.body.append(Effect(name, tuple(map(as_index, args)), result))
-        return ZERO if result is None else result
+    def effect(self, name: str, *args: Size, returns: DType | None = None, width: int = 0, detail: Any = None) -> Expr:
+        lanes = lane(width) if width > 1 else None
+        results = [variable(f"v{next(self._names)}", returns, lanes, returns is POINTER)] if returns else []
+        self.update(results, name, *args, detail=detail)
+        return results[0] if results else ZERO
+
+    def update(self, targets: Sequence[Expr], name: str, *args: Size, detail: Any = None) -> None:
+        """An effect whose results go to variables that exist."""
+        self.body.append(Effect(name, tuple(map(as_index, args)), tuple(targets), detail))
 
     def call(self, function: Expr, *args: Size) -> Expr:
         return self.effect("call", function, *args, returns=INDEX)

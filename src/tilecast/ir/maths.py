@@ -92,7 +92,7 @@ def log(x: Expr) -> Expr:
 
 def _saturating_rational(x: Expr, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Expr:
     square = x * x
-    ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    ratio = apply("moderate_div", x * _polynomial(square, numerator), _polynomial(square, denominator))
     return clamp(select(square > limit * limit, x, ratio), -1, 1)
 
 

@@ -1,5 +1,6 @@
 """Conversions between f32 and the 16-bit floats in integer arithmetic, for targets that have no instruction."""
 
+import math
 from collections.abc import Callable
 
 from tilecast.dtypes import BF16, F16, F32, U16, U32, DType
@@ -33,6 +34,10 @@ def _to_f16(x: Expr) -> Expr:
     special = select(is_nan(x), const(0x7E00, U32), 0x7C00)
     magnitude = select(abs(x) < 2.0**-14, denormal, select(abs(x) < 2.0**16, normal, special))
     return bitcast((magnitude | ((bitcast(x, U32) >> 16) & 0x8000)).to(U16), F16)
+
+
+def rounded_to_tf32(x: Expr) -> Expr:
+    return select(is_nan(x), math.nan, bitcast(_rounded_shift(bitcast(x, U32), 13) << 13, F32))
 
 
 CONVERSIONS: dict[tuple[DType, DType], Callable[[Expr], Expr]] = {

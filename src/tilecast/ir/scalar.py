@@ -26,6 +26,7 @@ OPERATIONS = {
     "sub": Operation(1, np.subtract, index.sub),
     "mul": Operation(1, np.multiply, index.mul),
     "div": Operation(6, np.divide),  # Floats only.
+    "moderate_div": Operation(6),  # By a number far from 0 and from infinity, so that its reciprocal will do.
     "quotient": Operation(30),  # Integers, rounded towards zero. Dividing by zero gives zero.
     "floordiv": Operation(4, None, index.floordiv),  # Indices only, as is mod.
     "mod": Operation(4, None, index.mod),
@@ -41,7 +42,7 @@ OPERATIONS = {
     "round": Operation(1, np.rint),  # Ties go to even.
     "and": Operation(1, np.bitwise_and),
     "or": Operation(1, np.bitwise_or),
-    "xor": Operation(1, np.bitwise_xor),
+    "xor": Operation(1, np.bitwise_xor, index.xor),
     "not": Operation(1, np.invert),
     "shl": Operation(),  # By less than the type's width, as is shr.
     "shr": Operation(),
@@ -51,6 +52,8 @@ OPERATIONS = {
     "select": Operation(),
     "cast": Operation(),
     "bitcast": Operation(0),
+    "exp2": Operation(4),  # On GPUs only, as is the next. Denormal results may be 0.
+    "max_number": Operation(),  # NaN loses.
     # `maths` spells these out in the operations above.
     "exp": Operation(16),
     "exp_of_nonpositive": Operation(12),

@@ -1,4 +1,4 @@
-"""What every kernel has in common: how it is called, and what it tells the host program."""
+"""What every kernel has in common: its schedule, its packed constants and its parameters."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -6,26 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilecast.dtypes import INDEX, POINTER, DType
+from tilecast.dtypes import POINTER
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, size, variable
-from tilecast.ir.kernel import Assign, Builder, Function
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, variable
+from tilecast.ir.kernel import Function
 from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
 from tilecast.ir.patterns import axes_in
 from tilecast.ir.rewrite import estimate, find, substitute
-from tilecast.ir.scalar import advance, load
-from tilecast.runtime.abi import SCRATCH_BYTES
-from tilecast.targets.cpu import Cpu
+from tilecast.ir.scalar import load
+from tilecast.targets import Target
 
-# The number of threads is a size like any other, so that it can shape tasks. It never changes a result.
-THREADS = size("#threads", 1)
-
-# Handing work to another core and hearing back takes about as long as this many operations in vectors.
-SMALLEST_SHARED_WORK = 2**17
 LARGEST_REPACKED = 2**24  # Elements. Overlapping reads could make a copy far larger than its source.
-
-_ARGUMENTS, _TASK = variable("arguments", POINTER), variable("task", INDEX)
-_SCRATCH = variable("scratch", POINTER, mutable=True)
 
 
 @dataclass(frozen=True)
@@ -41,31 +32,25 @@ class Kernel(ABC):
 
     schedule: Any  # A small dataclass of plain values.
     tasks: Expr
-    work: Expr  # In scalar operations.
     reasons: list[str]
     candidates: Sequence[Any] = ()  # The default schedule, then others that a tuner may try.
 
-    def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
-        self.nest, self.cpu = nest, cpu
+    def __init__(self, nest: LoopNest, target: Target) -> None:
+        self.nest, self.target = nest, target
         self.packed: list[Packed] = []
-        self._scratch_used = 0
 
     @abstractmethod
-    def emit(self, code: Builder, task: Expr) -> None: ...
+    def function(self, name: str) -> Function: ...
 
     @property
     def key(self) -> str:
         """Everything that the generated code depends on, so that a cache can be asked before generating it."""
-        return f"{self.nest} {self.nest.value.order} {[p.attr for p in self.parameters]} {self.schedule} {self.cpu}"
+        return f"{self.nest} {self.nest.value.order} {[p.attr for p in self.parameters]} {self.schedule} {self.target}"
 
     @property
     def explanation(self) -> list[str]:
         is_tuned = self.candidates and self.schedule != self.candidates[0]
         return ["`tilecast tune` measured this schedule to be faster than the default"] if is_tuned else self.reasons
-
-    @cached_property
-    def is_worth_sharing(self) -> Expr:
-        return self.work >= SMALLEST_SHARED_WORK
 
     def is_packable(self, value: Expr) -> bool:
         """Whether `value` reads only constants, along axes of static extent."""
@@ -103,31 +88,10 @@ class Kernel(ABC):
 
     @cached_property
     def parameters(self) -> list[Expr]:
-        """The pointers and sizes in the kernel's argument array."""
+        """The pointers and sizes that it takes."""
         parts = (*self.values(), *extents(self.nest.axes), self.tasks)
         used = {v for part in parts for v in part.free if v.op == "size" or v.dtype is POINTER}
         return [*sorted(used, key=lambda v: (v.op, v.attr)), RESULT]
-
-    def scratch(self, count: int, dtype: DType) -> Expr:
-        """An array in the running thread's own memory."""
-        start = self._scratch_used
-        self._scratch_used += -(-count * dtype.bytes // 64) * 64
-        assert self._scratch_used <= SCRATCH_BYTES
-        return advance(_SCRATCH, start // dtype.bytes, dtype)
-
-    def result_so_far(self, code: Builder) -> Expr:
-        """A pointer through which the kernel can read back what it has stored."""
-        pointer = variable("result_so_far", POINTER, mutable=True)
-        code.assign(pointer, RESULT)
-        return pointer
-
-    def function(self, name: str) -> Function:
-        code, self._scratch_used = Builder(), 0
-        code.body += [Assign(p, load(_ARGUMENTS, n, p.dtype)) for n, p in enumerate(self.parameters)]
-        task = axis("task", self.tasks)
-        code.assign(task, _TASK)
-        self.emit(code, ZERO if self.tasks is ONE else task)
-        return Function(name, (_ARGUMENTS, _TASK, _SCRATCH), code.body)
 
 
 Chooser = Callable[[Kernel], Any]  # Picks one of a kernel's candidates.

@@ -4,7 +4,7 @@ The result's axes fold into `batch`, `m` and `n`. The summed axes fold into `tap
 run along which the left operand is best read, and `taps` is everything else, such as a convolution's window.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, Expr, axis, variable
@@ -12,8 +12,6 @@ from tilecast.ir.nest import LoopNest, extents, flattened, merge_axes, stride_of
 from tilecast.ir.patterns import Roles, anchor_of, factors, without_casts
 from tilecast.ir.reduction import axes_of
 from tilecast.ir.rewrite import estimate, substitute
-from tilecast.targets.cpu import Cpu
-from tilecast.tiles.products import Product
 
 
 @dataclass(frozen=True)
@@ -22,13 +20,15 @@ class Contraction:
     m: Expr
     n: Expr
     taps: Expr
-    product: Product  # The left operand is broadcast. The right is read in vectors along n, as the result is stored.
+    depth: Expr
+    left: Expr
+    right: Expr  # It has n, along which the result is stored.
     total: Expr  # Stands for the sum in `epilogue`.
     epilogue: Expr
     offset: Expr
 
     @classmethod
-    def of(cls, nest: LoopNest, cpu: Cpu) -> "Contraction | None":
+    def of(cls, nest: LoopNest) -> "Contraction | None":
         """None if there is too little reuse for register tiles to pay."""
         anchor = anchor_of(nest.value)
         pair = None if anchor is None else factors(anchor)
@@ -51,8 +51,17 @@ class Contraction:
         total = variable("total", anchor.dtype)
         left, right = (substitute(substitute(side, bindings), renamed) for side in (left, right))
         epilogue = substitute(nest.value, renamed | {anchor: total})
-        product = Product.of(cpu, left, right, folded.pop("depth"))
-        return cls(**folded, product=product, total=total, epilogue=epilogue, offset=substitute(nest.offset, renamed))
+        offset = substitute(nest.offset, renamed)
+        return cls(**folded, left=left, right=right, total=total, epilogue=epilogue, offset=offset)
+
+    def swapped(self) -> "Contraction":
+        return replace(self, m=self.n, n=self.m, left=self.right, right=self.left)
+
+    def with_one_sum(self) -> "Contraction":
+        """With the taps folded into the depth."""
+        depth = axis("depth", self.taps.extent * self.depth.extent)
+        left, right = (substitute(side, flattened([self.taps, self.depth], depth)) for side in (self.left, self.right))
+        return replace(self, taps=axis("taps", 1), depth=depth, left=left, right=right)
 
 
 def _summed_axes(axes: tuple[Expr, ...], operand: Expr) -> tuple[list[Expr], dict[Expr, Expr]]:

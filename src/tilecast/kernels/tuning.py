@@ -26,7 +26,7 @@ def tuning_path() -> Path:
 
 
 def tuning_key(kernel: Kernel) -> str:
-    return xxhash.xxh3_128_hexdigest(f"{kernel.cpu.name} {kernel.nest}".encode())
+    return xxhash.xxh3_128_hexdigest(f"{kernel.target.name} {kernel.nest}".encode())
 
 
 @dataclass(frozen=True)

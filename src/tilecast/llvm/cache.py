@@ -39,9 +39,11 @@ def writing_entry(path: Path) -> Iterator[None]:
         yield
 
 
-def cached_object(key: str, make_llvm: Callable[[], str]) -> Callable[[], bytes]:
+def cached_object(
+    key: str, make_llvm: Callable[[], str], machine: workers.Machine = workers.X86, as_assembly: bool = False
+) -> Callable[[], bytes]:
     """Start compiling unless the cache has an object for `key`. Returns a function that waits for the object."""
-    path = entry_path("objects", key)
+    path = entry_path("objects", f"{machine} {as_assembly} {key}")
 
     def digest(contents: bytes) -> bytes:
         return xxhash.xxh3_128_digest(path.name.encode() + contents)
@@ -50,7 +52,7 @@ def cached_object(key: str, make_llvm: Callable[[], str]) -> Callable[[], bytes]
         entry = path.read_bytes()
         if entry[:_DIGEST_BYTES] == digest(entry[_DIGEST_BYTES:]):
             return lambda: entry[_DIGEST_BYTES:]
-    pending: Future[bytes] = workers.translate(make_llvm())
+    pending: Future[bytes] = workers.translate(make_llvm(), machine, as_assembly)
 
     def finish() -> bytes:
         compiled = pending.result()

@@ -1,16 +1,16 @@
-"""Expressions as LLVM instructions."""
+"""Expressions as LLVM instructions, on any target."""
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 
-from tilecast.dtypes import BOOL, F16, F32, I32, INDEX, DType
+from tilecast.dtypes import BF16, BOOL, F16, F32, I32, INDEX, DType
 from tilecast.ir import index, maths, narrow_floats
-from tilecast.ir.expr import TRUE, VARIABLES, ZERO, Expr, lane_of, variable
-from tilecast.ir.kernel import ZEROS
+from tilecast.ir.expr import VARIABLES, ZERO, Expr, lane_of, variable
+from tilecast.ir.kernel import width_of
 from tilecast.ir.rewrite import postorder
 from tilecast.ir.scalar import apply
 from tilecast.llvm.text import Value, Writer, constant, integers, memory_type, register_type, vector_type
-from tilecast.targets.cpu import Cpu
 
 # For floats, signed integers, and unsigned ones.
 _OPCODES = {
@@ -18,6 +18,7 @@ _OPCODES = {
     "sub": ("fsub", "sub", "sub"),
     "mul": ("fmul", "mul", "mul"),
     "div": ("fdiv", "", ""),
+    "moderate_div": ("fdiv", "", ""),
     "and": ("", "and", "and"),
     "or": ("", "or", "or"),
     "xor": ("", "xor", "xor"),
@@ -29,13 +30,14 @@ _OPCODES = {
 }
 _INTRINSICS = {
     "fma": "fmuladd",
+    "max_number": "maxnum",
     "round": "roundeven",
     "sqrt": "sqrt",
     "floor": "floor",
     "ceil": "ceil",
     "trunc": "trunc",
 }
-_WIDEST_STRIDED_LOAD = 4
+_NARROW_FLOATS = {F16: "half", BF16: "bfloat"}
 
 
 def _is_signed(dtype: DType) -> bool:
@@ -46,19 +48,24 @@ def _fits_32_bits(*indices: Expr) -> bool:
     return all(x.low > -(2**31) and x.high < 2**31 for x in indices)
 
 
-def width_of(*expressions: Expr) -> int:
-    lanes = lane_of(*expressions)
-    return 0 if lanes is None else int(lanes.extent.value)
-
-
-class Expressions:
-    def __init__(self, cpu: Cpu) -> None:
-        self.cpu = cpu
+class Expressions(ABC):
+    def __init__(self, native_floats: Collection[DType], index_type: DType = INDEX) -> None:
+        self.native_floats = native_floats  # The narrow ones that an instruction converts.
+        self.index_type = index_type
         self.out = Writer()
         self.slots: dict[Expr, Value] = {}  # The stack slots of mutable variables.
         self.depth: dict[Expr, int] = {}  # When each variable was defined.
         self.symbols: dict[str, None] = {}
         self.volatile: dict[Expr, Value] = {}  # Good for one statement only.
+
+    @abstractmethod
+    def _load(self, node: Expr, width: int) -> Value: ...
+
+    def _held_as(self, dtype: DType) -> DType:
+        return self.index_type if dtype is INDEX else dtype
+
+    def _index(self, value: int, width: int = 0) -> Value:
+        return constant(value, self.index_type, width)
 
     def value(self, root: Expr, width: int | None = None) -> Value:
         """`root`, broadcast to `width` if that is given."""
@@ -82,14 +89,14 @@ class Expressions:
         out, width = self.out, width_of(node)
         match node.op:
             case "const":
-                return constant(node.attr, node.dtype)
+                return constant(node.attr, self._held_as(node.dtype))
             case "lane":
-                return integers("i64", range(width))
+                return integers(register_type(self.index_type), range(width))
             case "symbol":
                 self.symbols[node.attr] = None
                 return Value("ptr", 0, f"@{node.attr}")
             case "variable":
-                element = register_type(node.dtype)
+                element = register_type(self._held_as(node.dtype))
                 return out.effect(element, width, f"load {vector_type(element, width)}, {self.slots[node]}")
             case "poly":
                 return self._polynomial(node, width)
@@ -103,12 +110,14 @@ class Expressions:
                 return self._is_negative(node.args[0])
             case "cast":
                 return self._cast(node)
-            case "dot":
-                return self._dot(node, width)
             case "reduce_lanes":
                 return self._reduce_lanes(node)
             case "shuffle":
                 return out.shuffle(self.value(node.args[0], width), self.value(node.args[1], width), node.attr)
+            case "rearrange":
+                return out.rearrange([self.value(part) for part in node.args[:-1]], node.attr)
+            case "words":
+                return out.pure("i32", width, f"bitcast {self.value(node.args[0])} to {vector_type('i32', width)}")
             case "select":
                 return out.select(self.value(node.args[0]), *(self.value(arg, width) for arg in node.args[1:]))
             case op if op in maths.EXPANSIONS:
@@ -116,7 +125,7 @@ class Expressions:
         return self._arithmetic(node, [self.value(arg, width) for arg in node.args])
 
     def _arithmetic(self, node: Expr, args: list[Value]) -> Value:
-        out, dtype, (a, *_), b = self.out, node.args[0].dtype, args, args[-1]
+        out, dtype, (a, *_), b = self.out, self._held_as(node.args[0].dtype), args, args[-1]
         if node.op in _OPCODES:
             return out.binary(_OPCODES[node.op][0 if dtype.is_float else 1 if _is_signed(dtype) else 2], a, b)
         if node.op in _INTRINSICS:
@@ -177,7 +186,7 @@ class Expressions:
         for monomial, coefficient in sorted(
             index.terms(node).items(), key=lambda term: max(map(depth, term[0]), default=math.inf)
         ):
-            term = constant(coefficient, INDEX) if coefficient != 1 or not monomial else None
+            term = self._index(coefficient) if coefficient != 1 or not monomial else None
             for atom in sorted(monomial, key=depth):
                 term = combine("mul", term, self.value(atom))
             assert term is not None
@@ -189,8 +198,8 @@ class Expressions:
         out, (x, divisor) = self.out, node.args
         a, b = self.value(x, width), self.value(divisor, width)
         if divisor.low < 1:  # The result is unused then, but the division must not trap.
-            b = out.intrinsic("smax", b, constant(1, INDEX, width))
-        dtype = I32 if _fits_32_bits(x, divisor) else INDEX
+            b = out.intrinsic("smax", b, self._index(1, width))
+        dtype = I32 if _fits_32_bits(x, divisor) else self.index_type
         a, b = (out.convert("trunc", operand, register_type(dtype)) for operand in (a, b))
         if x.low >= 0:
             quotient = out.binary("udiv", a, b)
@@ -200,7 +209,7 @@ class Expressions:
         if divisor.op != "const":  # LLVM gives up optimising a loop whose addresses it traces back to such a division.
             quotient = out.pure(quotient.element, width, f"freeze {quotient}")
         result = quotient if node.op == "floordiv" else out.binary("sub", a, out.binary("mul", quotient, b))
-        return out.convert("sext", result, "i64")
+        return out.convert("sext", result, register_type(self.index_type))
 
     def _is_negative(self, x: Expr) -> Value:
         """Vectors are compared in 32 bits where they can be, which is one instruction rather than three."""
@@ -208,21 +217,21 @@ class Expressions:
         step = None if lanes is None else index.stride(x, lanes)
         if lanes is not None and step is not None and abs(step.value or math.inf) < 2**20:
             room = self.value(step * lanes - x)
-            room = out.intrinsic("smax", out.intrinsic("smin", room, constant(2**30, INDEX)), constant(-(2**30), INDEX))
+            room = out.intrinsic("smax", out.intrinsic("smin", room, self._index(2**30)), self._index(-(2**30)))
             ramp = integers("i32", [step.value * n for n in range(width)])
             return out.binary("icmp slt", ramp, out.splat(out.convert("trunc", room, "i32"), width))
-        dtype = I32 if width and _fits_32_bits(x) else INDEX
+        dtype = I32 if width and _fits_32_bits(x) else self.index_type
         return out.binary(
             "icmp slt", out.convert("trunc", self.value(x), register_type(dtype)), constant(0, dtype, width)
         )
 
     def _cast(self, node: Expr) -> Value:
-        out, source, target = self.out, node.args[0].dtype, node.dtype
+        out, source, target = self.out, self._held_as(node.args[0].dtype), self._held_as(node.dtype)
         x, element = self.value(node.args[0]), register_type(target)
-        if (source, target) == (F16, F32) and "f16c" in self.cpu.features:
+        if (source, target) == (F16, F32) and F16 in self.native_floats:
             return out.convert("fpext", out.convert("bitcast", x, "half"), element)
-        if (source, target) == (F32, F16) and "f16c" in self.cpu.features:
-            return out.convert("bitcast", out.convert("fptrunc", x, "half"), element)
+        if source is F32 and target in self.native_floats:
+            return out.convert("bitcast", out.convert("fptrunc", x, _NARROW_FLOATS[target]), element)
         if (source, target) in narrow_floats.CONVERSIONS:
             return self.value(narrow_floats.CONVERSIONS[source, target](node.args[0]))
         if source.is_float and target.is_float:
@@ -235,12 +244,6 @@ class Expressions:
             return out.convert("trunc", out.pure(whole.element, whole.width, f"freeze {whole}"), element)
         grows = source is BOOL or target.bits > source.bits
         return out.convert("trunc" if not grows else "sext" if _is_signed(source) else "zext", x, element)
-
-    def _dot(self, node: Expr, width: int) -> Value:
-        total, *words = (self.value(arg, width) for arg in node.args)
-        element, count = "bfloat" if node.dtype.is_float else "i8", width * node.attr.group
-        parts = [self.out.pure(element, count, f"bitcast {word} to {vector_type(element, count)}") for word in words]
-        return self.out.intrinsic(node.attr.intrinsic, total, *parts)
 
     def _reduce_lanes(self, node: Expr) -> Value:
         out, vector = self.out, self.value(node.args[0])
@@ -258,7 +261,8 @@ class Expressions:
                 step = self.value(part)
                 step = self.out.convert("trunc", step, "i32") if step.width and _fits_32_bits(part) else step
                 width = max(address.width, step.width)
-                address = self.out.pure("ptr", width, f"getelementptr {memory_type(dtype)}, {address}, {step}")
+                instruction = f"getelementptr {memory_type(dtype)}, {address}, {step}"
+                address = self.out.pure(address.element, width, instruction)
         return address
 
     def _access(self, pointer: Expr, offset: Expr, dtype: DType) -> tuple[Value, int | None]:
@@ -268,51 +272,3 @@ class Expressions:
         if step is None or step.value is None:
             return self._address(pointer, offset, dtype), None
         return self._address(pointer, offset if lanes is None else offset - step * lanes, dtype), step.value
-
-    def _spread(self, address: Value, step: int | None, width: int, dtype: DType) -> Value:
-        if step is None:
-            return address
-        ramp = integers("i32" if abs(step) < 2**20 else "i64", [step * n for n in range(width)])
-        return self.out.pure("ptr", width, f"getelementptr {memory_type(dtype)}, {address}, {ramp}")
-
-    def _load(self, node: Expr, width: int) -> Value:
-        out, (pointer, offset, mask), element = self.out, node.args, memory_type(node.dtype)
-        address, step = self._access(pointer, offset, node.dtype)
-        align = f"align {node.dtype.bytes}"
-        if not width or (step == 1 and (mask is TRUE or (pointer.volatile and not width_of(mask)))):
-            if mask is not TRUE:
-                address = out.select(self.value(mask), address, self.value(ZEROS))
-            invariant = "" if pointer.volatile else ", !invariant.load !{}"
-            loaded = out.effect(element, width, f"load {vector_type(element, width)}, {address}, {align}{invariant}")
-        elif step is not None and 1 <= step <= _WIDEST_STRIDED_LOAD:
-            lanes = self.value(mask, width)
-            wanted = (
-                lanes
-                if step == 1
-                else out.shuffle(
-                    lanes, constant(False, BOOL, width), [width if n % step else n // step for n in range(width * step)]
-                )
-            )
-            whole = vector_type(element, width * step)
-            run = out.effect(
-                element,
-                width * step,
-                f"call {whole} @llvm.masked.load(ptr {align} {address.name}, {wanted}, {whole} zeroinitializer)",
-            )
-            loaded = run if step == 1 else out.shuffle(run, run, range(0, width * step, step))
-        else:
-            each, whole = self._spread(address, step, width, node.dtype), vector_type(element, width)
-            arguments = f"{each.type} {align} {each.name}, {self.value(mask, width)}, {whole} zeroinitializer"
-            loaded = out.effect(element, width, f"call {whole} @llvm.masked.gather({arguments})")
-        return out.binary("icmp ne", loaded, Value("i8", width, "zeroinitializer")) if node.dtype is BOOL else loaded
-
-    def store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None:
-        out, width, dtype = self.out, width_of(offset), value.dtype
-        data = out.convert("zext", self.value(value, width), memory_type(dtype))
-        address, step = self._access(pointer, offset, dtype)
-        if mask is TRUE and (not width or step == 1):
-            out.line(f"store {data}, {address}, align {dtype.bytes}")
-            return
-        where = address if step == 1 else self._spread(address, step, width, dtype)
-        arguments = f"{data}, {where.type} align {dtype.bytes} {where.name}, {self.value(mask, width)}"
-        out.line(f"call void @llvm.masked.{'store' if step == 1 else 'scatter'}({arguments})")

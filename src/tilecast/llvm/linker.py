@@ -3,26 +3,11 @@
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilecast.errors import InternalError
+from tilecast.llvm.elf import ALLOCATED, NO_BITS, WRITABLE, Elf
 
-_SYMBOL_TABLE, _RELOCATIONS, _NO_BITS = 2, 4, 8
-_WRITABLE, _ALLOCATED = 1, 2
 _RELATIVE_32 = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32: symbol + addend - place.
-
-
-class _Section(NamedTuple):
-    name: int
-    kind: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    entry_size: int
 
 
 @dataclass(frozen=True)
@@ -45,30 +30,22 @@ def link(objects: Iterable[tuple[bytes, Mapping[str, str]]], data: Mapping[str, 
     for name, contents in data.items():
         symbols[name] = place(contents, 64)
     fixes: list[tuple[int, int | str, int]] = []
-    for elf, renamed in objects:
-        (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-        sections = [_Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])]
-        bodies = [elf[section.offset : section.offset + section.size] for section in sections]
-        starts = {}
-        for number, section in enumerate(sections):
-            if section.flags & _ALLOCATED:
-                if section.flags & _WRITABLE or section.kind == _NO_BITS:
+    for contents, renamed in objects:
+        elf, starts = Elf(contents), {}
+        for number, section in enumerate(elf.sections):
+            if section.flags & ALLOCATED:
+                if section.flags & WRITABLE or section.kind == NO_BITS:
                     raise InternalError("generated code has writable data")
-                starts[number] = place(bodies[number], section.alignment)
-        targets: list[int | str] = []  # For each symbol, its address, or its name if another object defines it.
-        number = next(n for n, section in enumerate(sections) if section.kind == _SYMBOL_TABLE)
-        names = bodies[sections[number].link]
-        for at, info, _, home, value, _ in struct.iter_unpack("<IBBHQQ", bodies[number]):
-            name = names[at : names.index(0, at)].decode()
-            targets.append(starts[home] + value if home in starts else name)
-            if home in starts and info >> 4:
-                symbols[renamed.get(name, name)] = starts[home] + value
-        for section, body in zip(sections, bodies, strict=True):
-            if section.kind == _RELOCATIONS and section.info in starts:
-                for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", body):
-                    if kind not in _RELATIVE_32:
-                        raise InternalError(f"generated code has a relocation of type {kind}")
-                    fixes.append((starts[section.info] + offset, targets[symbol], addend))
+                starts[number] = place(elf.bodies[number], section.alignment)
+        for symbol in elf.symbols:
+            if symbol.section in starts and symbol.is_global:
+                symbols[renamed.get(symbol.name, symbol.name)] = starts[symbol.section] + symbol.value
+        for home, offset, kind, symbol, addend in elf.relocations():
+            if kind not in _RELATIVE_32:
+                raise InternalError(f"generated code has a relocation of type {kind}")
+            # Its address, or its name if another object defines it.
+            target = starts[symbol.section] + symbol.value if symbol.section in starts else symbol.name
+            fixes.append((starts[home] + offset, target, addend))
     for offset, target, addend in fixes:
         if isinstance(target, str) and target not in symbols:
             raise InternalError(f"generated code calls {target}, which is not defined")

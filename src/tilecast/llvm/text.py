@@ -118,6 +118,28 @@ class Writer:
     def shuffle(self, a: Value, b: Value, pattern: Sequence[int]) -> Value:
         return self.pure(a.element, len(pattern), f"shufflevector {a}, {b}, {integers('i32', pattern)}")
 
+    def unpack(self, x: Value) -> list[Value]:
+        return [self.pure(x.element, 0, f"extractelement {x}, i32 {n}") for n in range(x.width)] or [x]
+
+    def pack(self, scalars: Sequence[Value]) -> Value:
+        if len(scalars) == 1:
+            return scalars[0]
+        vector = Value(scalars[0].element, len(scalars), "poison")
+        for n, scalar in enumerate(scalars):
+            vector = self.pure(vector.element, vector.width, f"insertelement {vector}, {scalar}, i32 {n}")
+        return vector
+
+    def rearrange(self, parts: Sequence[Value], pattern: Sequence[int]) -> Value:
+        if len(parts) <= 2 and len(pattern) > 1 and parts[0].width == parts[-1].width > 0:
+            return self.shuffle(parts[0], parts[-1], pattern)
+        places = [(part, n) for part in parts for n in range(max(part.width, 1))]
+        return self.pack(
+            [
+                self.pure(part.element, 0, f"extractelement {part}, i32 {n}") if part.width else part
+                for part, n in map(places.__getitem__, pattern)
+            ]
+        )
+
     def splat(self, x: Value, width: int) -> Value:
         if x.width == width:
             return x

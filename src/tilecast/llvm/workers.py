@@ -10,13 +10,30 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from tilecast.errors import InternalError
-from tilecast.llvm.functions import TRIPLE
 from tilecast.runtime.machine import available_cores
 
 MOST_WORKERS = 8
+
+# LLVM's options hold for a whole process, so each architecture has workers of its own.
+_OPTIONS = {
+    # Register tiles fill every register, and a constant hoisted past one of them makes its whole loop spill.
+    "x86_64": ["-disable-machine-licm"],
+    "nvptx64": ["-nvptx-short-ptr"],
+    "amdgcn": [],
+}
+
+
+class Machine(NamedTuple):
+    triple: str
+    chip: str = ""
+    features: str = ""
+    level: int = 1  # Of optimisation.
+
+
+X86 = Machine("x86_64-unknown-linux-gnu")
 
 
 def _stop(process: subprocess.Popen[bytes], errors: IO[bytes], parent: int) -> None:
@@ -27,11 +44,11 @@ def _stop(process: subprocess.Popen[bytes], errors: IO[bytes], parent: int) -> N
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, options: list[str]) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         their_input, requests = os.pipe()
         replies, their_output = os.pipe()
-        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), TRIPLE]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *options]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._process = subprocess.Popen(
             command, stdin=their_input, stdout=their_output, stderr=self._errors, env=environment
@@ -44,9 +61,9 @@ class _Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def translate(self, text: str, as_assembly: bool) -> bytes:
+    def translate(self, text: str, machine: Machine, as_assembly: bool) -> bytes:
         try:
-            self._requests.send((text, as_assembly))
+            self._requests.send((text, tuple(machine), as_assembly))
             return self._replies.recv_bytes()
         except (EOFError, OSError):
             status = self._process.wait()
@@ -55,12 +72,14 @@ class _Worker:
 
 
 class _Pool(threading.local):
-    worker: _Worker | None = None
+    def __init__(self) -> None:
+        self._workers: dict[str, _Worker] = {}
 
-    def translate(self, text: str, as_assembly: bool) -> bytes:
-        if self.worker is None or not self.worker.is_alive():
-            self.worker = _Worker()
-        return self.worker.translate(text, as_assembly)
+    def translate(self, text: str, machine: Machine, as_assembly: bool) -> bytes:
+        architecture = machine.triple.partition("-")[0]
+        if architecture not in self._workers or not self._workers[architecture].is_alive():
+            self._workers[architecture] = _Worker(_OPTIONS[architecture])
+        return self._workers[architecture].translate(text, machine, as_assembly)
 
 
 @cache
@@ -69,7 +88,7 @@ def _pool(process_id: int) -> tuple[ThreadPoolExecutor, _Pool]:
     return ThreadPoolExecutor(min(available_cores(), MOST_WORKERS), "tilecast-llvm"), _Pool()
 
 
-def translate(text: str, as_assembly: bool = False) -> Future[bytes]:
+def translate(text: str, machine: Machine = X86, as_assembly: bool = False) -> Future[bytes]:
     """Compile LLVM text to a relocatable object, or to assembly."""
     threads, pool = _pool(os.getpid())
-    return threads.submit(pool.translate, text, as_assembly)
+    return threads.submit(pool.translate, text, machine, as_assembly)

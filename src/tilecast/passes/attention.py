@@ -5,8 +5,9 @@ softmax, and a second contraction. They become one reduction over the keys, whic
 """
 
 import math
+from collections.abc import Callable, Collection
 
-from tilecast.dtypes import F32
+from tilecast.dtypes import F32, DType
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, TRUE, Expr, const
 from tilecast.ir.graph import Compute, Graph, Tensor, stored
@@ -23,17 +24,28 @@ from tilecast.ir.reduction import (
 )
 from tilecast.ir.rewrite import estimate, find, substitute
 from tilecast.ir.scalar import apply
+from tilecast.targets import Target
+from tilecast.targets.cpu import Cpu
 
 DEEPEST_HEAD = 1024
 # The kernel's lanes run across queries. With fewer than this, the scores are a few rows, and cheaper to store.
 FEWEST_QUERIES = 4
 
+HeadLimit = Callable[[Collection[DType]], int]  # From the types of the queries, keys and values.
 
-def fuse_attention(graph: Graph) -> Graph:
+
+def fuse_attention(graph: Graph, target: Target, rounding: DType | None) -> Graph:
     private: set[Tensor] = set()  # Read by one tensor only.
 
+    def deepest_head(dtypes: Collection[DType]) -> int:
+        """On a GPU, a block's queries and a few steps' keys and values must fit shared memory."""
+        if isinstance(target, Cpu):
+            return DEEPEST_HEAD
+        stored = {rounding if rounding and dtype is F32 else dtype for dtype in dtypes}
+        return min(target.shared_bytes // 256, 512) // (stored.pop().bytes if len(stored) == 1 else 4) // 32 * 32
+
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        result = _as_attention(tensor, body, private) or tensor.with_body(body)
+        result = _as_attention(tensor, body, private, deepest_head) or tensor.with_body(body)
         if len(graph.users[tensor]) == 1:
             private.add(result)
         return result
@@ -47,7 +59,7 @@ def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:
     return None
 
 
-def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Compute | None:
+def _as_attention(tensor: Compute, body: Expr, private: set[Tensor], deepest_head: HeadLimit) -> Compute | None:
     anchor = anchor_of(body) if tensor.reductions else None
     pair = None if anchor is None else factors(anchor)
     if anchor is None or pair is None or anchor.dtype is not F32 or len(axes_of(anchor)) != 1:
@@ -65,7 +77,7 @@ def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Compute 
             if formula is None or dot is None or is_attention(dot):
                 continue
             fused = substitute(body, {anchor: bind(reducer, [substitute(score, {read: formula}), value], [keys])})
-            if _suits_kernel(tensor, fused):
+            if _suits_kernel(tensor, fused, deepest_head):
                 parts = (read.attr, without_casts(weight).attr, tensor)
                 locations = dict.fromkeys(place for part in parts for place in part.locations)
                 return stored(tensor.shape, fused, list(locations))
@@ -91,12 +103,13 @@ def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
     return None
 
 
-def _suits_kernel(tensor: Compute, body: Expr) -> bool:
+def _suits_kernel(tensor: Compute, body: Expr, deepest_head: HeadLimit) -> bool:
     axes, value = split_axes([axis for axis in tensor.axes if axis.extent is not ONE], body)
     attention = anchor_of(value)
     parts = None if attention is None else AttentionParts.of(axes, attention)
     if parts is None or parts.dot.dtype is not F32 or max(map(estimate, extents(parts.queries))) < FEWEST_QUERIES:
         return False
+    deepest = deepest_head([without_casts(x).dtype for x in (parts.query, parts.key, parts.value)])
     return all(
-        0 < (depth.value or 0) <= DEEPEST_HEAD for depth in (extent_of(parts.dot), index.product(extents(parts.depth)))
+        0 < (depth.value or 0) <= deepest for depth in (extent_of(parts.dot), index.product(extents(parts.depth)))
     )

@@ -20,6 +20,7 @@ from tilecast.ir.patterns import axes_in, is_contraction, without_casts
 from tilecast.ir.rewrite import substitute
 from tilecast.ir.scalar import select
 from tilecast.passes.operands import Operands, from_padded_copy
+from tilecast.targets import Target
 from tilecast.targets.atoms import find_atom
 from tilecast.targets.cpu import Cpu
 
@@ -90,22 +91,25 @@ class _Quantized:
         return _Quantized(moved[self.integers.args[:-1]], self.zero + shift, self.scale)
 
 
-def use_integer_products(graph: Graph, cpu: Cpu) -> Graph:
+def use_integer_products(graph: Graph, target: Target) -> Graph:
+    is_cpu = isinstance(target, Cpu)
+
     def rule(tensor: Compute, body: Expr) -> Tensor:
         operands = _weighted_contraction(tensor, body)
         with attributed_to(tensor.locations):
-            integer = None if operands is None else _in_integers(tensor, operands)
+            integer = None if operands is None else _in_integers(tensor, operands, U8 if is_cpu else I8)
         return tensor.with_body(body if integer is None else integer)
 
     has_bytes = any(tensor.dtype in (I8, U8) for tensor in graph.tensors)
-    return graph.rewrite(rule) if has_bytes and find_atom(cpu, U8, I8, I32) else graph
+    has_instruction = not isinstance(target, Cpu) or find_atom(target, U8, I8, I32)
+    return graph.rewrite(rule) if has_bytes and has_instruction else graph
 
 
-def _in_integers(tensor: Compute, operands: Operands) -> Expr | None:
+def _in_integers(tensor: Compute, operands: Operands, data_type: DType) -> Expr | None:
     data, weight = (_Quantized.of(read, operands.summed) for read in (operands.data, operands.weight))
     if data is None or weight is None or operands.weight.args[-1] is not TRUE:
         return None
-    data, weight = data.stored_as(U8), weight.stored_as(I8)
+    data, weight = data.stored_as(data_type), weight.stored_as(I8)
     a: Expr | None = data.integers.attr.element(data.integers.args[:-1], operands.data.args[-1])
     if a is not None and operands.data.args[-1] is not TRUE and data.zero.value != 0:  # Padding stands for a real 0.
         a = None if axes_in(data.zero) else from_padded_copy(a, data.zero, tensor.locations)

@@ -54,7 +54,7 @@ def _arithmetic(value: Expr) -> int:
 def _category(tensor: Compute, axes: Sequence[Expr], reductions: Sequence[Expr]) -> str:
     if tensor.body.op == "scan":
         return "scan"
-    if any(axes_in(reduction) == set(axes) for reduction in reductions):
+    if any(axes_in(reduction) == set(axes) or not tensor.dtype.is_float for reduction in reductions):
         return "reduction"
     if reductions:
         sums = (operands_of(reduction)[0] for reduction in reductions if reducer_of(reduction) == "sum")
@@ -81,7 +81,8 @@ def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -
     types = [*(read.dtype for read in reads), tensor.dtype]
     flops = 2 * tensor.size * extent_of(anchor)
     summed = set(axes_of(anchor))
-    if any(axes_in(i) & summed and axes_in(i) - summed for read in reads for i in read.args[:-1]):
+    unshared = set(reads[0].args[:-1]) ^ set(reads[1].args[:-1])  # The parts of a split sum are no window.
+    if any(axes_in(i) & summed and axes_in(i) - summed for i in unshared):
         return Description("conv", extents([*axes, *axes_of(anchor)]), types, flops)
     split, product = split_axes(axes, operands_of(anchor)[0])
     roles = Roles.of(split, *product.args)

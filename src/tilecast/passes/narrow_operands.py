@@ -1,20 +1,22 @@
 """Choosing the float type that each operand of a contraction is stored in.
 
-An operand is rounded if `precision` asks for it. A 16-bit operand that is broadcast, and that no instruction takes
-as it is, is widened beforehand: once, rather than at every use. Where all readers of a tensor want the same, its
-producer converts it; otherwise a copy does.
+An operand is rounded if `precision` asks for it. On a CPU, a 16-bit operand that is broadcast, and that no
+instruction takes as it is, is widened beforehand: once, rather than at every use. Where all readers of a tensor want
+the same, its producer converts it; otherwise a copy does.
 """
 
 from functools import reduce
 
-from tilecast.dtypes import F32, DType
+from tilecast.dtypes import F32, TF32, DType
 from tilecast.ir import index
 from tilecast.ir.expr import Expr
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
+from tilecast.ir.narrow_floats import rounded_to_tf32
 from tilecast.ir.patterns import anchor_of, is_attention, without_casts
 from tilecast.ir.reduction import extent_of, operands_of, stands_alone
 from tilecast.ir.rewrite import estimate, find, substitute
 from tilecast.passes.operands import Operands
+from tilecast.targets import Target
 from tilecast.targets.atoms import find_atom
 from tilecast.targets.cpu import Cpu
 
@@ -24,46 +26,50 @@ LEAST_REUSE = 16
 Conversion = tuple[DType, ...]  # The types to pass through.
 
 
-def convert_operands(graph: Graph, cpu: Cpu, rounding: DType | None) -> Graph:
+def _converted(value: Expr, dtype: DType) -> Expr:
+    return rounded_to_tf32(value) if dtype is TF32 else value.to(dtype)
+
+
+def convert_operands(graph: Graph, target: Target, rounding: DType | None) -> Graph:
     if rounding is None and all(tensor.dtype.widened is tensor.dtype for tensor in graph.tensors):
         return graph
-    by_producer = _left_to_producers(graph, cpu, rounding)
+    by_producer = _left_to_producers(graph, target, rounding)
     finished: set[Tensor] = set()
     copies: dict[tuple[Tensor, Conversion], Tensor] = {}
 
     def from_copy(read: Expr, conversion: Conversion, reader: Compute) -> Expr:
         source = read.attr
         if (source, conversion) not in copies:
-            value = reduce(Expr.to, conversion, source[positions_for(source.shape)])
+            value = reduce(_converted, conversion, source[positions_for(source.shape)])
             copies[source, conversion] = stored(source.shape, value, reader.locations[:1])
         return copies[source, conversion].element(read.args[:-1], read.args[-1])
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         wanted = {
-            read: how for read, how in _conversions(tensor, body, cpu, rounding).items() if read.attr not in finished
+            read: how for read, how in _conversions(tensor, body, target, rounding).items() if read.attr not in finished
         }
         body = substitute(body, {read.to(F32): from_copy(read, how, tensor).to(F32) for read, how in wanted.items()})
         if tensor not in by_producer:
             return tensor.with_body(body)
-        result = stored(tensor.shape, reduce(Expr.to, by_producer[tensor], body), tensor.locations)
+        result = stored(tensor.shape, reduce(_converted, by_producer[tensor], body), tensor.locations)
         finished.add(result)
         return inlined(tensor.shape, result[positions_for(tensor.shape)].to(tensor.dtype))
 
     return graph.rewrite(rule)
 
 
-def _left_to_producers(graph: Graph, cpu: Cpu, rounding: DType | None) -> dict[Tensor, Conversion]:
+def _left_to_producers(graph: Graph, target: Target, rounding: DType | None) -> dict[Tensor, Conversion]:
     asked: dict[Tensor, set[Conversion]] = {root: {()} for root in graph.roots}
     for reader in graph.tensors:
         if isinstance(reader, Compute):
-            wanted = _conversions(reader, reader.body, cpu, rounding)
+            wanted = _conversions(reader, reader.body, target, rounding)
             for read in reader.reads:
                 asked.setdefault(read.attr, set()).add(wanted.get(read, ()))
     able = (x for x in asked if isinstance(x, Compute) and x.dtype is F32 and not stands_alone(x.body))
     return {tensor: how for tensor in able if len(asked[tensor]) == 1 for how in asked[tensor] if how}
 
 
-def _conversions(tensor: Compute, body: Expr, cpu: Cpu, rounding: DType | None) -> dict[Expr, Conversion]:
+def _conversions(tensor: Compute, body: Expr, target: Target, rounding: DType | None) -> dict[Expr, Conversion]:
     anchor = None if tensor.is_constant else anchor_of(body)
     if anchor is None or anchor.dtype is not F32:
         return {}
@@ -73,10 +79,16 @@ def _conversions(tensor: Compute, body: Expr, cpu: Cpu, rounding: DType | None) 
         read: (rounding,) if rounding and read.dtype is F32 else () for read in (operands.data, operands.weight)
     }
 
-    def final_type(read: Expr) -> DType:
-        return (read.dtype, *steps.get(read, ()))[-1]
+    if not isinstance(target, Cpu):
+        if is_attention(anchor) and rounding and (value := without_casts(operands_of(anchor)[1])).dtype is F32:
+            steps[value] = (rounding,)
+        return {read: conversion for read, conversion in steps.items() if conversion}
 
-    atom = find_atom(cpu, final_type(operands.data), final_type(operands.weight), F32)
+    def final_type(read: Expr) -> DType:
+        last = (read.dtype, *steps.get(read, ()))[-1]
+        return F32 if last is TF32 else last
+
+    atom = find_atom(target, final_type(operands.data), final_type(operands.weight), F32)
     if is_attention(anchor):
         is_native = atom is not None and (extent_of(product) % atom.group).value == 0
         broadcast = [*(() if is_native else steps), without_casts(operands_of(anchor)[1])]

@@ -1,14 +1,15 @@
-"""The .tcm file: a header, a JSON manifest, the module's code, the thread pool's code, and the weights.
+"""The .tcm file: a header, a JSON manifest, the module's code, the thread pool's code, weights, GPU kernels.
 
-The header holds the magic number, the format version, an XXH3 checksum of everything after it, and the four
+The header holds the magic number, the format version, an XXH3 checksum of everything after it, and the
 sections' lengths. Each section starts on a page, so that the weights can be used straight from a mapping.
+Version 1 lacks the last section.
 """
 
 import json
 import mmap
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from tilecast.files import PathLike, refusing_os_errors, replacing
 from tilecast.runtime.machine import Bytes
 
 MAGIC = b"TILECAST"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _PREFIX = struct.Struct("<8sQQ")
-_LENGTHS = struct.Struct("<4Q")
+_LENGTHS = {1: struct.Struct("<4Q"), 2: struct.Struct("<5Q")}  # By version.
+_HEADER_BYTES = _PREFIX.size + _LENGTHS[FORMAT_VERSION].size
 _PAGE = 4096
 
 
@@ -32,11 +34,12 @@ class Archive:
     code: Bytes
     pool: Bytes
     weights: Bytes
+    kernels: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
 
 
 def _extents(lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Where each section starts and ends."""
-    end = _PREFIX.size + _LENGTHS.size
+    end = _PAGE
     for length in lengths:
         start = end + -end % _PAGE
         end = start + length
@@ -44,10 +47,13 @@ def _extents(lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 def write_archive(archive: Archive, path: PathLike) -> None:
-    sections = [json.dumps(archive.manifest).encode(), archive.code.data, archive.pool.data, archive.weights.data]
+    sections = [
+        json.dumps(archive.manifest).encode(),
+        *(part.data for part in (archive.code, archive.pool, archive.weights, archive.kernels)),
+    ]
     lengths = [len(section) for section in sections]
-    parts: list[Any] = [_LENGTHS.pack(*lengths)]
-    written = _PREFIX.size + _LENGTHS.size
+    parts: list[Any] = [_LENGTHS[FORMAT_VERSION].pack(*lengths)]
+    written = _PREFIX.size + len(parts[0])
     for section, (start, end) in zip(sections, _extents(lengths), strict=True):
         parts += [bytes(start - written), section]
         written = end
@@ -60,14 +66,16 @@ def write_archive(archive: Archive, path: PathLike) -> None:
 
 def read_archive(path: PathLike) -> Archive:
     with refusing_os_errors("read", path), open(path, "rb") as file:
-        header = file.read(_PREFIX.size + _LENGTHS.size)
-        if not header.startswith(MAGIC) or len(header) < _PREFIX.size + _LENGTHS.size:
+        header = file.read(_HEADER_BYTES)
+        if not header.startswith(MAGIC) or len(header) < _HEADER_BYTES:
             raise InputError(f"{path} is not a Tilecast module")
         mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, mmap.PROT_READ)
     _, version, checksum = _PREFIX.unpack_from(header)
-    if version != FORMAT_VERSION:
-        raise UnsupportedError(f"{path} has format version {version}, but this Tilecast reads version {FORMAT_VERSION}")
-    extents = list(_extents(_LENGTHS.unpack_from(header, _PREFIX.size)))
+    if version not in _LENGTHS:
+        raise UnsupportedError(
+            f"{path} has format version {version}, but this Tilecast reads versions up to {FORMAT_VERSION}"
+        )
+    extents = list(_extents(_LENGTHS[version].unpack_from(header, _PREFIX.size)))
     contents = np.frombuffer(mapping, np.uint8)
     if len(contents) != extents[-1][1]:
         raise InputError(f"{path} is damaged: it has {len(contents)} bytes, but should have {extents[-1][1]}")
@@ -75,5 +83,5 @@ def read_archive(path: PathLike) -> Archive:
         raise InputError(f"{path} is damaged: its checksum does not match")
     # Let go of the pages, so that those of an embedding table count as ours only once they are used.
     mapping.madvise(mmap.MADV_DONTNEED)
-    manifest, code, pool, weights = (contents[start:end] for start, end in extents)
-    return Archive(json.loads(manifest.tobytes()), code, pool, weights)
+    manifest, *sections = (contents[start:end] for start, end in extents)
+    return Archive(json.loads(manifest.tobytes()), *sections)

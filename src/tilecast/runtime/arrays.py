@@ -17,7 +17,7 @@ Array = NDArray[Any]
 _SMALLEST_ALIGNED = 2**16  # Elements.
 
 
-def _is_torch(value: Any) -> bool:
+def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -40,13 +40,14 @@ def _numpy_to_torch(array: Array) -> Any:
     )
 
 
-def to_numpy(value: Any, name: str) -> Array:
+def to_numpy(value: Any, name: str, may_copy: bool = False) -> Array:
+    """With `may_copy`, an array on another device is brought over."""
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise InputError(f"input '{name}' must be an array or a tensor, but is of type {type(value).__name__}")
     try:
-        return torch_to_numpy(value) if _is_torch(value) else np.from_dlpack(value)
+        return torch_to_numpy(value) if is_torch(value) else np.from_dlpack(value, device="cpu" if may_copy else None)
     except (TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input '{name}' cannot be read from the CPU: {error}") from None
 
@@ -68,7 +69,7 @@ def allocator_for(shape: tuple[int, ...]) -> Callable[..., Array]:
 
 def converter_to_kind_of(value: Any) -> Callable[[Array], Any] | None:
     """How to make results of the same library as `value`, if that is not NumPy."""
-    if _is_torch(value):
+    if is_torch(value):
         return _numpy_to_torch
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__array_namespace__"):
         return None

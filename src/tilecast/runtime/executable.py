@@ -29,28 +29,28 @@ class _Context:
         self.record[abi.Call.WORKSPACE] = address_of(self.workspace)
 
 
-class Executable:
-    def __init__(self, archive: Archive, threads: int) -> None:
+class HostCode:
+    """A module's `plan`. For a GPU, that is all the code that runs on the host."""
+
+    def __init__(self, archive: Archive) -> None:
         manifest = archive.manifest
         require_supported_host()
         if missing := [feature for feature in manifest["features"] if feature not in cpu_features()]:
             raise DeviceError(
                 f"the module was compiled for {manifest['target']}, and this CPU lacks {', '.join(missing)}"
             )
-        self._archive, self._threads = archive, threads
-        self._code = map_code(archive.code)
-        self._plan, self._run = (_Entry(address_of(self._code) + manifest["entries"][name]) for name in ("plan", "run"))
-        self._pool = shared_pool(archive.pool, manifest["pool_entries"])
-        self._sizes_at = _ARGUMENTS + len(manifest["inputs"]) + len(manifest["outputs"])
+        self._archive, self._code = archive, map_code(archive.code)
+        self._plan = self._entry("plan")
+        self._sizes_at = (
+            _ARGUMENTS + len(manifest["inputs"]) + len(manifest["outputs"]) + bool(manifest.get("verdict_words"))
+        )
         self._answers_at = self._sizes_at + len(manifest["sizes"])
-        self._idle: list[_Context] = []
+
+    def _entry(self, name: str) -> Any:
+        return _Entry(address_of(self._code) + self._archive.manifest["entries"][name])
 
     def _new_context(self) -> _Context:
-        context = _Context(self._answers_at + self._archive.manifest["answers"])
-        context.record[abi.Call.LAUNCH], context.record[abi.Call.POOL] = self._pool.launch, self._pool.address
-        context.record[abi.Call.THREADS] = self._threads
-        context.record[abi.Call.WEIGHTS] = address_of(self._archive.weights)
-        return context
+        return _Context(self._answers_at + self._archive.manifest["answers"])
 
     def _failure(self, status: int, context: _Context) -> InputError:
         message: str = self._archive.manifest["requirements"][status - 1]
@@ -64,6 +64,21 @@ class Executable:
             raise self._failure(status, context)
         answers: list[int] = context.record[self._answers_at :]
         return answers
+
+
+class Executable(HostCode):
+    def __init__(self, archive: Archive, threads: int) -> None:
+        super().__init__(archive)
+        self._run, self._threads = self._entry("run"), threads
+        self._pool = shared_pool(archive.pool, archive.manifest["pool_entries"])
+        self._idle: list[_Context] = []
+
+    def _new_context(self) -> _Context:
+        context = super()._new_context()
+        context.record[abi.Call.LAUNCH], context.record[abi.Call.POOL] = self._pool.launch, self._pool.address
+        context.record[abi.Call.THREADS] = self._threads
+        context.record[abi.Call.WEIGHTS] = address_of(self._archive.weights)
+        return context
 
     def run(self, arguments: Sequence[int], workspace_bytes: int, trace: int = 0) -> None:
         """`arguments` are the addresses of the inputs and outputs, then sizes that `plan` has accepted."""

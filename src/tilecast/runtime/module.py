@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tilecast.files import PathLike
 from tilecast.runtime import abi, structure
 from tilecast.runtime.archive import Archive, read_archive, write_archive
 from tilecast.runtime.arrays import Array, allocator_for, converter_to_kind_of, dense, to_numpy
-from tilecast.runtime.executable import Executable
+from tilecast.runtime.executable import Executable, HostCode
 from tilecast.runtime.machine import address_of, available_cores
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.signature import TensorSpec, bind_sizes, example_shapes, resolved, shown
@@ -32,7 +32,10 @@ class Dispatch:
     flops: int | str
 
 
-class _Plan(NamedTuple):
+@dataclass(eq=False)
+class Plan:
+    """What follows from the shapes of the inputs."""
+
     sizes: list[int]
     answers: list[int]
     workspace_bytes: int
@@ -50,6 +53,8 @@ def checked_threads(threads: int | None) -> int:
 class Module:
     """Call it with the model's inputs, by position or by name. Calls may overlap."""
 
+    device = "cpu"
+
     def __init__(
         self, archive: Archive, threads: int | None = None, restructure: Callable[[list[Any]], Any] | None = None
     ) -> None:
@@ -62,7 +67,7 @@ class Module:
         self.weight_bytes = len(archive.weights)
         self.workspace_bytes = shown(manifest["workspace"])
         self._takes_tensors_only = all("tensor" in tree for tree in manifest["parameters"].values())
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
 
     @cached_property
     def dispatches(self) -> list[Dispatch]:
@@ -74,6 +79,10 @@ class Module:
         """Opened at the first call, so that a module for another CPU can still be saved and inspected."""
         return Executable(self._archive, self.threads)
 
+    @property
+    def _host_code(self) -> HostCode:
+        return self._executable
+
     def save(self, path: PathLike) -> None:
         write_archive(self._archive, path)
 
@@ -83,9 +92,9 @@ class Module:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = self._bind(args, kwargs)
-        results: list[Any] = self.run(tensors)
+        results = self._results(tensors)
         if tensors and type(tensors[0]) is not np.ndarray and (convert := converter_to_kind_of(tensors[0])):
-            results = [convert(result) for result in results]
+            results = [convert(result) if type(result) is np.ndarray else result for result in results]
         if self._restructure is not None:
             return self._restructure(
                 [structure.build(leaf, results) for leaf in structure.leaves(self._manifest["result"])]
@@ -114,9 +123,15 @@ class Module:
         """Like a call, but with flat lists that follow `inputs` and `outputs`. The results are NumPy arrays."""
         return self._invoke(tensors)[0]
 
-    def _invoke(self, tensors: Sequence[Any], trace: int = 0) -> tuple[list[Array], _Plan]:
+    def _results(self, tensors: Sequence[Any]) -> list[Any]:
+        return self._invoke(tensors)[0]
+
+    def _check_count(self, tensors: Sequence[Any]) -> None:
         if len(tensors) != len(self.inputs):
             raise InputError(f"the model takes {len(self.inputs)} inputs, but {len(tensors)} were given")
+
+    def _invoke(self, tensors: Sequence[Any], trace: int = 0) -> tuple[list[Array], Plan]:
+        self._check_count(tensors)
         arrays = [x if type(x) is np.ndarray else to_numpy(x, self.inputs[n].name) for n, x in enumerate(tensors)]
         key = tuple([(x.shape, x.dtype) for x in arrays])
         plan = self._plans.get(key) or self._make_plan(key, arrays)
@@ -127,23 +142,24 @@ class Module:
             raise DeviceError(f"out of memory: {error}") from None
         self._executable.run([_address(x) for x in operands + results] + plan.sizes, plan.workspace_bytes, trace)
         for position, output in self._manifest["updates"]:
-            if not arrays[position].flags.writeable:
-                raise InputError(
-                    f"the model updates input '{self.inputs[position].name}' in place, but it is read-only"
-                )
-            arrays[position][...] = results[output]
+            self._update(position, arrays[position], results[output])
         return results, plan
 
-    def _make_plan(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> _Plan:
+    def _update(self, position: int, array: Array, value: Array) -> None:
+        if not array.flags.writeable:
+            raise InputError(f"the model updates input '{self.inputs[position].name}' in place, but it is read-only")
+        array[...] = value
+
+    def _make_plan(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> Plan:
         sizes = bind_sizes(self._manifest, arrays)
-        answers = self._executable.plan(sizes)
+        answers = self._host_code.plan(sizes)
         shapes = (tuple(resolved(d, answers) for d in entry["shape"]) for entry in self._manifest["outputs"])
         outputs = [
             (allocator_for(shape), shape, spec.dtype.numpy) for shape, spec in zip(shapes, self.outputs, strict=True)
         ]
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
-        plan = self._plans[key] = _Plan(sizes, answers, resolved(self._manifest["workspace"], answers), outputs)
+        plan = self._plans[key] = Plan(sizes, answers, resolved(self._manifest["workspace"], answers), outputs)
         return plan
 
     def example_inputs(self, sizes: Mapping[str, int] | None = None) -> list[Array]:
@@ -177,6 +193,18 @@ def _address(array: Any) -> int:
         return address_of(array)
 
 
-def load(path: PathLike, *, threads: int | None = None) -> Module:
+def open_module(
+    archive: Archive, threads: int | None, device: str | None, restructure: Callable[[list[Any]], Any] | None = None
+) -> Module:
+    if "gpu" in archive.manifest:
+        from tilecast.runtime.gpu.module import GpuModule
+
+        return GpuModule(archive, threads, restructure, device)
+    if device not in (None, "cpu"):
+        raise InputError(f"the module is for the CPU {archive.manifest['target']}, so it cannot run on {device!r}")
+    return Module(archive, threads, restructure)
+
+
+def load(path: PathLike, *, threads: int | None = None, device: str | None = None) -> Module:
     """Open a .tcm file. It holds native code, so trust it as you would a shared library."""
-    return Module(read_archive(path), threads)
+    return open_module(read_archive(path), threads, device)

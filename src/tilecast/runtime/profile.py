@@ -15,6 +15,7 @@ class Span:
     sources: list[dict[str, str]]
     flops: int
     nanoseconds: NDArray[np.int64]  # Its start and end in each run.
+    bank_conflicts: int | None = None  # The cycles that they cost in one run, if the emulator counted them.
 
     @property
     def seconds(self) -> float:

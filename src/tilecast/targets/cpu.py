@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from tilecast.dtypes import DType
-from tilecast.errors import InputError
 from tilecast.runtime.machine import cpu_features, require_supported_host
 
 KIB = 1024
@@ -37,6 +36,7 @@ def _chips(level: Cpu, names: str, *extra: str, l1: int = 32, l2: int) -> list[C
     ]
 
 
+OLDEST_CPU = _SSE4
 _LEVELS = (_SSE4, _AVX2, _AVX512)
 CPUS = {
     cpu.name: cpu
@@ -72,11 +72,3 @@ def host_cpu() -> Cpu:
     require_supported_host()
     candidates = [CPUS.get(binding.get_host_cpu_name(), _AVX512), *reversed(_LEVELS)]
     return next((cpu for cpu in candidates if cpu_features().issuperset(cpu.features)), _SSE4)
-
-
-def find_target(name: str) -> Cpu:
-    if name == "cpu":
-        return host_cpu()
-    if name not in CPUS:
-        raise InputError(f"unknown target {name!r}; the known ones are cpu, {', '.join(CPUS)}")
-    return CPUS[name]

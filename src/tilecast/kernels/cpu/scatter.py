@@ -13,7 +13,7 @@ from tilecast.ir.nest import RESULT, LoopNest, flattened
 from tilecast.ir.reduction import SCATTERS, axes_of, extent_of, operands_of, reducer_of
 from tilecast.ir.rewrite import substitute
 from tilecast.ir.scalar import clamp, in_range, load, maximum
-from tilecast.kernels.base import THREADS, Kernel
+from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.vectors import block_length, evaluate, nested_loops, vector_steps
 
@@ -25,7 +25,7 @@ class ScatterSchedule:
     lanes: int  # Of the updates.
 
 
-class ScatterKernel(Kernel):
+class ScatterKernel(CpuKernel):
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         super().__init__(nest, cpu)
         self.position, self.base, self.update = operands_of(nest.value)

@@ -23,12 +23,14 @@ from tilecast.ir.nest import RESULT, LoopNest, stride_of
 from tilecast.ir.patterns import without_casts
 from tilecast.ir.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.scalar import advance, clamp, load, maximum, minimum, select
-from tilecast.kernels.base import THREADS, Chooser, Kernel
+from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
-from tilecast.kernels.gemm_schedule import GemmSchedule, gemm_schedules
+from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.kernels.cpu.gemm_schedule import GemmSchedule, gemm_schedules
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.registers import RegisterTile, tile_rows, unrolled_steps
-from tilecast.tiles.transpose import for_each_vector
+from tilecast.tiles.cpu.products import Product
+from tilecast.tiles.cpu.registers import RegisterTile, tile_rows, unrolled_steps
+from tilecast.tiles.cpu.transpose import for_each_vector
 from tilecast.tiles.vectors import CACHE_LINE, Step, block_length, evaluate, prefetch, vector_steps
 
 TASKS_PER_THREAD = 6  # Enough that stealing evens out a slow core.
@@ -48,15 +50,16 @@ class _Block:
     depth: Expr
 
 
-class GemmKernel(Kernel):
+class GemmKernel(CpuKernel):
     schedule: GemmSchedule
 
     def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction, choose: Chooser) -> None:
         super().__init__(nest, cpu)
         self.c = c = contraction
-        self.depth, self.left, self.right = c.product.depth, c.product.number, c.product.vector
+        self.product = product = Product.of(cpu, c.left, c.right, c.depth)
+        self.depth, self.left, self.right = product.depth, product.number, product.vector
         self.is_packed = self.is_packable(self.right)
-        self.candidates = gemm_schedules(c, cpu, self.is_packed)
+        self.candidates = gemm_schedules(c, product, cpu, self.is_packed)
         self.schedule = s = choose(self)
         self.width = cpu.lanes(c.total.dtype)
         self.panels = index.ceildiv(c.n.extent, s.tile_columns)
@@ -66,7 +69,7 @@ class GemmKernel(Kernel):
         self.work = c.batch.extent * (c.m.extent + 8) * c.n.extent * c.taps.extent * self.depth.extent
         self._pack_constants()
         self.reasons = [
-            f"{c.product.instruction} on tiles of {s.tile_rows} by {s.tile_columns} takes the fewest cycles",
+            f"{product.instruction} on tiles of {s.tile_rows} by {s.tile_columns} takes the fewest cycles",
             "the vector operand is constant, so it is packed at compile time"
             if self.is_packed
             else "the vector operand is not known in advance, so each task copies its blocks into cache",
@@ -164,7 +167,7 @@ class GemmKernel(Kernel):
         def so_far(row: int, vector: int) -> Expr:
             return load(sums, row * s.tile_columns + columns[vector], c.total.dtype, block.first_tap + block.start > 0)
 
-        registers = RegisterTile(code, lanes, len(rows), len(columns), so_far, c.product.step)
+        registers = RegisterTile(code, lanes, len(rows), len(columns), so_far, self.product.step)
         # The task's tiles divide the next block between them, and each step asks for a line or a few of it.
         steps, step_bytes = block.taps * block.depth, s.tile_columns * self.right.dtype.bytes
         lines = math.ceil(step_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch

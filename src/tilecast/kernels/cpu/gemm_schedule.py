@@ -10,7 +10,8 @@ from tilecast.ir.patterns import without_casts
 from tilecast.ir.rewrite import estimate
 from tilecast.kernels.contraction import Contraction
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.registers import UNROLL, TileShape, ranked_shapes
+from tilecast.tiles.cpu.products import Product
+from tilecast.tiles.cpu.registers import UNROLL, TileShape, ranked_shapes
 
 FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 256, 512
 GROUP_ROWS = 48
@@ -29,18 +30,18 @@ class GemmSchedule:
     unroll: int
 
 
-def gemm_schedules(c: Contraction, cpu: Cpu, is_packed: bool) -> list[GemmSchedule]:
+def gemm_schedules(c: Contraction, product: Product, cpu: Cpu, is_packed: bool) -> list[GemmSchedule]:
     """The schedule that should be best, and then others that a tuner may try."""
-    read, width = without_casts(c.product.number), cpu.lanes(c.total.dtype)
+    read, width = without_casts(product.number), cpu.lanes(c.total.dtype)
     step = stride_of(read, c.m)
     # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
     is_regular = step is not None and read.args[2] is TRUE and (step.value or 0) * read.dtype.bytes % 4096
     best, *others = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8)
     # A block, the next one as it is prefetched, and the rows that pass through, all share the L2 cache.
-    first = _blocked(c, cpu, is_packed, best, cpu.l2_bytes // 4)
+    first = _blocked(c, product, cpu, is_packed, best, cpu.l2_bytes // 4)
     variants = [
-        *(_blocked(c, cpu, is_packed, shape, cpu.l2_bytes // 4) for shape in others[:3]),
-        *(_blocked(c, cpu, is_packed, best, size) for size in (cpu.l2_bytes // 8, cpu.l1_bytes // 2)),
+        *(_blocked(c, product, cpu, is_packed, shape, cpu.l2_bytes // 4) for shape in others[:3]),
+        *(_blocked(c, product, cpu, is_packed, best, size) for size in (cpu.l2_bytes // 8, cpu.l1_bytes // 2)),
         *(replace(first, group_rows=rows) for rows in (GROUP_ROWS // 2, MOST_BLOCK_ROWS)),
         replace(first, prefetch=is_packed and not first.prefetch),
         replace(first, block_rows=first.block_rows // first.tile_rows // 3 * first.tile_rows),
@@ -49,8 +50,10 @@ def gemm_schedules(c: Contraction, cpu: Cpu, is_packed: bool) -> list[GemmSchedu
     return list(dict.fromkeys([first, *variants]))
 
 
-def _blocked(c: Contraction, cpu: Cpu, is_packed: bool, shape: TileShape, block_bytes: int) -> GemmSchedule:
-    item, run = c.total.dtype.bytes, c.product.depth.extent
+def _blocked(
+    c: Contraction, product: Product, cpu: Cpu, is_packed: bool, shape: TileShape, block_bytes: int
+) -> GemmSchedule:
+    item, run = c.total.dtype.bytes, product.depth.extent
     columns = shape.vectors * cpu.lanes(c.total.dtype)
     longest = min(block_bytes // (columns * item), LONGEST_RUN)
     depth = _even_block(run, longest)

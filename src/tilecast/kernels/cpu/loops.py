@@ -12,11 +12,11 @@ from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
 from tilecast.ir.reduction import REDUCERS, reduce_lanes
 from tilecast.ir.rewrite import cost, estimate, substitute, walk
 from tilecast.ir.scalar import load, maximum, select
-from tilecast.kernels.base import Kernel
-from tilecast.kernels.loop_schedule import INDEPENDENT_SUMS, TASK_COST, LoopSchedule, LoopScheduler, is_short
+from tilecast.kernels.cpu.base import CpuKernel
+from tilecast.kernels.cpu.loop_schedule import INDEPENDENT_SUMS, TASK_COST, LoopSchedule, LoopScheduler, is_short
 from tilecast.kernels.rows import Reduction, Rows
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.transpose import for_each_vector
+from tilecast.tiles.cpu.transpose import for_each_vector
 from tilecast.tiles.vectors import Step, block_length, evaluate, nested_loops, vector_steps
 
 # In instructions. Below the first, a loop's own overhead shows; from the second on, latency hides behind the work.
@@ -26,7 +26,7 @@ Bindings = dict[Expr, Expr]
 Point = tuple[Bindings, Expr]  # With the mask of its real lanes.
 
 
-class LoopKernel(Kernel):
+class LoopKernel(CpuKernel):
     schedule: LoopSchedule
 
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:

@@ -26,11 +26,12 @@ from tilecast.ir.reduction import (
 )
 from tilecast.ir.rewrite import estimate, find, masked, substitute
 from tilecast.ir.scalar import all_of, load, maximum, multiply_add, select
-from tilecast.kernels.base import Chooser, Kernel
+from tilecast.kernels.base import Chooser
+from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.products import Product
-from tilecast.tiles.registers import RegisterTile, TileShape, ranked_shapes, tile_rows, unrolled_steps
-from tilecast.tiles.transpose import Source, for_each_vector
+from tilecast.tiles.cpu.products import Product
+from tilecast.tiles.cpu.registers import RegisterTile, TileShape, ranked_shapes, tile_rows, unrolled_steps
+from tilecast.tiles.cpu.transpose import Source, for_each_vector
 from tilecast.tiles.vectors import Step, block_length, evaluate, prefetch
 
 Bindings = dict[Expr, Expr]
@@ -92,7 +93,7 @@ def _is_masked(score: Expr) -> Expr:
     return FALSE
 
 
-class AttentionKernel(Kernel):
+class AttentionKernel(CpuKernel):
     schedule: AttentionSchedule
 
     def __init__(self, nest: LoopNest, cpu: Cpu, choose: Chooser) -> None:

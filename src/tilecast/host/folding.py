@@ -1,0 +1,28 @@
+"""Looking at a constant's values before the module's weights are made."""
+
+import numpy as np
+
+from tilecast.host.dispatches import form_dispatches
+from tilecast.host.memory import lay_out_weights
+from tilecast.host.weights import RecipeBuild
+from tilecast.ir.graph import Constant, Graph, Tensor
+from tilecast.runtime.arrays import Array
+from tilecast.targets.cpu import Cpu
+
+_SAMPLES, _LEAST_ZEROS = 256, 0.3
+
+
+def values_if_sparse(tensor: Tensor, host: Cpu) -> Array | None:
+    """A constant's elements as they are stored, unless a sample shows that its source has few zeros."""
+    graph = Graph((), (tensor,))
+    sources = [x.array for x in graph.tensors if isinstance(x, Constant) and x.array.size]
+    if not sources:
+        return None
+    largest = max(sources, key=np.size)
+    if np.mean(largest.flat[np.random.default_rng(0).integers(largest.size, size=_SAMPLES)] == 0) < _LEAST_ZEROS:
+        return None
+    if isinstance(tensor, Constant):
+        return tensor.array.reshape(-1)
+    setup, _ = form_dispatches(graph, host, host, lambda kernel: kernel.candidates[0], lambda _: None)
+    build = RecipeBuild(lay_out_weights([tensor]), setup, host, lambda: None)
+    return np.ndarray(tensor.size.value, tensor.dtype.numpy, build.finish().make(build.sources))

@@ -1,0 +1,128 @@
+"""A module for a GPU: the kernels' code, and a manifest that says how to launch each dispatch.
+
+Launches are data here, since the runtime records them once for each shape and then replays them. Whatever in them
+depends on the dynamic sizes is among the answers of `plan`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilecast.dtypes import POINTER
+from tilecast.host.build import Build
+from tilecast.host.dispatches import Dispatch
+from tilecast.ir.expr import ZERO, Expr
+from tilecast.ir.graph import Requirement, Tensor
+from tilecast.ir.kernel import Function
+from tilecast.kernels.base import Kernel
+from tilecast.kernels.gpu.base import LARGEST_NARROW_INDEX, GpuKernel
+from tilecast.llvm import amdgpu, nvptx, workers
+from tilecast.llvm.cache import cached_object
+from tilecast.llvm.code_object import link_code_object
+from tilecast.llvm.linker import link
+from tilecast.runtime.archive import Archive
+from tilecast.runtime.gpu.program import Region
+from tilecast.runtime.machine import Bytes, allocate
+from tilecast.targets.gpu import Gpu
+
+_ANY_NAME = "tilecast_kernel"  # PTX is cached under this name, and renamed as text.
+
+
+def size_limits(dispatches: Sequence[Dispatch]) -> list[Requirement]:
+    kernels = dict.fromkeys(dispatch.kernel for dispatch in dispatches)
+    limits = (limit for kernel in kernels if isinstance(kernel, GpuKernel) for limit in kernel.index_limits or ())
+    message = f"with dynamic dimensions on a GPU, a tensor may have {LARGEST_NARROW_INDEX} elements, but one has {{}}"
+    return [Requirement(limit <= LARGEST_NARROW_INDEX, message, (limit,)) for limit in dict.fromkeys(limits)]
+
+
+class GpuBuild(Build):
+    target: Gpu
+
+    def kernel_llvm(self, kernel: Kernel, name: str) -> str:
+        assert isinstance(kernel, GpuKernel)
+        emitter = nvptx.NvptxEmitter if self.target.vendor == "nvidia" else amdgpu.AmdgpuEmitter
+        return emitter(kernel.function(name), self.target).module()
+
+    @property
+    def machine(self) -> workers.Machine:
+        return (nvptx if self.target.vendor == "nvidia" else amdgpu).machine(self.target)
+
+    def _start(self, kernel: Kernel, name: str) -> Callable[[], list[bytes]]:
+        """The assembly, which the emulator reads, and then a binary if the driver needs one."""
+        if self.target.vendor == "nvidia":
+            ptx = cached_object(kernel.key, lambda: self.kernel_llvm(kernel, _ANY_NAME), self.machine, True)
+            return lambda: [ptx().replace(_ANY_NAME.encode(), name.encode())]
+        texts: list[str] = []
+
+        def text() -> str:
+            texts[:] = texts or [self.kernel_llvm(kernel, name)]
+            return texts[0]
+
+        assembly, binary = (cached_object(f"{name} {kernel.key}", text, self.machine, form) for form in (True, False))
+        return lambda: [assembly(), link_code_object(binary())]
+
+    def _host_functions(self) -> list[Function]:
+        return [self.host.plan()]
+
+    def _describe_target(self) -> dict[str, Any]:
+        kernels = [kernel for kernel in self.kernel_names if isinstance(kernel, GpuKernel)]
+        described = {
+            "driver": "cuda" if self.target.vendor == "nvidia" else "hip",
+            "kernels": [
+                {
+                    "name": self.kernel_names[kernel],
+                    "threads": kernel.threads,
+                    "shared_bytes": kernel.shared_bytes,
+                    "cluster": kernel.cluster,
+                    "blocks_of_a_unit": kernel.resident * kernel.is_persistent,
+                    "starts_early": self.target.has("early_launch"),
+                }
+                for kernel in kernels
+            ],
+            "launches": [self._describe_launch(dispatch, kernels) for dispatch in self.host.dispatches],
+        }
+        return {"target": self.target.name, "features": [], "gpu": described}
+
+    def _place(self, tensor: Tensor, further: Expr = ZERO) -> list[Any]:
+        """A region of memory, and a byte offset within it."""
+        for region, block in ((Region.WEIGHTS, self.host.weights), (Region.WORKSPACE, self.host.arena)):
+            if tensor in block.offsets:
+                return [region, self._quantity(block.offsets[tensor] + further)]
+        return [Region.ARGUMENTS + self.host.arguments.index(tensor), self._quantity(further)]
+
+    def _describe_launch(self, dispatch: Dispatch, kernels: Sequence[Kernel]) -> dict[str, Any]:
+        kernel, tensors = dispatch.kernel, dispatch.tensors
+        assert isinstance(kernel, GpuKernel)
+        arguments = [
+            self._place(tensors[p]) if p.dtype is POINTER else [Region.NONE, self._quantity(p)]
+            for p in kernel.parameters
+        ]
+        maps = [
+            {
+                "place": self._place(tensors[each.pointer], each.offset * each.dtype.bytes),
+                "item_bytes": each.dtype.bytes,
+                "extents": [self._quantity(dimension.extent) for dimension in each.dimensions],
+                "strides": [self._quantity(dimension.stride * each.dtype.bytes) for dimension in each.dimensions[1:]],
+                "box": each.box,
+                "is_swizzled": each.is_swizzled,
+            }
+            for each in kernel.tensor_maps.values()
+        ]
+        blocks = self._quantity(kernel.tasks)
+        return {
+            "kernel": kernels.index(kernel),
+            "blocks": blocks,
+            "arguments": [*arguments, [Region.ZEROS, 0]],
+            "maps": maps,
+        }
+
+    def finish(self, weights: Bytes) -> Archive:
+        code, described = bytearray(), self.manifest["gpu"]
+        for kernel, parts in zip(described["kernels"], self._compiled().values(), strict=True):
+            for form, part in zip(("assembly", "binary"), parts, strict=False):
+                kernel[form] = [len(code), len(code) + len(part)]
+                code += part
+        image = link([(self._host(), {})], {})
+        sections = np.frombuffer(image.code, np.uint8), allocate(0), weights, np.frombuffer(code, np.uint8)
+        return Archive(self.manifest | {"entries": image.symbols}, *sections)

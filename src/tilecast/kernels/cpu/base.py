@@ -1,0 +1,58 @@
+"""How a CPU kernel is called, and what it tells the host program."""
+
+from abc import abstractmethod
+from functools import cached_property
+
+from tilecast.dtypes import INDEX, POINTER, DType
+from tilecast.ir.expr import ONE, ZERO, Expr, axis, size, variable
+from tilecast.ir.kernel import Assign, Builder, Function
+from tilecast.ir.nest import RESULT, LoopNest
+from tilecast.ir.scalar import advance, load
+from tilecast.kernels.base import Kernel
+from tilecast.runtime.abi import SCRATCH_BYTES
+from tilecast.targets.cpu import Cpu
+
+# The number of threads is a size like any other, so that it can shape tasks. It never changes a result.
+THREADS = size("#threads", 1)
+
+# Handing work to another core and hearing back takes about as long as this many operations in vectors.
+SMALLEST_SHARED_WORK = 2**17
+
+_ARGUMENTS, _TASK = variable("arguments", POINTER), variable("task", INDEX)
+_SCRATCH = variable("scratch", POINTER, mutable=True)
+
+
+class CpuKernel(Kernel):
+    work: Expr  # In scalar operations.
+
+    def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
+        super().__init__(nest, cpu)
+        self.cpu, self._scratch_used = cpu, 0
+
+    @abstractmethod
+    def emit(self, code: Builder, task: Expr) -> None: ...
+
+    @cached_property
+    def is_worth_sharing(self) -> Expr:
+        return self.work >= SMALLEST_SHARED_WORK
+
+    def scratch(self, count: int, dtype: DType) -> Expr:
+        """An array in the running thread's own memory."""
+        start = self._scratch_used
+        self._scratch_used += -(-count * dtype.bytes // 64) * 64
+        assert self._scratch_used <= SCRATCH_BYTES
+        return advance(_SCRATCH, start // dtype.bytes, dtype)
+
+    def result_so_far(self, code: Builder) -> Expr:
+        """A pointer through which the kernel can read back what it has stored."""
+        pointer = variable("result_so_far", POINTER, mutable=True)
+        code.assign(pointer, RESULT)
+        return pointer
+
+    def function(self, name: str) -> Function:
+        code, self._scratch_used = Builder(), 0
+        code.body += [Assign(p, load(_ARGUMENTS, n, p.dtype)) for n, p in enumerate(self.parameters)]
+        task = axis("task", self.tasks)
+        code.assign(task, _TASK)
+        self.emit(code, ZERO if self.tasks is ONE else task)
+        return Function(name, (_ARGUMENTS, _TASK, _SCRATCH), code.body)

@@ -1,0 +1,80 @@
+"""How a GPU kernel is launched. Its tasks are blocks of threads."""
+
+import math
+from abc import abstractmethod
+from functools import cached_property
+
+from tilecast.dtypes import I32, INDEX, POINTER
+from tilecast.ir import index
+from tilecast.ir.expr import Expr, variable
+from tilecast.ir.kernel import ZEROS, Builder, GpuFunction
+from tilecast.ir.nest import LoopNest
+from tilecast.ir.rewrite import walk
+from tilecast.kernels.base import Kernel
+from tilecast.targets.gpu import Gpu
+from tilecast.tiles.gpu.windows import TensorMap
+
+# Indices up to this are computed in 32 bits. It leaves room for tiles to overhang a tensor's edge.
+LARGEST_NARROW_INDEX = 2**31 - 2**24
+
+
+class GpuKernel(Kernel):
+    threads: int
+    cluster = 1
+    resident = 0  # Blocks that a compute unit should hold at once, if that matters.
+    is_persistent = False  # Whether any number of blocks will do, since they loop over the tasks.
+
+    def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
+        super().__init__(nest, gpu)
+        self.gpu, self.shared_bytes = gpu, 0
+        self.tensor_maps: dict[Expr, TensorMap] = {}
+
+    @abstractmethod
+    def emit(self, code: Builder, block: Expr, thread: Expr) -> None: ...
+
+    def reserve(self, size: int) -> int:
+        """Shared memory. Returns where it starts, in bytes."""
+        self.shared_bytes += size
+        return self.shared_bytes - size
+
+    def describe(self, tensor_map: TensorMap) -> Expr:
+        """The parameter that will hold a tensor map."""
+        parameter = variable(f"map{len(self.tensor_maps)}", POINTER)
+        self.tensor_maps[parameter] = tensor_map
+        return parameter
+
+    @property
+    def key(self) -> str:
+        return f"{super().key} {self.threads} {list(self.tensor_maps.values())}"
+
+    @cached_property
+    def index_limits(self) -> list[Expr] | None:
+        """The sizes that must stay narrow for 32-bit indices to be right, or None if 64 bits are needed."""
+        limits: dict[Expr, None] = {}
+        for node in walk(self.nest.value, self.nest.size, *(part.nest.size for part in self.packed)):
+            if node.dtype is not INDEX or max(-node.low, node.high) <= LARGEST_NARROW_INDEX:
+                continue
+            low, high = (index.extreme(node, direction) for direction in (-1, 1))
+            if low is None or high is None or math.isfinite(node.high - node.low):
+                return None
+            limits |= dict.fromkeys(end for end in (-low, high) if end.high > LARGEST_NARROW_INDEX)
+        return None if any(end.low > LARGEST_NARROW_INDEX for end in limits) else list(limits)
+
+    def function(self, name: str) -> GpuFunction:
+        code = Builder()
+        if self.gpu.has("early_launch"):
+            code.effect("release_successor")
+        block = code.bounded(code.effect("block", returns=INDEX), self.tasks)
+        self.emit(code, block, code.bounded(code.effect("thread", returns=INDEX), self.threads))
+        return GpuFunction(
+            name,
+            (*self.parameters, ZEROS, *self.tensor_maps),
+            code.body,
+            self.threads,
+            self.shared_bytes,
+            self.cluster,
+            self.resident,
+            INDEX if self.index_limits is None else I32,
+            self.nest.constants.union(part.pointer for part in self.packed),
+            frozenset(self.tensor_maps),
+        )

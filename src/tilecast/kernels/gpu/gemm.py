@@ -1,0 +1,240 @@
+"""The contraction kernel: a block multiplies tiles that pass through the staged ring."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilecast.dtypes import BF16, F16, F32, TF32
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, ZERO, Expr, axis
+from tilecast.ir.kernel import Builder
+from tilecast.ir.nest import LoopNest, extents
+from tilecast.ir.patterns import without_casts
+from tilecast.ir.scalar import minimum
+from tilecast.kernels.base import Chooser
+from tilecast.kernels.contraction import Contraction
+from tilecast.kernels.gpu import sparsity
+from tilecast.kernels.gpu.gemm_schedule import GemmSchedule, accumulators, ranked_schedules, stage_bytes
+from tilecast.kernels.gpu.staged import StagedKernel, method_for, run_bytes, tile_for
+from tilecast.kernels.gpu.transfers import why_no_dma, would_cost_occupancy
+from tilecast.targets.gpu import Gpu
+from tilecast.targets.matrix_atoms import MatrixAtom, matrix_atoms, multiply_adds
+from tilecast.tiles.gpu.products import WaveTile, paired
+from tilecast.tiles.gpu.results import Epilogue, Results
+from tilecast.tiles.gpu.ring import Channel, Jobs, Ring, steps_over
+from tilecast.tiles.gpu.threads import Bindings, Threads
+from tilecast.tiles.gpu.windows import Window
+
+CANDIDATES = 12
+BAND_ROWS = 2048  # Jobs cover a band of this many rows column by column, so that what they read stays in L2.
+SPARE_REGISTERS = 56  # For addresses and the epilogue.
+_HOW = {
+    "tma": "by TMA",
+    "async": "by cp.async",
+    "dma": "by DMA from global memory to LDS",
+    "registers": "through registers",
+}
+
+
+def atoms_for(gpu: Gpu, c: Contraction, is_sparse: bool = False) -> list[MatrixAtom]:
+    """The instructions that take the operands as they are stored, and then those for which they are widened."""
+    left, right = (without_casts(side).dtype for side in (c.left, c.right))
+    total = c.total.dtype
+    stored = TF32 if left is F32 and gpu.has("tf32") else left
+    direct = matrix_atoms(gpu, stored, total, is_sparse) if left is right else []
+    return direct if is_sparse else [*direct, *matrix_atoms(gpu, total, total), multiply_adds(gpu, total)]
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """A contraction as one schedule cuts it up."""
+
+    c: Contraction
+    atom: MatrixAtom
+    tiles: tuple[Expr, Expr]  # Axes, along m and n.
+    step: Expr
+    windows: list[Window]
+
+
+class GemmKernel(StagedKernel):
+    schedule: GemmSchedule
+
+    def __init__(
+        self, nest: LoopNest, gpu: Gpu, contraction: Contraction, choose: Chooser, sparse: Expr | None
+    ) -> None:
+        """`sparse` is the operand that is known to be 2:4, if one is."""
+        super().__init__(nest, gpu)
+        self._contraction, self.is_sparse = contraction, sparse is not None
+        self._atoms = {atom.name: atom for atom in atoms_for(gpu, contraction, self.is_sparse)}
+        self._is_left_sparse = sparse is without_casts(contraction.left)
+        self.candidates = list(itertools.islice(self.feasible_schedules(), CANDIDATES))
+        self.schedule = s = choose(self)
+        self.tiling = tiling = self._tile(s)
+        self.atom, self.c = tiling.atom, tiling.c
+        self.set_waves(s.waves)
+        self.cluster, self.resident, self.is_persistent = s.cluster_m * s.cluster_n, s.resident, self.atom.is_async
+        self._stage_operands()
+        counts = extents([self.c.batch, *tiling.tiles])
+        self.tasks = index.product(counts)
+        self.jobs = Jobs(self.tasks // self.cluster, tiling.step, self._place, lambda at: tiling.step.extent)
+        self.epilogue = Epilogue(self.c.epilogue, self.c.total, self.c.offset, self.c.m, self.c.n)
+        pieces_down = s.tile_m // (s.waves_m * self.atom.shape[0])
+        live = accumulators(gpu, self.atom, s) + SPARE_REGISTERS
+        self.finish_layout(self.epilogue, s.tile_n // s.waves_n, pieces_down, live)
+
+    def feasible_schedules(self) -> Iterator[GemmSchedule]:
+        """Those of the best instruction that can run this contraction, the fastest first."""
+        for atom in self._atoms.values():
+            may_transfer = self._dma_refusal(atom) is None
+            ranked = ranked_schedules(self.gpu, atom, self._contraction, may_transfer, self._is_left_sparse)
+            fitting = filter(self._is_feasible, ranked)
+            if (best := next(fitting, None)) is not None:
+                yield from itertools.chain([best], fitting)
+                return
+
+    def _tile(self, s: GemmSchedule) -> _Tiling:
+        c, atom = self._contraction.swapped() if s.is_swapped else self._contraction, self._atoms[s.instruction]
+        step, tiles, windows = axis("step", steps_over(c.depth.extent, s.tile_k)), [], []
+        for value, own, length, cluster in (
+            (c.left, c.m, s.tile_m, s.cluster_m),
+            (c.right, c.n, s.tile_n, s.cluster_n),
+        ):
+            tiles.append(axis(f"{own.attr}_tile", index.ceildiv(own.extent, length * cluster) * cluster))
+            value = value if atom.operand is atom.total else without_casts(value)
+            windows.append(Window.onto(value, (own, tiles[-1] * length, length), (c.depth, step * s.tile_k, s.tile_k)))
+        return _Tiling(c, atom, (tiles[0], tiles[1]), step, windows)
+
+    @cached_property
+    def _facts(self) -> dict[tuple[object, ...], tuple[str, int]]:
+        return {}
+
+    def _copy_facts(self, s: GemmSchedule, side: int) -> tuple[str, int]:
+        """How an operand would be copied, and how many bytes one access would take."""
+        key = s.instruction, s.is_swapped, side, (s.tile_m, s.tile_n)[side], s.tile_k
+        if key not in self._facts:
+            tiling = self._tile(s)
+            window = tiling.windows[side]
+            if self.is_packable(window.value):
+                self._facts[key] = "tma" if tiling.atom.is_async else "async", 16
+            else:
+                tile = tile_for(window, tiling.atom)
+                self._facts[key] = method_for(self.gpu, tiling.atom, window, tile), run_bytes(window, tile)
+        return self._facts[key]
+
+    def _registers_needed(self, s: GemmSchedule, is_direct: bool) -> int:
+        """Without asynchronous instructions. `is_direct` says that tiles which can bypass the registers do."""
+        atom, threads = self._atoms[s.instruction], s.waves * self.gpu.wave
+        words = max(atom.operand.bytes / 4, 0.25 if atom.intrinsic else 1)
+        fragments = s.tile_m // s.waves_m // atom.shape[0] * atom.a.count + 2 * atom.b.count
+        needed = accumulators(self.gpu, atom, s) + 2 * fragments * words + SPARE_REGISTERS - 16
+        for side, length in enumerate((s.tile_m, s.tile_n)):
+            (_, run), count = self._copy_facts(s, side), length * s.tile_k / threads
+            accesses = count * atom.operand.bytes / max(run, atom.operand.bytes)
+            needed += 2 * accesses + (0 if is_direct and run >= 4 else max(count * words, accesses))
+        return int(needed)
+
+    def _is_feasible(self, s: GemmSchedule) -> bool:
+        gpu, atom = self.gpu, self._atoms[s.instruction]
+        if not atom.is_async:
+            is_direct = gpu.has("async_copy") or self._dma_refusal(atom) is None
+            budget = min(gpu.thread_registers, gpu.unit_registers // (s.waves * gpu.wave))
+            is_small = s.tile_m * s.tile_n <= 32 * 32 and s.tile_k * atom.operand.bytes <= 64
+            return is_small or self._registers_needed(s, is_direct) <= budget
+        for side, length in enumerate((s.tile_m, s.tile_n)):
+            method, run = self._copy_facts(s, side)
+            is_light = s.cluster_m * s.cluster_n == 1 and length * s.tile_k * atom.operand.bytes <= 1024 * run
+            if method != "tma" and not (method == "async" and is_light):
+                return False
+            if length % 16 and not self.is_packable((window := self._tile(s).windows[side]).value):
+                return not tile_for(window, atom).is_transposed
+        return True
+
+    def _dma_refusal(self, atom: MatrixAtom) -> str | None:
+        c = self._contraction
+        types = {without_casts(side).dtype for side in (c.left, c.right)}
+        operands = [(side, own) for side, own in ((c.left, c.m), (c.right, c.n)) if not self.is_packable(side)]
+        return why_no_dma(self.gpu, types <= {F16, BF16} and atom.operand in types, operands, c.depth)
+
+    def _packed(self, window: Window, tile: Expr) -> Window:
+        """Constants are stored tile after tile, padded with zeros, in the order in which a block reads them."""
+        batch = [self.c.batch] if self.c.batch in window.element.free else []
+        axes = [a for a in (*batch, tile, self.tiling.step, *window.axes) if a.extent is not ONE]
+        return Window(self.pack(window.element, axes), window.axes, {})
+
+    def _stage_operands(self) -> None:
+        s, atom, (left, right), tiles = self.schedule, self.atom, self.tiling.windows, self.tiling.tiles
+        operands = [(right, paired(atom.b, atom, s.tile_n // s.waves_n), 1)]
+        if self.is_sparse:
+            operands += [(sparsity.compressed(left), atom.a, 0), (sparsity.metadata(left, atom), None, 0)]  # type: ignore[list-item]
+        else:
+            operands += [(left, atom.a, 0)]
+        is_constant = [self.is_packable(window.value) for window in (left, right)]
+        refusal = self._dma_refusal(atom) or self._occupancy_refusal()
+        copies = [
+            self.stage(
+                self._packed(window, tiles[side]) if is_constant[side] else window,
+                layout,
+                s.stages,
+                (s.cluster_n, s.cluster_m)[side],
+                None if refusal else "dma",
+            )
+            for window, layout, side in operands
+        ]
+        self.channels = [Channel(copies, s.stages)]
+        self.reasons = [f"{atom.name} on tiles of {s.tile_m} by {s.tile_n} takes the fewest cycles"]
+        self.reasons += ["the weights are 2:4 along k, so half of them are stored"] * self.is_sparse
+        self.reasons += [f"tiles come {' and '.join(dict.fromkeys(_HOW[copy.method] for copy in copies))}"]
+        self.reasons += [f"no DMA: {refusal}"] if refusal and self.gpu.vendor == "amd" else []
+        self.reasons += ["a constant operand is packed at compile time"] * any(is_constant)
+
+    def _occupancy_refusal(self) -> str | None:
+        s, tiling = self.schedule, self.tiling
+        blocks = index.product(extents([tiling.c.batch, *tiling.tiles]))
+        stage = stage_bytes(self.atom, s.tile_m, s.tile_n, s.tile_k)
+        with_dma = self._registers_needed(s, True), s.stages * stage
+        without = self._registers_needed(s, False), min(s.stages, 2) * stage
+        return would_cost_occupancy(self.gpu, self.threads, blocks, with_dma, without)
+
+    def values(self) -> Sequence[Expr]:
+        windows = (copy.window.element for channel in self.channels for copy in channel.copies)
+        return [self.c.epilogue, self.c.depth.extent, *windows]
+
+    def _place(self, code: Builder, job: Expr, rank: Expr) -> Bindings:
+        s, (m_tile, n_tile) = self.schedule, self.tiling.tiles
+        down, across = m_tile.extent // s.cluster_m, n_tile.extent // s.cluster_n
+        band = max(BAND_ROWS // (s.tile_m * s.cluster_m), 1)
+        batch, within = map(
+            code.bounded, index.unravel(job, [self.c.batch.extent, down * across]), (self.c.batch.extent, down * across)
+        )
+        first, rest = within // (band * across) * band, within % (band * across)
+        height = minimum(down - first, band)
+        row, column = first + rest % height, rest // height
+        return {
+            self.c.batch: batch,
+            m_tile: code.bounded(row * s.cluster_m + rank % s.cluster_m, m_tile.extent),
+            n_tile: code.bounded(column * s.cluster_n + rank % s.cluster_n, n_tile.extent),
+        }
+
+    def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
+        s, code, (channel,) = self.schedule, threads.code, self.channels
+        sums = WaveTile(threads, self.atom, (s.tile_m, s.tile_n), s.waves_m)
+        corner = [at[tile] * length for tile, length in zip(self.tiling.tiles, (s.tile_m, s.tile_n), strict=True)]
+        results = Results(sums, self.epilogue, at, corner, self.outbox)
+        if self.atom.is_async:
+            results.fetch()
+        # One step's products run while the next step's are issued, unless those need a register for metadata.
+        lags = self.atom.is_async and not self.is_sparse
+        previous = code.local(ZERO)
+        with code.loop(self.tiling.step.extent) as step:
+            stage = ring.acquire(channel, step)
+            right, left, *metadata = channel.tiles(stage)
+            sums.multiply(left, right, *metadata[:1])
+            sums.wait(int(lags))
+            with code.when(step >= int(lags)):
+                ring.release(channel, previous if lags else stage)
+            code.assign(previous, stage)
+        if lags:
+            sums.wait()
+            ring.release(channel, previous)
+        results.store()

@@ -1,0 +1,128 @@
+"""Choosing the instruction, the tiles and the ring for the contraction kernel."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilecast.ir.rewrite import cost, estimate
+from tilecast.kernels.contraction import Contraction
+from tilecast.kernels.gpu.staged import outbox_bytes, shared_room
+from tilecast.targets.gpu import Gpu
+from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
+from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP
+
+DEEPEST_RING = 8
+# Bytes a cycle into one compute unit: at most, and when all of them read at once.
+UNIT_BANDWIDTH, SHARED_BANDWIDTH = 56, 38
+JOB_CYCLES = 1200  # To fill the ring and to drain it.
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    instruction: str
+    is_swapped: bool  # Whether the result's innermost axis is the instruction's m.
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    waves_m: int
+    waves_n: int
+    stages: int
+    resident: int  # Blocks on one compute unit.
+    cluster_m: int = 1
+    cluster_n: int = 1
+
+    @property
+    def waves(self) -> int:
+        return self.waves_m * self.waves_n
+
+
+def stage_bytes(atom: MatrixAtom, m: int, n: int, k: int) -> int:
+    left = m * k * atom.operand.bytes
+    parts = [left // 2, m * k // 8] if atom.metadata else [left]
+    return sum(-(-size // 1024) * 1024 for size in (*parts, n * k * atom.operand.bytes))
+
+
+def accumulators(gpu: Gpu, atom: MatrixAtom, s: GemmSchedule) -> int:
+    """The registers that a thread's sums take."""
+    return s.tile_m * s.tile_n * max(atom.total.bytes // 4, 1) // (s.waves * gpu.wave)
+
+
+def _depths(atom: MatrixAtom, depth: int, *sizes: int) -> list[int]:
+    least = max(atom.shape[2], METADATA_DEPTH if atom.metadata else 32 // atom.operand.bytes)
+    fitting = (min(size // atom.operand.bytes, 1 << max(depth - 1, 0).bit_length()) for size in sizes)
+    return list(dict.fromkeys(max(k, least) for k in fitting))
+
+
+def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) -> Iterator[GemmSchedule]:
+    depth = estimate(c.depth.extent)
+    for m, n, resident in itertools.product((64, 128, 256), (8, 16, 32, 48, 64, 96, 128, 192, 256), (1, 2)):
+        for groups in {min(m // 64, 2), 1 if resident == 2 else min(m // 64, 2)}:
+            if m * n // (128 * groups) > (128 if resident * groups <= 2 else 32):
+                continue
+            for k in _depths(atom, depth, 128, *[256] * (m + n <= 128 or atom.metadata is not None)):
+                room = shared_room(gpu, resident) - outbox_bytes(groups, 2 if n >= 128 else n >= 16)
+                stages = min(room // stage_bytes(atom, m, n, k), DEEPEST_RING)
+                clusters = [(1, 1), (2, 1), (1, 2)] if m * n >= 128 * 128 else [(1, 1)]
+                for cluster in clusters if stages >= 3 else ():
+                    waves = WAVES_OF_A_GROUP * groups
+                    yield GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster)
+
+
+def _synchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, stages: int) -> Iterator[GemmSchedule]:
+    depth, sides = estimate(c.depth.extent), (8, 16, 32, 64, 128, 256)
+    for m, n in itertools.product(sides, sides):
+        most = min(m // atom.shape[0] * (n // atom.shape[1]), 8 if gpu.wave == 32 and m * n >= 128 * 128 else 4)
+        splits = [(w, most // w) for w in (1, 2, 4, 8) if w <= most]
+        splits = [
+            (down, across) for down, across in splits if m >= down * atom.shape[0] and n >= across * atom.shape[1]
+        ]
+        for k in _depths(atom, depth, 64, 128) if splits else ():
+            waves_m, waves_n = min(splits, key=lambda split: m / split[0] + n / split[1])
+            steps = math.ceil(c.depth.extent.high / k) if c.depth.extent.high < math.inf else math.inf
+            count = 1 if steps <= 1 else int(min(stages, steps + 1))
+            if count * stage_bytes(atom, m, n, k) <= shared_room(gpu, 1):
+                yield GemmSchedule(atom.name, is_swapped, m, n, k, waves_m, waves_n, count, 1)
+
+
+def cycles(gpu: Gpu, atom: MatrixAtom, c: Contraction, s: GemmSchedule) -> float:
+    """An estimate for the whole contraction."""
+    m, n, depth, batch = (max(estimate(a.extent), 1) for a in (c.m, c.n, c.depth, c.batch))
+    tiles = (
+        math.ceil(m / (s.tile_m * s.cluster_m)) * s.cluster_m * math.ceil(n / (s.tile_n * s.cluster_n)) * s.cluster_n
+    )
+    rounds, busy = math.ceil(batch * tiles / gpu.units), min(batch * tiles / gpu.units, 1)
+    item, sparsity = atom.operand.bytes, 2 if atom.metadata else 1
+    rate = gpu.products_per_cycle * 2 / item * sparsity if atom.intrinsic else 128 / max(item // 4, 1)
+    arithmetic = s.tile_m * s.tile_n * s.tile_k / rate * max(4 / s.waves, 1)
+    left, right = s.tile_m * s.tile_k * item / sparsity, s.tile_n * s.tile_k * item
+    fragments = (left * s.waves_n + right * s.waves_m) / (gpu.wave / 32)
+    reads = left + right * s.tile_m / 64 if atom.is_async else fragments
+    fetched = left / s.cluster_n + right / s.cluster_m
+    loads = max((left + right) / UNIT_BANDWIDTH, fetched * busy / SHARED_BANDWIDTH)
+    step = max(arithmetic, reads / 128, loads) + 0.1 * (arithmetic + loads) + (20 if atom.is_async else 80)
+    epilogue = s.tile_m * s.tile_n * (cost(c.epilogue) + 6) / (128 if s.waves > 4 else 96)
+    overlapped = 0.3 if s.resident > 1 and rounds > 1 else 1
+    job = math.ceil(depth / s.tile_k) * step + epilogue * overlapped
+    return rounds * (job + JOB_CYCLES * (not atom.is_async)) + 400 * (s.cluster_m * s.cluster_n > 1)
+
+
+def ranked_schedules(
+    gpu: Gpu, atom: MatrixAtom, c: Contraction, may_transfer: bool, is_left_sparse: bool
+) -> list[GemmSchedule]:
+    """All that fit the chip, the fastest first. A sparse operand must be the instruction's A."""
+    stages = 3 if gpu.has("async_copy") or may_transfer else 2
+    scored = []
+    for is_swapped in (False, True):
+        oriented = c.swapped() if is_swapped else c
+        if atom.metadata and is_swapped == is_left_sparse:
+            continue
+        if is_swapped and not atom.metadata and not (atom.shape[0] > atom.shape[1] and estimate(c.m.extent) < 64):
+            continue
+        schedules = (
+            _asynchronous(gpu, atom, oriented, is_swapped)
+            if atom.is_async
+            else _synchronous(gpu, atom, oriented, is_swapped, stages)
+        )
+        scored += [(cycles(gpu, atom, oriented, s), -s.resident, len(scored) + n, s) for n, s in enumerate(schedules)]
+    return [entry[-1] for entry in sorted(scored)]

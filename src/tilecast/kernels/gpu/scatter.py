@@ -1,0 +1,61 @@
+"""The scatter kernel. Each element of the result has one thread, which copies it and then applies its updates.
+
+So updates to one place happen in their order, with no atomics, at the price of every block reading all indices.
+"""
+
+from dataclasses import dataclass
+
+from tilecast.dtypes import POINTER
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, Expr, variable
+from tilecast.ir.kernel import Builder
+from tilecast.ir.nest import RESULT, LoopNest, flattened
+from tilecast.ir.reduction import SCATTERS, axes_of, operands_of, reducer_of
+from tilecast.ir.rewrite import substitute
+from tilecast.ir.scalar import clamp, load, maximum
+from tilecast.kernels.gpu.base import GpuKernel
+from tilecast.targets.gpu import Gpu
+from tilecast.tiles.gpu.threads import await_predecessor
+from tilecast.tiles.vectors import block_length, nested_loops
+
+THREADS, BLOCKS_OF_A_UNIT = 256, 4
+
+
+@dataclass(frozen=True)
+class ScatterSchedule:
+    threads: int
+
+
+class ScatterKernel(GpuKernel):
+    def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
+        super().__init__(nest, gpu)
+        self.position, self.base, self.update = operands_of(nest.value)
+        self.loops = list(axes_of(nest.value))
+        moves_runs = bool(self.loops) and index.stride(self.position, self.loops[-1]) is ONE
+        self.run = {self.loops.pop()} if moves_runs else set()
+        self.threads, self.schedule = THREADS, ScatterSchedule(THREADS)
+        self.reasons = ["the updates are contiguous runs" if moves_runs else "each update has an index of its own"]
+        self.length = maximum(index.ceildiv(nest.size, THREADS * BLOCKS_OF_A_UNIT * gpu.units), 1) * THREADS
+        self.tasks = index.ceildiv(nest.size, self.length)
+
+    def emit(self, code: Builder, block: Expr, thread: Expr) -> None:
+        first = code.let(block * self.length)
+        end, result = (
+            code.let(first + block_length(self.nest.size, block, self.length)),
+            variable("own", POINTER, None, True),
+        )
+        code.assign(result, RESULT)
+        await_predecessor(code, self.gpu)
+        with code.loop(index.ceildiv(end - first - thread, THREADS)) as n:
+            position = code.bounded(first + n * THREADS + thread, self.nest.size)
+            code.store(result, position, substitute(self.base, flattened(self.nest.axes, position)))
+        with nested_loops(code, self.loops) as at:
+            start = code.let(substitute(self.position, at | dict.fromkeys(self.run, ONE - 1)))
+            length = index.product(along.extent for along in self.run)
+            low, high = (code.let(clamp(edge, first, end)) for edge in (start, start + length))
+            own = code.let(low + (thread - low) % THREADS)
+            with code.loop(index.ceildiv(high - own, THREADS)) as n:
+                position = own + n * THREADS
+                update = substitute(self.update, at | dict.fromkeys(self.run, position - start))
+                combine = SCATTERS[reducer_of(self.nest.value)]
+                code.store(result, position, combine(load(result, position, self.base.dtype), update))

@@ -1,0 +1,132 @@
+"""What the kernels that multiply tiles have in common: their copies, their ring and the way out for results."""
+
+from abc import abstractmethod
+
+from tilecast.ir.expr import Expr
+from tilecast.ir.kernel import Builder
+from tilecast.ir.nest import LoopNest
+from tilecast.ir.patterns import without_casts
+from tilecast.kernels.gpu.base import GpuKernel
+from tilecast.targets.gpu import Gpu
+from tilecast.targets.layouts import Layout
+from tilecast.targets.matrix_atoms import MatrixAtom
+from tilecast.tiles.gpu.copies import Copy, Method, transfer_width
+from tilecast.tiles.gpu.results import PIECE, Epilogue, Outbox, piece_columns
+from tilecast.tiles.gpu.ring import BarrierRing, Channel, Jobs, MailboxRing, Ring, mailbox_bytes
+from tilecast.tiles.gpu.shared import WIDEST_ACCESS, SharedTile, with_derived_swizzle
+from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads
+from tilecast.tiles.gpu.windows import Window
+
+MAILBOX_ROOM = 512  # Bytes, enough for the deepest ring.
+# Registers of a producer that only drives the copy engine, and of one that works out addresses.
+_PRODUCER_REGISTERS = 24, 72
+_MOST_REGISTERS = 240
+
+
+def tile_for(window: Window, atom: MatrixAtom) -> SharedTile:
+    """It lies as the tensor does, unless the instruction could then not read it well."""
+    can_transpose = atom.operand.bytes == 2 or (not atom.is_async and atom.operand.bytes >= 4)
+    is_transposed = can_transpose and window.widest_run(0) > window.widest_run(1)
+    return SharedTile(window.shape, window.value.dtype, is_transposed)
+
+
+def run_bytes(window: Window, tile: SharedTile) -> int:
+    """What one access can copy without looking at it: nothing, if values are converted on the way."""
+    return window.widest_run(not tile.is_transposed) * tile.dtype.bytes * (window.value.op == "load")
+
+
+def method_for(gpu: Gpu, atom: MatrixAtom, window: Window, tile: SharedTile) -> Method:
+    if atom.is_async and window.tensor_map(tile) is not None:
+        return "tma"
+    return "async" if gpu.has("async_copy") and run_bytes(window, tile) >= 4 else "registers"
+
+
+def consumer_registers(gpu: Gpu, groups: int, resident: int, by_threads: bool) -> tuple[int, int]:
+    """How a block's registers are shared out between a thread that copies and one that multiplies."""
+    group = WAVES_OF_A_GROUP * gpu.wave
+    at_launch = min(gpu.unit_registers // (resident * (groups + 1) * group) // 8 * 8, gpu.thread_registers)
+    producer = _PRODUCER_REGISTERS[by_threads]
+    consumer = min(((groups + 1) * at_launch - producer) // groups // 8 * 8, _MOST_REGISTERS)
+    return min(((groups + 1) * at_launch - groups * consumer) // 8 * 8, at_launch // 8 * 8), consumer
+
+
+class StagedKernel(GpuKernel):
+    atom: MatrixAtom
+    channels: list[Channel]
+    jobs: Jobs
+    outbox: Outbox | None = None
+
+    def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
+        super().__init__(nest, gpu)
+        self._registers: tuple[int, int] | None = None
+
+    @abstractmethod
+    def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
+        """One job of the threads that multiply."""
+
+    def set_waves(self, waves: int) -> None:
+        """Those that multiply."""
+        self.threads = (waves + WAVES_OF_A_GROUP * self.atom.is_async) * self.gpu.wave
+
+    def stage(
+        self, window: Window, layout: Layout | None, stages: int, parts: int = 1, method: Method | None = None
+    ) -> Copy:
+        """Make room for a tile that is read in fragments of this layout, and decide how it gets there."""
+        tile = tile_for(window, self.atom)
+        method = method or method_for(self.gpu, self.atom, window, tile)
+        if layout is not None:
+            tile = tile.with_hardware_swizzle() if self.atom.is_async else with_derived_swizzle(self.gpu, tile, layout)
+        widest = min(WIDEST_ACCESS // tile.dtype.bytes, tile.panel)
+        if method == "registers":
+            width = min(widest, max(tile.size // self.threads, 4 // tile.dtype.bytes, 1))
+            width = 1 << width.bit_length() - 1
+        elif method == "dma":
+            width = transfer_width(window, tile, self.threads)
+        else:
+            width = min(widest, window.widest_run(not tile.is_transposed))
+        described = window.tensor_map(tile, parts) if method == "tma" else None
+        pointer = without_casts(window.value).args[0]
+        is_constant = pointer in self.nest.constants or any(part.pointer is pointer for part in self.packed)
+        start = self.reserve(stages * tile.footprint)
+        return Copy(
+            window, tile, start, method, width, is_constant, described and (self.describe(described), described)
+        )
+
+    def finish_layout(self, epilogue: Epilogue, columns: int, pieces_down: int, live_registers: int) -> None:
+        """Give what shared memory is left to results on their way out. `columns` are one wave's."""
+        if not self.atom.is_async:
+            return
+        groups = self.threads // (WAVES_OF_A_GROUP * self.gpu.wave) - 1
+        by_threads = any(copy.method != "tma" for channel in self.channels for copy in channel.copies)
+        if live_registers > self.gpu.unit_registers // (self.resident * self.threads):
+            self._registers = consumer_registers(self.gpu, groups, self.resident, by_threads)
+        window = epilogue.window(piece_columns(columns))
+        if window.value.dtype.bytes == 2 and window.shape[1] >= 16:
+            tile = SharedTile(window.shape, window.value.dtype, window.widest_run(0) > window.widest_run(1))
+            room = shared_room(self.gpu, self.resident) - self.shared_bytes
+            pieces, tile = pieces_down * columns // window.shape[1], tile.with_hardware_swizzle()
+            slots = [n for n in range(1, pieces + 1) if pieces % n == 0 and groups * n * tile.footprint <= room]
+            if slots and (described := window.tensor_map(tile)) is not None:
+                start = self.reserve(groups * slots[-1] * tile.footprint)
+                self.outbox = Outbox(window, tile, start, slots[-1], self.describe(described), described)
+        self._mailboxes = self.reserve(mailbox_bytes(self.channels))
+
+    def emit(self, code: Builder, block: Expr, thread: Expr) -> None:
+        threads = Threads.of_block(code, self.gpu, thread, self.threads)
+        ring: Ring = (
+            MailboxRing(threads, self.channels, self.jobs, self._mailboxes, self.cluster, self._registers)
+            if self.atom.is_async
+            else BarrierRing(threads, self.channels, self.jobs)
+        )
+        ring.run(block, lambda consumers, at: self.work(ring, consumers, at))
+
+
+def shared_room(gpu: Gpu, resident: int) -> int:
+    """The shared memory that a block may give to tiles."""
+    if gpu.vendor == "amd":
+        return gpu.shared_bytes // resident
+    return (gpu.shared_bytes + 1024) // resident - 1024 - MAILBOX_ROOM * gpu.has("wgmma")
+
+
+def outbox_bytes(groups: int, slots: int) -> int:
+    return groups * slots * PIECE * PIECE * 2

@@ -1,0 +1,110 @@
+"""GPU kernels as LLVM modules for AMD's chips."""
+
+from tilecast.dtypes import F32
+from tilecast.ir.kernel import Effect
+from tilecast.llvm.gpu import GpuEmitter
+from tilecast.llvm.text import Value
+from tilecast.llvm.workers import Machine
+from tilecast.targets.gpu import Gpu
+
+TRIPLE = "amdgcn-amd-amdhsa"
+
+_BUFFER_BYTES = 2**31 - 1  # A lane whose offset is beyond this transfers zeros.
+_BUFFER_FLAGS = 0x27000  # Plain 32-bit data, on gfx9.
+_LARGEST_COUNT = 63
+
+
+def machine(gpu: Gpu) -> Machine:
+    return Machine(TRIPLE, gpu.name)
+
+
+class AmdgpuEmitter(GpuEmitter):
+    EXP2, RECIPROCAL = "llvm.amdgcn.exp2.f32", "llvm.amdgcn.rcp.f32"
+    # LLVM would wait for every transfer before each read of LDS. Told that they never meet, it leaves the waits to us.
+    shared_access = ", !noalias !1"
+    _transfers = False
+
+    def module(self) -> str:
+        function, body = self.function, self._body()
+        preload = " inreg" * self.gpu.has("preload")
+        parameters = [f"{self._parameter_type(p)}{preload} %p{n}" for n, p in enumerate(function.parameters)]
+        attributes = {
+            "uniform-work-group-size": "true",
+            "amdgpu-flat-work-group-size": f"{function.threads},{function.threads}",
+        }
+        if function.resident:  # A unit has four SIMDs.
+            attributes["amdgpu-waves-per-eu"] = str(max(function.resident * function.threads // self.gpu.wave // 4, 1))
+        lines = [
+            f'target triple = "{TRIPLE}"',
+            f"@shared = internal addrspace(3) global [{function.shared_bytes} x i8] poison, align 16",
+            f"define protected amdgpu_kernel void @{function.name}({', '.join(parameters)}) #0 "
+            "!reqd_work_group_size !0 {",
+            *body,
+            "attributes #0 = { convergent nounwind " + " ".join(f'"{k}"="{v}"' for k, v in attributes.items()) + " }",
+            f"!0 = !{{i32 {function.threads}, i32 1, i32 1}}",
+            '!1 = !{!2}\n!2 = distinct !{!2, !3, !"transfers"}\n!3 = distinct !{!3}',
+            '!llvm.module.flags = !{!4}\n!4 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _do_thread(self, effect: Effect) -> list[Value]:
+        return [self._as_index(self._call("i32", "llvm.amdgcn.workitem.id.x"))]
+
+    def _do_block(self, effect: Effect) -> list[Value]:
+        return [self._as_index(self._call("i32", "llvm.amdgcn.workgroup.id.x"))]
+
+    def _do_uniform(self, effect: Effect, value: Value) -> list[Value]:
+        return [self._as_index(self._call("i32", "llvm.amdgcn.readfirstlane.i32", self._as_word(value)))]
+
+    def _exchange_word(self, word: Value, distance: int) -> Value:
+        if distance < 32:  # The pattern is an AND mask, an OR mask and an XOR mask, of five bits each.
+            return self._call("i32", "llvm.amdgcn.ds.swizzle", word, f"i32 {distance << 10 | 31}")
+        lane = self._call("i32", "llvm.amdgcn.workitem.id.x")
+        partner = self.out.binary("shl", self.out.binary("xor", lane, Value("i32", 0, "32")), Value("i32", 0, "2"))
+        return self._call("i32", "llvm.amdgcn.ds.bpermute", partner, word)
+
+    def _wait(self, transfers: int, for_lds: bool) -> None:
+        """gfx9's counters: vmcnt in bits 0-3 and 14-15, expcnt in 4-6, and lgkmcnt in 8-11."""
+        counts = transfers & 15 | transfers >> 4 << 14 | 0x70 | (0 if for_lds else 0xF00)
+        self.out.line(f"call void @llvm.amdgcn.s.waitcnt(i32 {counts})")
+
+    def _fenced(self, scope: str, intrinsic: str) -> None:
+        self.out.line(f'fence syncscope("{scope}") release')
+        self.out.line(f"call void @llvm.amdgcn.{intrinsic}()")
+        self.out.line(f'fence syncscope("{scope}") acquire')
+
+    def _do_barrier(self, effect: Effect) -> None:
+        if self._transfers:  # A workgroup's fence would wait for the transfers that are meant to stay in flight.
+            self._wait(_LARGEST_COUNT, for_lds=True)
+        self._fenced("wavefront" if self._transfers else "workgroup", "s.barrier")
+
+    def _do_wave_barrier(self, effect: Effect) -> None:
+        self._fenced("wavefront", "wave.barrier")
+
+    def _do_await_transfers(self, effect: Effect) -> None:
+        self._wait(min(effect.detail, _LARGEST_COUNT), for_lds=False)
+
+    def _do_transfer(
+        self, effect: Effect, destination: Value, base: Value, is_wanted: Value, offset: Value, is_real: Value
+    ) -> None:
+        """DMA to LDS. Only `offset`, in bytes from `base`, and `is_real` may differ between lanes."""
+        out, self._transfers = self.out, True
+        size = out.select(is_wanted, Value("i64", 0, str(_BUFFER_BYTES)), Value("i64", 0, "0"))
+        buffer = out.pure(
+            "ptr addrspace(8)",
+            0,
+            f"call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1({base}, i16 0, {size}, i32 {_BUFFER_FLAGS})",
+        )
+        offset = out.select(is_real, self._as_word(offset), Value("i32", 0, str(-_BUFFER_BYTES - 1)))
+        arguments = f"{buffer}, {destination}, i32 {effect.detail}, {offset}, i32 0, i32 0, i32 0"
+        out.line(f"call void @llvm.amdgcn.raw.ptr.buffer.load.lds({arguments}), !alias.scope !1")
+
+    def _do_load_transposed(self, effect: Effect, address: Value) -> list[Value]:
+        halves = self.out.effect("i16", 4, f"call <4 x i16> @llvm.amdgcn.ds.read.tr16.b64({address}), !noalias !1")
+        return [self.out.pure("i32", 2, f"bitcast {halves} to <2 x i32>")]
+
+    def _do_multiply(self, effect: Effect, a: Value, b: Value, c: Value) -> list[Value]:
+        atom = effect.detail[0]
+        a, b = (self.out.pure(atom.register, 0, f"bitcast {x} to {atom.register}") for x in (a, b))
+        element = "float" if atom.total is F32 else "i32"
+        return [self._call(element, atom.intrinsic, atom.arguments.format(a=a, b=b, c=c), width=c.width)]

@@ -1,0 +1,66 @@
+"""Reading 64-bit ELF files."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+SECTION, SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
+DATA, SYMBOL_TABLE, STRINGS, RELOCATIONS, HASH, DYNAMIC, NOTE, NO_BITS, DYNAMIC_SYMBOLS = 1, 2, 3, 4, 5, 6, 7, 8, 11
+WRITABLE, ALLOCATED, EXECUTABLE = 1, 2, 4
+
+
+class Section(NamedTuple):
+    name: int
+    kind: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+    entry_size: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    info: int
+    visibility: int
+    section: int
+    value: int
+    size: int
+
+    @property
+    def is_global(self) -> bool:
+        return self.info >> 4 > 0
+
+
+class Relocation(NamedTuple):
+    section: int
+    offset: int
+    kind: int
+    symbol: Symbol
+    addend: int
+
+
+class Elf:
+    def __init__(self, contents: bytes) -> None:
+        (table,), (count, names) = struct.unpack_from("<Q", contents, 40), struct.unpack_from("<HH", contents, 60)
+        self.sections = [Section(*fields) for fields in SECTION.iter_unpack(contents[table : table + 64 * count])]
+        self.bodies = [contents[section.offset : section.offset + section.size] for section in self.sections]
+        self.names = [self._text(names, section.name) for section in self.sections]
+        number = next(n for n, section in enumerate(self.sections) if section.kind in (SYMBOL_TABLE, DYNAMIC_SYMBOLS))
+        self.symbols = [
+            Symbol(self._text(self.sections[number].link, name), *fields)
+            for name, *fields in SYMBOL.iter_unpack(self.bodies[number])
+        ]
+
+    def _text(self, section: int, start: int) -> str:
+        return self.bodies[section][start : self.bodies[section].index(0, start)].decode()
+
+    def relocations(self) -> Iterator[Relocation]:
+        """Those of the sections that are loaded."""
+        for section, body in zip(self.sections, self.bodies, strict=True):
+            if section.kind == RELOCATIONS and self.sections[section.info].flags & ALLOCATED:
+                for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", body):
+                    yield Relocation(section.info, offset, kind, self.symbols[symbol], addend)

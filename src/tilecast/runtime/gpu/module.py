@@ -1,0 +1,133 @@
+"""A compiled model for a GPU. Arrays on the host are copied there and back; torch's tensors on it are used in place."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilecast import dtypes
+from tilecast.errors import DeviceError, InputError
+from tilecast.runtime.archive import Archive
+from tilecast.runtime.arrays import Array, dense, is_torch, to_numpy, torch_to_numpy
+from tilecast.runtime.executable import HostCode
+from tilecast.runtime.gpu import device_number, open_device
+from tilecast.runtime.gpu.device import Measurement
+from tilecast.runtime.gpu.program import Program, Region
+from tilecast.runtime.module import Module, Plan
+from tilecast.runtime.profile import Profile, Span
+from tilecast.runtime.signature import resolved
+
+_ALIGNMENT = 16  # Bytes. Kernels count on it.
+
+
+class GpuModule(Module):
+    def __init__(
+        self,
+        archive: Archive,
+        threads: int | None = None,
+        restructure: Callable[[list[Any]], Any] | None = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(archive, threads, restructure)
+        self._driver, self._device = self._manifest["gpu"]["driver"], device
+        number = device_number(self._driver, device)
+        self.device = "emulator" if number is None else f"{self._driver}:{number}"
+
+    @cached_property
+    def _host_code(self) -> HostCode:
+        return HostCode(self._archive)
+
+    @cached_property
+    def _program(self) -> Program:
+        """Opened at the first call, so that a module can be saved and inspected where there is no GPU."""
+        return Program(self._archive, open_device(self._driver, self._device, self.target))
+
+    def run(self, tensors: Sequence[Any]) -> list[Array]:
+        return [torch_to_numpy(y.cpu()) if is_torch(y) else y for y in self._results(tensors)]
+
+    def _results(self, tensors: Sequence[Any]) -> list[Any]:
+        return self._call(tensors, self._program.run)[0]
+
+    def _operand(self, value: Any, number: int) -> Any:
+        """A NumPy array, or a tensor on the module's own device."""
+        name = self.inputs[number].name
+        if not is_torch(value) or not value.is_cuda:
+            return to_numpy(value, name, may_copy=True)
+        if value.device.index != self._program.device.number:
+            raise InputError(f"input '{name}' is on {value.device}, but the module runs on {self.device}")
+        return value
+
+    def _call(self, tensors: Sequence[Any], action: Callable[..., Any]) -> tuple[list[Any], Plan, Any]:
+        self._check_count(tensors)
+        given = [self._operand(value, number) for number, value in enumerate(tensors)]
+        key = tuple([(x.shape, x.dtype) for x in given])
+        plan = self._plans.get(key) or self._make_plan(key, list(map(_likeness, given)))
+        program, like = self._program, next((x for x in given if type(x) is not np.ndarray), None)
+        try:
+            operands = list(map(_as_kernels_read_it, given))
+            results = _empty_results(plan, like)
+        except (MemoryError, ValueError, RuntimeError) as error:
+            raise DeviceError(f"out of memory: {error}") from None
+        stream = 0 if like is None else sys.modules["torch"].cuda.current_stream(like.device).cuda_stream
+        device, queue, addresses = program.device, program.queue(stream), []
+        with queue.lock, device.current():
+            for number, x in enumerate(operands + results):
+                if type(x) is not np.ndarray:
+                    addresses.append(x.data_ptr() if x.numel() else queue.buffer(Region.ARGUMENTS + number, 0))
+                    continue
+                addresses.append(queue.buffer(Region.ARGUMENTS + number, x.nbytes))
+                if number < len(operands):
+                    device.upload(addresses[-1], x, stream)
+            outcome = action(queue, plan, addresses[: len(operands)], addresses[len(operands) :])
+            if like is None:
+                for y, address in zip(results, addresses[len(operands) :], strict=True):
+                    device.download(y, address, stream)
+                device.synchronize(stream)
+        self._write_back(given, results)
+        return results, plan, outcome
+
+    def _write_back(self, given: Sequence[Any], results: Sequence[Any]) -> None:
+        for position, output in self._manifest["updates"]:
+            x, y = given[position], results[output]
+            if type(x) is np.ndarray:
+                self._update(position, x, y if type(y) is np.ndarray else torch_to_numpy(y.cpu()))
+            else:
+                x.detach().copy_(y)
+
+    def profile(self, tensors: Sequence[Any], runs: int = 10) -> Profile:
+        """The emulator runs the model once, since its times say little, and counts bank conflicts."""
+        runs = 1 if self.device == "emulator" else runs + 1
+        calls = [self._call(tensors, self._program.measure) for _ in range(runs)][-max(runs - 1, 1) :]
+        measured: list[list[Measurement]] = [outcome for _, _, outcome in calls]
+        durations = np.array([[math.ceil(1e9 * each.seconds) for each in run] for run in measured], np.int64)
+        ends = durations.cumsum().reshape(durations.shape)
+        stamps, answers = np.stack([ends - durations, ends], -1), calls[0][1].answers
+        spans = (
+            Span(entry["name"], entry["sources"], resolved(entry["flops"], answers), stamps[:, n], each.bank_conflicts)
+            for n, (entry, each) in enumerate(zip(self._manifest["dispatches"], measured[0], strict=True))
+        )
+        return Profile(list(spans))
+
+
+def _likeness(x: Any) -> Array:
+    """An array of the same shape and type, without memory."""
+    if type(x) is np.ndarray:
+        return x
+    return np.broadcast_to(np.empty((), dtypes.from_numpy_name(str(x.dtype).removeprefix("torch.")).numpy), x.shape)
+
+
+def _as_kernels_read_it(x: Any) -> Any:
+    if type(x) is np.ndarray:
+        return dense(x)
+    is_ready = x.is_contiguous() and not x.data_ptr() % _ALIGNMENT and not x.is_neg()
+    return x if is_ready else x.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
+
+
+def _empty_results(plan: Plan, like: Any) -> list[Any]:
+    if like is None:
+        return [make(shape, dtype) for make, shape, dtype in plan.outputs]
+    torch = sys.modules["torch"]
+    return [like.new_empty(shape, dtype=getattr(torch, dtype.name)) for _, shape, dtype in plan.outputs]

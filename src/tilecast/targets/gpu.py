@@ -1,0 +1,96 @@
+"""The GPUs that code can be generated for. Generators ask what a GPU can do, never what it is called."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tilecast.errors import InputError
+from tilecast.targets.cpu import KIB
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    vendor: Literal["nvidia", "amd"]
+    wave: int  # Threads that run in lockstep.
+    shared_bytes: int  # What one block may use.
+    units: int  # Compute units of the family's usual card. Heuristics use it, and no result depends on it.
+    unit_registers: int  # 32-bit words.
+    thread_registers: int
+    products_per_cycle: int  # Of one unit, on 16-bit floats.
+    features: frozenset[str]
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """An AMD chip's major, minor and stepping, or an NVIDIA chip's compute capability."""
+        if self.vendor == "amd":
+            return amd_version(self.name)
+        return divmod(int(self.name.removeprefix("sm_").removesuffix("a")), 10)
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many blocks one unit can hold. `registers` are a thread's."""
+        reserved = KIB if self.vendor == "nvidia" else 0
+        by_memory = (self.shared_bytes + reserved) // max(shared_bytes + reserved, 1)
+        return min(by_memory, self.unit_registers // (threads * registers))
+
+    def __str__(self) -> str:
+        return f"{self.name} with {self.units} units and {', '.join(sorted(self.features))}"
+
+
+def amd_version(name: str) -> tuple[int, int, int]:
+    """The last two digits are hexadecimal and the rest decimal: gfx90a is 9.0.10."""
+    digits = re.fullmatch(r"gfx(\d+)([0-9a-f])([0-9a-f])", name)
+    if digits is None:
+        raise InputError(
+            f"{name!r} is not the name of an AMD chip, which is gfx and then a version such as 90a or 1100"
+        )
+    return int(digits[1]), int(digits[2], 16), int(digits[3], 16)
+
+
+def _chip(base: Gpu, name: str, shared_kib: int, units: int, rate: int, *more: str) -> Gpu:
+    features = base.features.union(more)
+    return replace(
+        base, name=name, shared_bytes=shared_kib * KIB, units=units, products_per_cycle=rate, features=features
+    )
+
+
+_NVIDIA = Gpu("", "nvidia", 32, 0, 0, 65536, 255, 0, frozenset({"mma", "ldmatrix", "async_copy", "bf16_rounding"}))
+_CDNA = Gpu("", "amd", 64, 0, 0, 131072, 512, 0, frozenset({"mfma"}))
+_RDNA = Gpu("", "amd", 32, 0, 0, 98304, 256, 0, frozenset())
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        _chip(_NVIDIA, "sm_80", 163, 108, 1024),
+        _chip(_NVIDIA, "sm_86", 99, 82, 512),
+        _chip(_NVIDIA, "sm_89", 99, 128, 512),
+        _chip(_NVIDIA, "sm_90a", 227, 132, 2048, "wgmma", "early_launch"),
+        _chip(_NVIDIA, "sm_120a", 99, 170, 512, "early_launch"),
+        _chip(_CDNA, "gfx90a", 64, 104, 512, "mfma_int8_k16"),
+        _chip(_CDNA, "gfx942", 64, 304, 1024, "mfma_int8_k32", "preload"),
+        _chip(_CDNA, "gfx950", 160, 256, 2048, "mfma_deep", "preload", "dma", "transposing_read", "bf16_rounding"),
+        _chip(_RDNA, "gfx1100", 64, 96, 256, "wmma_replicated"),
+        _chip(_RDNA, "gfx1201", 64, 64, 512, "wmma"),
+    )
+}
+
+# Other names for the chips above, each with its number of compute units.
+PRODUCTS = {
+    product: replace(GPUS[chip], units=units)
+    for chip, products in {
+        "sm_80": {"a100": 108, "a30": 56},
+        "sm_86": {"a10": 72, "rtx3090": 82},
+        "sm_89": {"l4": 58, "l40s": 142, "rtx4090": 128},
+        "sm_90a": {"sm_90": 132, "h100": 132, "h200": 132},
+        "sm_120a": {"sm_120": 170, "rtx5090": 170},
+        "gfx90a": {"mi210": 104, "mi250": 104, "mi250x": 110},
+        "gfx942": {"mi300a": 228, "mi300x": 304, "mi325x": 304},
+        "gfx950": {"mi350x": 256, "mi355x": 256},
+        "gfx1100": {"rx7900xtx": 96, "w7900": 96},
+        "gfx1201": {"rx9070xt": 64, "r9700": 64},
+    }.items()
+    for product, units in products.items()
+}

@@ -1,0 +1,144 @@
+"""The matrix instructions of GPUs. With each, a wave adds A[m, k] times B[n, k] to C[m, n].
+
+AMD's instructions are described with their operands swapped, which transposes C. On every chip a lane then holds
+runs of C along n, as results are stored and as attention's second product wants them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilecast.dtypes import BF16, F16, F32, I8, I32, TF32, DType
+from tilecast.targets.gpu import Gpu
+from tilecast.targets.layouts import Layout, along, repeated
+from tilecast.targets.sparse_mma import BITS, VARIANTS
+
+ROWS, COLUMNS = 0, 1
+METADATA_DEPTH = 64  # One word of each lane says which elements of 16 rows are kept, over this much of k.
+
+
+@dataclass(frozen=True)
+class MatrixAtom:
+    name: str
+    shape: tuple[int, int, int]
+    operand: DType
+    total: DType
+    a: Layout
+    b: Layout
+    c: Layout
+    intrinsic: str = ""  # Without one, lanes do their own multiply-adds.
+    register: str = "i32"  # In LLVM: the type of a register of an operand, or on AMD that of all of them.
+    arguments: str = "{b}, {a}, {c}, i32 0, i32 0, i32 0"  # Of an AMD intrinsic.
+    metadata: Layout | None = None  # For a 2:4 sparse A: the row, and the group of four, of each nibble.
+    is_async: bool = False  # Four waves issue it together, for many n at once, and it reads shared memory itself.
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class MatrixDescriptor:
+    """How `wgmma` finds an operand in shared memory, apart from its address. Distances are in bytes."""
+
+    swizzle: int
+    leading: int
+    stride: int
+    is_transposed: bool
+
+
+_PTX_TYPES = {F16: "f16", BF16: "bf16", TF32: "tf32", I8: "s8"}
+_QUADS = along(ROWS, 8)  # Lane 4g + t holds part of row g.
+_NVIDIA_C = Layout(((0, 1), (8, 0)), (*along(COLUMNS, 4, 2), *_QUADS))
+_NVIDIA_METADATA = {
+    16: Layout((*along(COLUMNS, 4), (8, 0)), (*along(COLUMNS, 4, 4), *_QUADS)),
+    8: Layout(along(COLUMNS, 8), ((8, 0), (0, 8), *_QUADS)),
+}
+
+
+def _nvidia() -> Iterator[tuple[str, MatrixAtom]]:
+    for dtype, ptx in _PTX_TYPES.items():
+        packed, total = 32 // dtype.bits, I32 if dtype is I8 else F32
+        k, word, lanes = 8 * packed, along(COLUMNS, packed), (*along(COLUMNS, 4, packed), *_QUADS)
+        a, b = Layout((*word, (8, 0), (0, k // 2)), lanes), Layout((*word, (0, k // 2)), lanes)
+        intrinsic = f"llvm.nvvm.mma.m16n8k{k}.row.col.{'f32.f32' if dtype is F16 else ptx}"
+        register = "<2 x half>" if dtype is F16 else "i32"
+        atoms = [MatrixAtom(f"mma.m16n8k{k}.{ptx}", (16, 8, k), dtype, total, a, b, _NVIDIA_C, intrinsic, register)]
+        if dtype is not TF32:
+            wanted = 2 * k, ptx, ptx, "s32" if dtype is I8 else "f32", True, False
+            variant = next(v for v in VARIANTS if (v.k, v.a, v.b, v.total, v.is_ordered, v.saturates) == wanted)
+            atoms.append(
+                replace(
+                    atoms[0],
+                    name=f"mma.sp.m16n8k{variant.k}.{ptx}",
+                    shape=(16, 8, variant.k),
+                    b=b.extended([(0, k)]),
+                    intrinsic=variant.intrinsic,
+                    metadata=_NVIDIA_METADATA[BITS[ptx]],
+                )
+            )
+        for atom in atoms:
+            types = f"{'s32' if dtype is I8 else 'f32'}.{ptx}.{ptx}"
+            yield "wgmma", replace(atom, name="wg" + atom.name.replace("m16n8", ""), intrinsic=types, is_async=True)
+            yield "mma", atom
+
+
+def _mfma(intrinsic: str, side: int, k: int, dtype: DType, register: str) -> MatrixAtom:
+    groups = 64 // side
+    operand = Layout(along(COLUMNS, k // groups), (*along(ROWS, side), *along(COLUMNS, groups, k // groups)))
+    runs = (*along(COLUMNS, 4), *along(COLUMNS, side // (4 * groups), 4 * groups))
+    c = Layout(runs, (*along(ROWS, side), *along(COLUMNS, groups, 4)))
+    name, total = f"mfma.{side}x{side}x{k}.{dtype}", I32 if dtype is I8 else F32
+    return MatrixAtom(
+        name, (side, side, k), dtype, total, operand, operand, c, f"llvm.amdgcn.mfma.{intrinsic}", register
+    )
+
+
+def _wmma(dtype: DType, is_replicated: bool) -> MatrixAtom:
+    if is_replicated:  # Both halves of the wave hold all of k.
+        operand = Layout(along(COLUMNS, 16), (*along(ROWS, 16), *repeated(2)))
+        c = Layout(along(COLUMNS, 8, 2), (*along(ROWS, 16), (0, 1)))
+    else:
+        operand = c = Layout(along(COLUMNS, 8), (*along(ROWS, 16), (0, 8)))
+    if dtype is I8:
+        total, types, register = I32, "i32.16x16x16.iu8", f"<{operand.count // 4} x i32>"
+        arguments = "i1 1, {b}, i1 1, {a}, {c}, i1 0"
+    else:
+        total, types, register = (
+            F32,
+            f"f32.16x16x16.{dtype}",
+            f"<{operand.count} x {'half' if dtype is F16 else 'i16'}>",
+        )
+        arguments = "{b}, {a}, {c}"
+    name, intrinsic = f"wmma.16x16x16.{dtype}", f"llvm.amdgcn.wmma.{types}"
+    return MatrixAtom(name, (16, 16, 16), dtype, total, operand, operand, c, intrinsic, register, arguments)
+
+
+# Each with the feature that it needs. Of those that fit, the first is the default.
+MATRIX_ATOMS = (
+    *_nvidia(),
+    ("mfma_deep", _mfma("f32.16x16x32.f16", 16, 32, F16, "<8 x half>")),
+    ("mfma_deep", _mfma("f32.16x16x32.bf16", 16, 32, BF16, "<8 x bfloat>")),
+    ("mfma_deep", _mfma("f32.32x32x16.f16", 32, 16, F16, "<8 x half>")),
+    ("mfma_deep", _mfma("f32.32x32x16.bf16", 32, 16, BF16, "<8 x bfloat>")),
+    ("mfma_deep", _mfma("i32.16x16x64.i8", 16, 64, I8, "<4 x i32>")),
+    ("mfma", _mfma("f32.16x16x16f16", 16, 16, F16, "<4 x half>")),
+    ("mfma", _mfma("f32.16x16x16bf16.1k", 16, 16, BF16, "<4 x i16>")),
+    ("mfma", _mfma("f32.16x16x4f32", 16, 4, F32, "float")),
+    ("mfma_int8_k32", _mfma("i32.16x16x32.i8", 16, 32, I8, "i64")),
+    ("mfma_int8_k16", _mfma("i32.16x16x16i8", 16, 16, I8, "i32")),
+    *(("wmma_replicated", _wmma(dtype, True)) for dtype in (F16, BF16, I8)),
+    *(("wmma", _wmma(dtype, False)) for dtype in (F16, BF16, I8)),
+)
+
+
+def matrix_atoms(gpu: Gpu, operand: DType, total: DType, is_sparse: bool = False) -> list[MatrixAtom]:
+    fitting = (atom for feature, atom in MATRIX_ATOMS if gpu.has(feature))
+    return [x for x in fitting if (x.operand, x.total, x.metadata is not None) == (operand, total, is_sparse)]
+
+
+def multiply_adds(gpu: Gpu, dtype: DType) -> MatrixAtom:
+    """Plain arithmetic, for any type, in the form of an instruction: each lane does 4 by 4 by 4."""
+    down, block = gpu.wave // 8, (*along(COLUMNS, 4), *along(ROWS, 4))
+    a = Layout(block, (*repeated(8), *along(ROWS, down, 4)))
+    b = Layout(block, (*along(ROWS, 8, 4), *repeated(down)))
+    c = Layout(block, (*along(COLUMNS, 8, 4), *along(ROWS, down, 4)))
+    return MatrixAtom(f"multiply-add.{dtype}", (4 * down, 32, 4), dtype, dtype, a, b, c)

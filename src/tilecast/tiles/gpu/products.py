@@ -1,0 +1,162 @@
+"""A wave's share of a block's matrix product, in registers.
+
+Waves take turns along m, an instruction at a time, and each has one range of n. So four neighbouring waves hold 64
+neighbouring rows, as an asynchronous instruction needs.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilecast.dtypes import INDEX, U32
+from tilecast.ir.expr import Expr, const, lane
+from tilecast.ir.kernel import SHARED, elements, rearranged, width_of
+from tilecast.ir.scalar import load, multiply_add
+from tilecast.targets.layouts import Layout, Point, along
+from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom, MatrixDescriptor
+from tilecast.tiles.gpu.shared import Staged
+from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Threads
+
+Fragments = list[list[Expr]]  # By step along k, then by instruction along m.
+
+
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring sums of one row, which one lane holds."""
+
+    row: Expr
+    column: Expr
+    first: int  # Its place in the accumulator.
+    width: int
+    i: int
+    j: int
+
+
+def paired(layout: Layout, atom: MatrixAtom, columns: int) -> Layout:
+    """The layout in which a wave with so many columns reads B: two narrow fragments at once, where it can."""
+    return layout.extended([(8, 0)]) if atom.shape[1] == 8 and columns % 16 == 0 else layout
+
+
+class WaveTile:
+    def __init__(self, threads: Threads, atom: MatrixAtom, shape: Point, waves_down: int) -> None:
+        self.threads, self.code, self.atom, self.waves_down = threads, threads.code, atom, waves_down
+        self.columns = shape[1] // (threads.waves // waves_down)
+        self.wave_row, self.first_column = threads.wave % waves_down, threads.wave // waves_down * self.columns
+        self.sums = [
+            [self.code.local(const(0, atom.total), lane(atom.c.count)) for _ in range(self.columns // atom.shape[1])]
+            for _ in range(shape[0] // (waves_down * atom.shape[0]))
+        ]
+        if atom.is_async:
+            self._descriptor_base = self.code.effect("descriptor_base", SHARED, returns=INDEX)
+
+    def first_row(self, i: int) -> Expr:
+        return (i * self.waves_down + self.wave_row) * self.atom.shape[0]
+
+    def group_row(self, i: int) -> Expr:
+        """The first row of this wave's group of four."""
+        return self.first_row(i) - self.wave_row % WAVES_OF_A_GROUP * self.atom.shape[0]
+
+    @property
+    def accumulators(self) -> list[Expr]:
+        return [total for row in self.sums for total in row]
+
+    def runs(self, i: int, columns: range | None = None) -> Iterator[Run]:
+        layout, step = self.atom.c, self.atom.shape[1]
+        width = 1 << next(n for n in range(4, -1, -1) if layout.element[:n] == along(1, 1 << n))
+        row, column = layout.of_lane(self.threads.lane)
+        for start, first in itertools.product((columns or range(self.columns))[::step], range(0, layout.count, width)):
+            down, across = layout.of_element(first)
+            place = self.first_row(i) + row + down, self.first_column + start + column + across
+            yield Run(*place, first, width, i, start // step)
+
+    def value(self, run: Run) -> Expr:
+        return self.code.let(rearranged([self.sums[run.i][run.j]], range(run.first, run.first + run.width)))
+
+    def fragments(self, left: Staged) -> Fragments:
+        return [self._left_fragments(left, step) for step in range(left.tile.shape[1] // self._left_depth)]
+
+    @property
+    def _left_depth(self) -> int:
+        """The columns of A that one instruction takes. A sparse one stores half of them."""
+        return self.atom.shape[2] // (2 if self.atom.metadata else 1)
+
+    def _left_fragments(self, left: Staged, step: int) -> list[Expr]:
+        corners = ((self.first_row(i), step * self._left_depth) for i in range(len(self.sums)))
+        return [left.fragment(self.threads, self.atom.a, corner, bool(self.atom.intrinsic)) for corner in corners]
+
+    def multiply(
+        self,
+        left: Staged | Fragments,
+        right: Staged,
+        metadata: Staged | None = None,
+        right_layout: Layout | None = None,
+        adds: bool = True,
+    ) -> None:
+        """Add the product of two tiles, or replace the sums by it. If that is asynchronous, `wait` completes it."""
+        steps = range(right.tile.shape[1] // self.atom.shape[2])
+        kept = [[self._metadata(metadata, i, step) for i in range(len(self.sums))] for step in steps]
+        if self.atom.is_async:
+            self._multiply_async(left, right, kept, adds)
+            return
+        for total in () if adds else self.accumulators:
+            self.code.assign(total, const(0, total.dtype))
+        for step in steps:
+            lefts = self._left_fragments(left, step) if isinstance(left, Staged) else left[step]
+            for j, b in enumerate(self._right_fragments(right, right_layout or self.atom.b, step)):
+                for a, sums, words in zip(lefts, self.sums, kept[step], strict=True):
+                    if self.atom.intrinsic:
+                        self.code.update([sums[j]], "multiply", a, b, sums[j], *words, detail=(self.atom, step))
+                    else:
+                        self.code.assign(sums[j], _multiply_adds(a, b, sums[j]))
+
+    def _metadata(self, metadata: Staged | None, i: int, step: int) -> list[Expr]:
+        if metadata is None:
+            return []
+        words_along_k = metadata.tile.rows // (len(self.sums) * self.waves_down)
+        row = (i * self.waves_down + self.wave_row) * words_along_k + step * self.atom.shape[2] // METADATA_DEPTH
+        return [self.code.let(load(metadata.pointer, metadata.tile.offset((row, self.threads.lane)), U32))]
+
+    def _right_fragments(self, right: Staged, layout: Layout, step: int) -> Iterator[Expr]:
+        both = paired(layout, self.atom, self.columns)
+        count = both.count // layout.count
+        for column in range(0, self.columns, count * self.atom.shape[1]):
+            corner = self.first_column + column, step * self.atom.shape[2]
+            whole = right.fragment(self.threads, both, corner, bool(self.atom.intrinsic))
+            width = max(width_of(whole), 1) // count
+            yield from (rearranged([whole], range(n * width, (n + 1) * width)) for n in range(count))
+
+    def _described(self, staged: Staged, corner: Sequence[Expr | int]) -> tuple[Expr, MatrixDescriptor]:
+        tile = staged.tile
+        line = tile.panel * tile.dtype.bytes
+        place = self._descriptor_base + (staged.start + tile.unswizzled(corner) * tile.dtype.bytes) // 16
+        leading = tile.rows * line if tile.is_transposed else 16
+        return self.code.let(place), MatrixDescriptor(line, leading, 8 * line, tile.is_transposed)
+
+    def _multiply_async(
+        self, left: Staged | Fragments, right: Staged, kept: list[list[list[Expr]]], adds: bool
+    ) -> None:
+        code, atom, calls = self.code, self.atom, []
+        for step, i in itertools.product(range(len(kept)), range(len(self.sums))):
+            b, right_form = self._described(right, (self.first_column, step * atom.shape[2]))
+            a, left_form = (
+                self._described(left, (self.group_row(i), step * self._left_depth))
+                if isinstance(left, Staged)
+                else (code.let(left[step][i]), None)
+            )
+            calls.append((self.sums[i], (a, b, *kept[step][i]), (atom, step, adds or step > 0, left_form, right_form)))
+        code.update(self.accumulators if adds else [], "open_products")
+        for sums, operands, detail in calls:
+            code.update(sums, "multiply_async", *operands, detail=detail)
+        code.effect("commit_products")
+
+    def wait(self, in_flight: int = 0, also: Sequence[Expr] = ()) -> None:
+        """Until all but the latest few products of any tile are done. `also` are variables to settle beforehand."""
+        if self.atom.is_async:
+            self.code.update([*self.accumulators, *also], "await_products", detail=in_flight)
+
+
+def _multiply_adds(a: Expr, b: Expr, total: Expr) -> Expr:
+    lefts, rights, sums = elements(a), elements(b), elements(total)
+    for k, row, column in itertools.product(range(4), repeat=3):
+        sums[4 * row + column] = multiply_add(lefts[4 * row + k], rights[4 * column + k], sums[4 * row + column])
+    return rearranged(sums)

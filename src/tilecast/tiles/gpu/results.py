@@ -1,0 +1,142 @@
+"""Applying the epilogue to a wave's sums, and storing the results.
+
+That goes piece by piece. What the epilogue reads for one piece is fetched while the piece before is finished. A
+piece leaves straight from registers, or else by way of shared memory and the copy engine, which frees the waves
+for their next job at once.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilecast.ir.expr import ZERO, Expr, axis
+from tilecast.ir.kernel import lanes_for, rearranged, words
+from tilecast.ir.nest import RESULT
+from tilecast.ir.rewrite import masked, postorder, substitute
+from tilecast.ir.scalar import load
+from tilecast.tiles.gpu.products import Run, WaveTile
+from tilecast.tiles.gpu.shared import SharedTile, Staged
+from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings
+from tilecast.tiles.gpu.windows import TensorMap, Window
+
+PIECE = 64  # Columns, and the rows of a group of waves.
+FIRST_BARRIER = 1  # Each group of waves has a named barrier. Number 0 is the block's.
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    value: Expr
+    total: Expr  # Stands for the sum in `value`.
+    offset: Expr
+    m: Expr
+    n: Expr
+
+    def window(self, columns: int) -> Window:
+        """Onto the result, for any piece."""
+        spans = ((self.m, PIECE), (self.n, columns))
+        return Window.onto(
+            load(RESULT, self.offset, self.value.dtype),
+            *((a, piece_number(a, length) * length, length) for a, length in spans),
+        )
+
+
+def piece_number(along: Expr, length: int) -> Expr:
+    """It has room to spare, since whole pieces can lie beyond the result's edge."""
+    return axis(f"{along.attr}_piece", along.extent + 1024 // length)
+
+
+def piece_columns(columns: int) -> int:
+    return math.gcd(columns, PIECE)
+
+
+@dataclass(frozen=True)
+class Outbox:
+    """Slots in shared memory, from which the copy engine stores pieces. Each group of waves has its own."""
+
+    window: Window
+    tile: SharedTile
+    start: int
+    slots: int
+    parameter: Expr
+    tensor_map: TensorMap
+
+
+class Results:
+    def __init__(
+        self, sums: WaveTile, epilogue: Epilogue, at: Bindings, corner: Sequence[Expr], outbox: Outbox | None
+    ) -> None:
+        self.sums, self.code, self.epilogue, self.outbox = sums, sums.code, epilogue, outbox
+        self.at, self.corner = at, corner
+        width = piece_columns(sums.columns) if outbox else PIECE
+        self.pieces = [
+            (i, range(first, min(first + width, sums.columns)))
+            for first in range(0, sums.columns, width)
+            for i in range(len(sums.sums))
+        ]
+        nodes = postorder([epilogue.value], lambda node: () if node.op == "load" else node.args)
+        self._reads = [node for node in nodes if node.op == "load" and epilogue.total not in node.free]
+        self._fetched: dict[Expr, Expr] = {}
+
+    def _point(self, run: Run) -> tuple[Bindings, tuple[Expr, Expr]]:
+        m, n = self.epilogue.m, self.epilogue.n
+        row, column = self.corner[0] + run.row, self.corner[1] + run.column + lanes_for(run.width)
+        return self.at | {m: row, n: column}, (row < m.extent, column < n.extent)
+
+    def _read(self, read: Expr, run: Run) -> Expr:
+        """Masked only along the axes that it has, so that a bias is read once for all rows."""
+        at, insides = self._point(run)
+        value = substitute(read, at)
+        for along, inside in zip((self.epilogue.m, self.epilogue.n), insides, strict=True):
+            value = masked(value, inside) if along in read.free else value
+        if value not in self._fetched:
+            self._fetched[value] = self.code.let(value)
+        return self._fetched[value]
+
+    def fetch(self, piece: int = 0) -> None:
+        for i, columns in self.pieces[piece : piece + 1]:
+            for run in self.sums.runs(i, columns):
+                for read in self._reads:
+                    self._read(read, run)
+
+    def store(self) -> None:
+        self.fetch()
+        for number, (i, columns) in enumerate(self.pieces):
+            self.fetch(number + 1)
+            values = []
+            for run in self.sums.runs(i, columns):
+                at, (row_inside, column_inside) = self._point(run)
+                known = {read: self._read(read, run) for read in self._reads}
+                value = substitute(self.epilogue.value, at | known | {self.epilogue.total: self.sums.value(run)})
+                values.append(masked(value, row_inside & column_inside))
+                if self.outbox is None:
+                    self.code.store(
+                        RESULT, substitute(self.epilogue.offset, at), values[-1], row_inside & column_inside
+                    )
+            if self.outbox:
+                self._send(self.outbox, number, values)
+
+    def _send(self, outbox: Outbox, number: int, values: Sequence[Expr]) -> None:
+        code, sums, threads, (i, columns) = self.code, self.sums, self.sums.threads, self.pieces[number]
+        group, wave = threads.wave // WAVES_OF_A_GROUP, threads.wave % WAVES_OF_A_GROUP
+        slot = Staged(
+            outbox.tile, (group * outbox.slots + number % outbox.slots) * outbox.tile.footprint + outbox.start
+        )
+        is_leader, members = (wave + threads.lane).eq(0), WAVES_OF_A_GROUP * threads.gpu.wave
+        pairs = [code.let(words(value)) for value in values]
+        with code.when(is_leader):
+            code.effect("await_store_reads", detail=outbox.slots - 1)
+        code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
+        for first in range(0, len(pairs), 4):
+            _, (offset,) = slot.offsets(threads, sums.atom.c.extended([(0, 8)]), (16 * wave, 4 * first))
+            four = rearranged(pairs[first : first + 4])
+            code.effect("store_matrices", slot.address(offset), four, detail=outbox.tile.is_transposed)
+        code.effect("proxy_fence")
+        code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
+        starts = self.corner[0] + sums.group_row(i), self.corner[1] + sums.first_column + columns.start
+        at = self.at | dict.fromkeys(outbox.window.axes, ZERO)
+        for along, start, length in zip((self.epilogue.m, self.epilogue.n), starts, outbox.tile.shape, strict=True):
+            at[piece_number(along, length)] = start // length
+        with code.when(is_leader):
+            coordinates = [substitute(dimension.coordinate, at) for dimension in outbox.tensor_map.dimensions]
+            code.effect("store_tile", slot.pointer, outbox.parameter, *coordinates)
+            code.effect("commit_stores")
