@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,10 @@ class Model:
     takes_tokens: bool = False
     part: str = ""
     attention: str | None = None  # "eager" where torch cannot export the default to ONNX.
-    config: str = ""  # If given, the weights are random, for the architecture with this configuration class.
+    config: str = ""  # With `sizes`, it gives the architecture without a download. The weights are then random.
+    sizes: dict = field(default_factory=dict)
 
-    def build(self):
+    def build(self, pretrained=True):
         import torch
         import transformers
 
@@ -31,16 +32,27 @@ class Model:
                 return self.model(x, **self.options)[0]
 
         loader = getattr(transformers, self.loader)
-        if self.config:
+        if not (pretrained and self.repository):
             torch.manual_seed(0)
-            model = loader.from_config(getattr(transformers, self.config)(), attn_implementation=self.attention)
+            model = loader.from_config(
+                getattr(transformers, self.config)(**self.sizes), attn_implementation=self.attention
+            )
+            for norm in (m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)):
+                norm.momentum = None
             with torch.no_grad():  # Gives batch norms real statistics, without which the activations vanish.
-                for _ in range(30 * any(isinstance(m, torch.nn.BatchNorm2d) for m in model.modules())):
+                for _ in range(3 * any(isinstance(m, torch.nn.BatchNorm2d) for m in model.modules())):
                     model.train()(torch.randn(2, *self.shape[1:]))
         else:
             model = loader.from_pretrained(self.repository, dtype=torch.float32, attn_implementation=self.attention)
-        options = {"use_cache": False} if self.loader == "AutoModelForCausalLM" else {}
+        options = {"use_cache": False} if self.loader == TEXT else {}
         return FirstResult(model.get_submodule(self.part), **options).eval()
+
+    def in_bf16(self, batch):
+        """With random weights, and an input."""
+        import torch
+
+        x = self.example((batch, *self.shape[1:]))
+        return self.build(pretrained=False).to(torch.bfloat16), x if self.takes_tokens else x.to(torch.bfloat16)
 
     def example(self, shape=None):
         import torch
@@ -52,14 +64,21 @@ class Model:
 
 
 IMAGE = (1, 3, 224, 224)
+CLASSES = {"num_labels": 1000}
+MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+SMOLLM2 = {"hidden_size": 576, "num_hidden_layers": 30, "intermediate_size": 1536, "vocab_size": 49152}
+SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+TEXT, IMAGES = "AutoModelForCausalLM", "AutoModelForImageClassification"
 MAIN = {
-    "minilm": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (1, 128), True),
-    "bert": Model("google-bert/bert-base-uncased", "AutoModel", (1, 128), True),
-    "gpt2": Model("openai-community/gpt2", "AutoModelForCausalLM", (1, 64), True),
-    "resnet50": Model("microsoft/resnet-50", "AutoModelForImageClassification", IMAGE),
-    "vit": Model("google/vit-base-patch16-224", "AutoModelForImageClassification", IMAGE),
-    "whisper": Model("openai/whisper-tiny", "AutoModel", (1, 80, 3000), part="encoder"),
-    "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", (1, 32), True),
+    "minilm": Model(
+        "sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (1, 128), True, config="BertConfig", sizes=MINILM
+    ),
+    "bert": Model("google-bert/bert-base-uncased", "AutoModel", (1, 128), True, config="BertConfig"),
+    "gpt2": Model("openai-community/gpt2", TEXT, (1, 64), True, config="GPT2Config"),
+    "resnet50": Model("microsoft/resnet-50", IMAGES, IMAGE, config="ResNetConfig", sizes=CLASSES),
+    "vit": Model("google/vit-base-patch16-224", IMAGES, IMAGE, config="ViTConfig", sizes=CLASSES),
+    "whisper": Model("openai/whisper-tiny", "AutoModel", (1, 80, 3000), part="encoder", config="WhisperConfig"),
+    "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", TEXT, (1, 32), True, config="LlamaConfig", sizes=SMOLLM2),
 }
 # Other architectures and shapes, to show that the speed is not particular to the main seven.
 MORE = {
@@ -69,10 +88,10 @@ MORE = {
     "t5-encoder": Model("google-t5/t5-small", "AutoModel", (1, 77), True, part="encoder", attention="eager"),
     "dinov2": Model("facebook/dinov2-small", "AutoModel", IMAGE),
     "wav2vec2": Model("facebook/wav2vec2-base-960h", "AutoModelForCTC", (1, 32000)),
-    "mobilenet-v2": Model("", "AutoModelForImageClassification", IMAGE, config="MobileNetV2Config"),
-    "convnext": Model("", "AutoModelForImageClassification", IMAGE, config="ConvNextConfig"),
-    "swin": Model("", "AutoModelForImageClassification", IMAGE, attention="eager", config="SwinConfig"),
-    "regnet": Model("", "AutoModelForImageClassification", IMAGE, config="RegNetConfig"),
+    "mobilenet-v2": Model("", IMAGES, IMAGE, config="MobileNetV2Config"),
+    "convnext": Model("", IMAGES, IMAGE, config="ConvNextConfig"),
+    "swin": Model("", IMAGES, IMAGE, attention="eager", config="SwinConfig"),
+    "regnet": Model("", IMAGES, IMAGE, config="RegNetConfig"),
 }
 MODELS = MAIN | MORE
 

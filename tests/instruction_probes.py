@@ -55,6 +55,7 @@ class Probe:
 
 def kernel(chip, lines, has_map=False):
     """%rd1 and %rd2 are the input and the output, %rd3 is the thread, and %r200 the start of shared memory."""
+    parameters = ".param .u64 input, .param .u64 output" + ", .param .align 64 .b8 map[128]" * has_map
     head = [
         ".reg .b32 %r<256>; .reg .b64 %rd<16>; .reg .pred %p<4>;",
         "ld.param.b64 %rd1, [input]; ld.param.b64 %rd2, [output];",
@@ -63,7 +64,7 @@ def kernel(chip, lines, has_map=False):
     return "\n".join(
         [
             f".version 8.7\n.target {chip}\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];",
-            f".visible .entry probe(.param .u64 input, .param .u64 output{', .param .align 64 .b8 map[128]' * has_map})",
+            f".visible .entry probe({parameters})",
             "{",
             *(f"  {line}" for line in (*head, *lines, "ret;")),
             "}\n",
@@ -86,7 +87,9 @@ def whole_shared(is_filled, size, threads):
     """Copy all of shared memory from the input, or to the output."""
     lines = [f"mad.lo.u64 %rd4, %rd3, 16, {'%rd1' if is_filled else '%rd2'}; mad.lo.u32 %r202, %r201, 16, %r200;"]
     for at, four in ((start, registers(204, 4)) for start in range(0, size, 16 * threads)):
-        ends = (f"global.v4.b32 {{}}[%rd4+{at}]{{}};", f"shared.v4.b32 {{}}[%r202+{at}]{{}};")[:: 1 if is_filled else -1]
+        ends = (f"global.v4.b32 {{}}[%rd4+{at}]{{}};", f"shared.v4.b32 {{}}[%r202+{at}]{{}};")[
+            :: 1 if is_filled else -1
+        ]
         lines += ["ld." + ends[0].format(f"{four}, ", ""), "st." + ends[1].format("", f", {four}")]
     return [*lines, "fence.proxy.async.shared::cta; bar.sync 0;"]
 
@@ -176,7 +179,13 @@ def tma_probes(generator, chip):
     data = words(generator, "u16", 3 * 20 * 36)
     for width, is_swizzled in ((32, True), (64, True), (128, True), (128, False)):
         size, box = 16 * width, (width // 2, 16, 1)
-        tensor = {"item_bytes": 2, "extents": (70, 20, 3), "strides": (144, 2880), "box": box, "is_swizzled": is_swizzled}
+        tensor = {
+            "item_bytes": 2,
+            "extents": (70, 20, 3),
+            "strides": (144, 2880),
+            "box": box,
+            "is_swizzled": is_swizzled,
+        }
         # The box overhangs the tensor in both of its dimensions.
         corner = f"mov.u32 %r1, {80 - width // 2}; mov.u32 %r2, 9; mov.u32 %r3, 1;"
         start = [corner, "mov.b64 %rd5, map; cvta.param.u64 %rd5, %rd5; setp.eq.u32 %p1, %r201, 0;"]
@@ -195,7 +204,10 @@ def tma_probes(generator, chip):
             "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
         ]
         for verb, lines, output_bytes in (("load", load, size), ("store", store, data.nbytes)):
-            name, described = f"TMA {verb} width={width} swizzled={is_swizzled}", tensor | {"is_output": verb == "store"}
+            name, described = (
+                f"TMA {verb} width={width} swizzled={is_swizzled}",
+                tensor | {"is_output": verb == "store"},
+            )
             yield Probe(name, kernel(chip, start + lines, True), data, 32, output_bytes, described)
 
 

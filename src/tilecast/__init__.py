@@ -12,6 +12,7 @@ from tilecast.errors import DeviceError, InputError, InternalError, TilecastErro
 
 if TYPE_CHECKING:
     from tilecast.compiler import compile
+    from tilecast.prune import prune_to_2_of_4
     from tilecast.runtime.module import Module, load
 
 __version__ = "0.1.0"
@@ -24,10 +25,16 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "load",
+    "prune_to_2_of_4",
 ]
 
 # Imported on first use, so that a program that only loads modules never imports the compiler.
-_HOMES = {"compile": "tilecast.compiler", "load": "tilecast.runtime.module", "Module": "tilecast.runtime.module"}
+_HOMES = {
+    "prune_to_2_of_4": "tilecast.prune",
+    "compile": "tilecast.compiler",
+    "load": "tilecast.runtime.module",
+    "Module": "tilecast.runtime.module",
+}
 
 
 def __getattr__(name: str) -> Any:

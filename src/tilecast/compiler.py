@@ -33,7 +33,9 @@ from tilecast.passes.integer_products import quantize_products, use_integer_prod
 from tilecast.passes.layout import choose_layouts
 from tilecast.passes.merge_siblings import merge_siblings
 from tilecast.passes.narrow_operands import convert_operands
+from tilecast.passes.narrow_storage import store_narrow
 from tilecast.passes.outputs import own_outputs
+from tilecast.passes.quick_gates import use_quick_gates
 from tilecast.passes.simplify import simplify
 from tilecast.passes.split_contractions import split_contractions
 from tilecast.passes.split_reductions import split_reductions
@@ -131,10 +133,12 @@ class Compilation:
             "split_contractions": is_gpu and partial(split_contractions, gpu=target, rounds_operands=is_narrow),
             "fuse": fuse,
             "fuse_attention": partial(fuse_attention, target=target, rounding=rounding),
+            "store_narrow": is_gpu and store_narrow,
             "merge_siblings": is_gpu and merge_siblings,
             "split_reductions": split_reductions,
             "convert_operands": partial(convert_operands, target=target, rounding=rounding),
-            "choose_layouts": choose_layouts,
+            "use_quick_gates": is_gpu and use_quick_gates,
+            "choose_layouts": partial(choose_layouts, pads_channels=is_gpu),
             "use_winograd": not is_gpu and use_winograd,
             "own_outputs": own_outputs,
             "add_verdict": is_gpu and add_verdict,

@@ -33,7 +33,7 @@ _TANH = (
 _INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5  # 2**224 / pi
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = multiply_add(total, x, coefficient)
@@ -58,7 +58,7 @@ def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     shifted = multiply_add(x, math.log2(math.e), rounder)
     for part in _LN2[x.dtype]:
         x = multiply_add(shifted - rounder, -part, x)
-    return _polynomial(x, _EXP[x.dtype]), bitcast(shifted, integer) - bitcast(rounder, integer)
+    return polynomial(x, _EXP[x.dtype]), bitcast(shifted, integer) - bitcast(rounder, integer)
 
 
 def exp(x: Expr) -> Expr:
@@ -82,7 +82,7 @@ def log(x: Expr) -> Expr:
     n = (bits - bitcast(const(math.sqrt(0.5), x.dtype), integer)) >> mantissa_bits
     m = bitcast(bits - (n << mantissa_bits), x.dtype)
     s = (m - 1) / (m + 1)
-    total = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(5 if x.dtype is F32 else 11)])
+    total = s * polynomial(s * s, [2 / (2 * k + 1) for k in range(5 if x.dtype is F32 else 11)])
     exponent = (n.to(I32) - select(denormal, const(mantissa_bits, I32), 0)).to(x.dtype)
     for part in reversed(_LN2[x.dtype]):
         total = multiply_add(exponent, part, total)
@@ -92,7 +92,7 @@ def log(x: Expr) -> Expr:
 
 def _saturating_rational(x: Expr, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Expr:
     square = x * x
-    ratio = apply("moderate_div", x * _polynomial(square, numerator), _polynomial(square, denominator))
+    ratio = apply("moderate_div", x * polynomial(square, numerator), polynomial(square, denominator))
     return clamp(select(square > limit * limit, x, ratio), -1, 1)
 
 
@@ -100,7 +100,7 @@ def tanh(x: Expr) -> Expr:
     if x.dtype is F32:
         return _saturating_rational(x, *_TANH)
     twice = 2 * clamp(x, -20, 20)
-    grown = select(abs(twice) < 0.3, twice * _polynomial(twice, _EXP[F64][1:]), exp(twice) - 1)
+    grown = select(abs(twice) < 0.3, twice * polynomial(twice, _EXP[F64][1:]), exp(twice) - 1)
     return grown / (grown + 2)
 
 
@@ -109,7 +109,7 @@ def erf(x: Expr) -> Expr:
         return _saturating_rational(x, *_ERF)
     # 2/√π · x · exp(-x²) · Σ (2x²)ⁿ / (2n+1)!!, whose terms are all positive.
     square = minimum(x * x, 36)
-    series = _polynomial(square, [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(100)])
+    series = polynomial(square, [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(100)])
     return clamp(2 / math.sqrt(math.pi) * x * exp(-square) * series, -1, 1)
 
 
@@ -133,7 +133,7 @@ def _sine(x: Expr, phase: float) -> Expr:
     total = wrapped(total)
     angle = (select(abs(total) > 0.5, select(total > 0, 1 - total, -1 - total), total) * math.pi).to(x.dtype)
     terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7 if x.dtype is F32 else 12)]
-    return clamp(angle * _polynomial(angle * angle, terms), -1, 1)
+    return clamp(angle * polynomial(angle * angle, terms), -1, 1)
 
 
 def power(x: Expr, y: Expr) -> Expr:

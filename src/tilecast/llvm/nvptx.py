@@ -39,7 +39,6 @@ _ASSEMBLY = {
     "prefetch_map": "prefetch.tensormap [$0];",
     "commit_stores": "cp.async.bulk.commit_group;",
     "await_store_reads": "cp.async.bulk.wait_group.read {};",
-    "await_stores": "cp.async.bulk.wait_group 0;",
     "commit_products": "wgmma.commit_group.sync.aligned;",
 }
 # These also hold the accumulators in place, so that LLVM moves no use of them across.
@@ -97,16 +96,13 @@ class NvptxEmitter(GpuEmitter):
             return self.out.intrinsic(f"{op}imum", a, b)
         return super()._extreme(op, dtype, a, b, b_is_number)
 
-    def _assembly(
-        self, text: str, inputs: Sequence[Value] = (), outputs: Sequence[Value] = (), are_read: bool = True
-    ) -> list[Value]:
-        """`outputs` are numbered first. They give the results' types, and if they `are_read` their first values."""
+    def _assembly(self, text: str, inputs: Sequence[Value] = (), outputs: Sequence[Value] = ()) -> list[Value]:
+        """`outputs` are numbered first, and are changed in place."""
         inputs = [self._as_word(x) if x.element in (SHARED_POINTER, "i64") else x for x in inputs]
-        tied = outputs if are_read else ()
         constraints = [f"={_CONSTRAINTS[x.element]}" for x in outputs] + [_CONSTRAINTS[x.element] for x in inputs]
-        constraints += [*map(str, range(len(tied))), "~{memory}"]
+        constraints += [*map(str, range(len(outputs))), "~{memory}"]
         returned = "{" + ", ".join(x.type for x in outputs) + "}" if outputs else "void"
-        arguments = ", ".join(map(str, [*inputs, *tied]))
+        arguments = ", ".join(map(str, [*inputs, *outputs]))
         call = f'call {returned} asm sideeffect "{text}", "{",".join(constraints)}"({arguments}) convergent nounwind'
         if not outputs:
             self.out.line(call)
@@ -198,7 +194,10 @@ class NvptxEmitter(GpuEmitter):
         return [out.pack(call_matrix_intrinsic(out, atom.intrinsic, [*registers, *totals, *sparse], totals))]
 
     def _do_multiply_async(self, effect: Effect, a: Value, b: Value, *metadata: Value) -> list[Value]:
-        """An operand is its place in shared memory, in units of 16 bytes, or for A perhaps its registers."""
+        """An operand is its place in shared memory, in units of 16 bytes, or for A perhaps its registers.
+
+        ptxas takes the accumulators as read even if they are only replaced, so they are always passed in.
+        """
         atom, step, adds, *descriptors = effect.detail
         held = list(map(self.value, effect.results))
         totals, inputs, operands, lines = self._scalars(held), [], [], []
@@ -221,7 +220,7 @@ class NvptxEmitter(GpuEmitter):
         shape = f"m64n{2 * len(totals)}k{atom.shape[2]}"
         opcode = f"wgmma.mma_async{'.sp' * len(metadata)}.sync.aligned.{shape}.{atom.intrinsic}"
         text = f"{{ {' '.join(lines)} {opcode} {_references(0, len(totals))}, {', '.join(operands)}; }}"
-        return self._vectors(self._assembly(text, [*inputs, *metadata], totals, adds), held)
+        return self._vectors(self._assembly(text, [*inputs, *metadata], totals), held)
 
 
 def _selector(atom: MatrixAtom, step: int) -> int:

@@ -33,7 +33,7 @@ class Statements(Expressions):
                 match statement:
                     case Assign(target, value):
                         self._define(target, self.value(value, width_of(target)))
-                    case Store(pointer, offset, value, mask) if mask is TRUE or width_of(offset):
+                    case Store(pointer, offset, value, mask) if mask is TRUE or width_of(offset, mask):
                         self._store(pointer, offset, value, mask)
                     case Store(pointer, offset, value, mask):
                         self._when(mask, [Store(pointer, offset, value, TRUE)])

@@ -5,13 +5,16 @@ convolutions channels-last. Everything else follows the order of its largest ope
 and outputs are row-major.
 """
 
+from collections.abc import Sequence
+
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr, fresh_axis
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, fresh_axis
 from tilecast.ir.graph import Compute, Graph, Tensor, stored
 from tilecast.ir.nest import extents, flattened
 from tilecast.ir.patterns import anchor_of, axes_in, is_attention
-from tilecast.ir.reduction import extent_of, is_scatter, operands_of
+from tilecast.ir.reduction import bind, extent_of, is_scatter, operands_of
 from tilecast.ir.rewrite import estimate, find, substitute
+from tilecast.ir.scalar import all_of, in_range
 from tilecast.passes.operands import Operands, from_padded_copy
 
 # A convolution reads its input in place if each tap is a contiguous run of at least this many channels.
@@ -19,9 +22,11 @@ SHORTEST_RUN = 16
 FEWEST_PIXELS = 128  # For lanes that run along them; fewer leave lanes and cores idle.
 MOST_TAPS_ALONG_ROWS = 9  # Each tap of a depthwise window is then a masked, unaligned load.
 SMALLEST_TRANSPOSED = 2**18  # Multiply-adds.
+PIXEL_PIECE = 8  # Bytes.
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def choose_layouts(graph: Graph, pads_channels: bool) -> Graph:
+    """`pads_channels` is for targets that copy a convolution's input a pixel at a time, in aligned pieces."""
     outputs = set(graph.outputs)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
@@ -35,6 +40,8 @@ def choose_layouts(graph: Graph) -> Graph:
         else:
             layout, operands = list(range(tensor.rank)), Operands.of(anchor)
             if operands.has_weights:
+                if pads_channels and (padded := _with_padded_channels(tensor, anchor, operands)) is not None:
+                    body, operands = substitute(body, {anchor: padded}), Operands.of(padded)
                 layout, data = _weights_innermost(tensor, operands)
                 body = substitute(body, {operands.data: data})
         return stored(tensor.shape, body, tensor.locations, layout)
@@ -58,6 +65,38 @@ def _wants_channels_last(output: Compute, anchor: Expr | None) -> bool:
     offset = substitute(_offset(operands.data), flattened(pixels, position))
     # Dot-product instructions need neighbouring channels.
     return index.stride(offset, position) is not ONE or operands.data.dtype.bytes < 4
+
+
+def _reads_in_place(operands: Operands, channels: Sequence[Expr]) -> bool:
+    data = operands.data
+    runs = [axis for axis in channels if axis not in data.args[-1].free and index.stride(_offset(data), axis) is ONE]
+    return not operands.sliding or any(estimate(axis.extent) >= SHORTEST_RUN for axis in runs)
+
+
+def _with_padded_channels(tensor: Compute, anchor: Expr, operands: Operands) -> Expr | None:
+    """The same convolution over a few more channels, of zeros, if a pixel is not a whole number of pieces."""
+    data, weight, channels = operands.data, operands.weight, operands.summed[0]
+    is_plain = data.args[-1] in (TRUE, all_of(map(in_range, data.args[:-1], data.attr.shape)))
+    if (
+        _reads_in_place(operands, operands.summed)
+        or not is_plain
+        or channels not in data.args[:-1]
+        or not channels.extent.value
+    ):
+        return None
+    piece = PIXEL_PIECE // data.dtype.bytes
+    is_whole = data.attr.shape[data.args.index(channels)] is channels.extent
+    if channels.extent.value % max(piece, 1) == 0 or not is_whole or operands.is_depthwise(tensor):
+        return None
+    more = fresh_axis(index.ceildiv(channels.extent, piece) * piece)
+    indices, weight_indices = ([substitute(i, {channels: more}) for i in read.args[:-1]] for read in (data, weight))
+    padded = {
+        data: data.attr.element(indices, all_of(map(in_range, indices, data.attr.shape))),
+        weight: weight.attr.element(
+            weight_indices, substitute(weight.args[-1], {channels: more}) & (more < channels.extent)
+        ),
+    }
+    return bind("sum", [substitute(operands_of(anchor)[0], padded)], [more, *operands.summed[1:]])
 
 
 def _offset(read: Expr) -> Expr:
@@ -103,8 +142,7 @@ def _weights_innermost(tensor: Compute, operands: Operands) -> tuple[list[int], 
         return _order_of(tensor, data), data
     layout = sorted(range(tensor.rank), key=lambda d: tensor.axes[d] in own)
     channels = own if is_depthwise else operands.summed
-    runs = [axis for axis in channels if axis not in data.args[-1].free and index.stride(_offset(data), axis) is ONE]
-    if not operands.sliding or any(estimate(axis.extent) >= SHORTEST_RUN for axis in runs):
+    if _reads_in_place(operands, channels):
         return layout, data
     innermost = [d for d, i in enumerate(data.args[:-1]) if i.free & set(channels) and d not in operands.sliding]
     copied = from_padded_copy(data, 0, tensor.locations[:1], innermost)

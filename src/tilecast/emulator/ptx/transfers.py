@@ -75,7 +75,9 @@ def _arrive_after_copies(m: PtxMachine, s: Statement) -> None:
     m.shared.tick(m.selected)
 
 
-def _boxes(m: PtxMachine, tensor: str, tile: str) -> Iterator[tuple[int, int, TensorMap, Access, Array, Access]]:
+def _boxes(
+    m: PtxMachine, tensor: str, tile: str, is_store: bool = False
+) -> Iterator[tuple[int, int, TensorMap, Access, Array, Access]]:
     """For each active lane: its row and lane, the map, the elements that exist, which those are, and the chunks."""
     number, *corner = parts(tensor)
     maps, starts = m.whole(number, U64), np.broadcast_to(m.address(tile), m.present.shape)
@@ -86,7 +88,10 @@ def _boxes(m: PtxMachine, tensor: str, tile: str) -> Iterator[tuple[int, int, Te
         if start % 128 or line % CHUNK or any(x % CHUNK for x in (described.address, *described.strides)):
             raise Fault("the tile or its tensor is not aligned as TMA needs", int(m.selected[row]), int(lane))
         places = np.indices(described.box[::-1]).reshape(len(corner), -1)[::-1].T + corners[row, lane]
-        exists = ((places >= 0) & (places < described.extents)).all(1)
+        extents = np.array(described.extents)
+        if is_store:  # As recorded on hardware, a store writes all of a chunk that begins within the tensor.
+            extents[0] += -extents[0] % (CHUNK // described.item_bytes)
+        exists = ((places >= 0) & (places < extents)).all(1)
         elements = described.address + places[exists] @ (described.item_bytes, *described.strides)
         chunks = start + CHUNK * np.arange(len(places) * described.item_bytes // CHUNK)
         chunks = swizzled(chunks, line) if described.is_swizzled else chunks
@@ -113,7 +118,7 @@ def _load_tile(m: PtxMachine, s: Statement) -> None:
 
 
 def _store_tile(m: PtxMachine, s: Statement) -> None:
-    for _, _, described, destination, exists, chunks in _boxes(m, *s.operands):
+    for _, _, described, destination, exists, chunks in _boxes(m, s.operands[0], s.operands[1], is_store=True):
         source = m.in_cluster(chunks, CHUNK)
         data = m.shared.read(source, CHUNK)
         m.stores.add(source, data)

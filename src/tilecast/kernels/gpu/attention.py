@@ -5,13 +5,13 @@ the first product straight into the second; the order of k does not matter there
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
 from tilecast.dtypes import F32
 from tilecast.ir import index
-from tilecast.ir.expr import FALSE, ZERO, Expr, axis, const, variable
+from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, axis, const, variable
 from tilecast.ir.kernel import Builder, elements, lanes_for, rearranged, words
 from tilecast.ir.nest import LoopNest, extents, flattened
 from tilecast.ir.patterns import AttentionParts, anchor_of, without_casts
@@ -57,6 +57,10 @@ def _value_layout(atom: MatrixAtom) -> Layout | None:
     return Layout(
         *(tuple(order[basis] if basis[1] else basis for basis in part) for part in (atom.b.element, atom.b.lane))
     )
+
+
+def _in_two_chains(step: Callable[[Expr, Expr], Expr], terms: Sequence[Expr]) -> Expr:
+    return step(reduce(step, terms[::2]), reduce(step, terms[1::2]))
 
 
 def _padded(length: int) -> int:
@@ -215,52 +219,58 @@ class _Job:
 
     def in_order(self) -> None:
         with self.code.loop(self.steps) as step:
-            self.ring.release(self.key_channel, self._multiply_keys(step))
+            self.ring.release(self.key_channel, self._multiply_keys(self.ring.acquire(self.key_channel, step)))
             self._softmax(step)
             self._rescale(self.decays)
-            self.ring.release(self.value_channel, self._multiply_values(self._weights()))
+            stage = self.ring.acquire(self.value_channel)
+            self.ring.release(self.value_channel, self._multiply_values(self._weights(), stage))
 
     def overlapped(self) -> None:
-        """The tensor cores apply one block's weights while the next block's softmax is worked out."""
+        """The tensor cores apply one block's weights while the next block's softmax is worked out.
+
+        The wait for those products stands at the top of the loop, or the assembler would move it before the softmax.
+        """
         code, ring, s = self.code, self.ring, self.kernel.schedule
-        stage = self._multiply_keys(ZERO)
-        self.scores.wait()
-        ring.release(self.key_channel, stage)
-        self._softmax(ZERO)
-        first = self._weights()
-        assert not isinstance(first, Staged)
-        weights = [[code.local(part, lanes_for(4)) for part in step] for step in first]
         group, groups = self.threads.wave // WAVES_OF_A_GROUP, s.waves // WAVES_OF_A_GROUP
-        pair, takes_turns = 2 * WAVES_OF_A_GROUP * self.threads.gpu.wave, const(s.takes_turns, FALSE.dtype)
+        pair, takes_turns = 2 * WAVES_OF_A_GROUP * self.threads.gpu.wave, TRUE if s.takes_turns else FALSE
+        value_stage = code.local(ZERO)
+
+        def finish_scores(key_stage: Expr, step: Expr, in_flight: int) -> None:
+            self.scores.wait(in_flight)
+            ring.release(self.key_channel, key_stage)
+            self._softmax(step)
+
+        def finish_values(has_begun: Expr) -> None:
+            self.results.wait()
+            with code.when(has_begun):
+                ring.release(self.value_channel, value_stage)
+
+        finish_scores(self._multiply_keys(ring.acquire(self.key_channel)), ZERO, 0)
         with code.when(takes_turns & group.eq(groups - 1) & (self.steps > 1)):
             code.effect("named_arrive", _FIRST_TURN, detail=pair)
         with code.loop(self.steps - 1) as previous:
+            stages = ring.acquire(self.key_channel), ring.acquire(self.value_channel)
+            finish_values(previous > 0)
+            weights = self._weights()
             with code.when(takes_turns):
                 code.effect("named_barrier", _FIRST_TURN + group, detail=pair)
-            key_stage = self._multiply_keys(previous + 1)
-            value_stage = self._multiply_values(weights)
+            key_stage = self._multiply_keys(stages[0])
+            self._rescale(self.decays)
+            code.assign(value_stage, self._multiply_values(weights, stages[1]))
             with code.when(takes_turns & (group.ne(groups - 1) | (previous + 2 < self.steps))):
                 code.effect("named_arrive", _FIRST_TURN + (group + 1) % groups, detail=pair)
-            self.scores.wait(1)
-            ring.release(self.key_channel, key_stage)
-            self._softmax(previous + 1)
-            self.results.wait(also=[*self.scores.accumulators, *(part for step in weights for part in step)])
-            ring.release(self.value_channel, value_stage)
-            self._rescale(self.decays)
-            for held, new in zip(weights, self._weights(), strict=True):  # type: ignore[arg-type]
-                code.assign(held[0], new[0])
+            finish_scores(key_stage, previous + 1, 1)
         ring.release(self.query_channel, self.query_stage)
-        stage = self._multiply_values(weights)
-        self.results.wait()
-        ring.release(self.value_channel, stage)
+        finish_values(self.steps > 1)
+        self._rescale(self.decays)
+        code.assign(value_stage, self._multiply_values(self._weights(), ring.acquire(self.value_channel)))
+        finish_values(TRUE)
 
-    def _multiply_keys(self, step: Expr) -> Expr:
-        stage = self.ring.acquire(self.key_channel, step)
+    def _multiply_keys(self, stage: Expr) -> Expr:
         self.scores.multiply(self.queries, *self.key_channel.tiles(stage), adds=False)
         return stage
 
-    def _multiply_values(self, weights: Staged | Fragments) -> Expr:
-        stage = self.ring.acquire(self.value_channel)
+    def _multiply_values(self, weights: Staged | Fragments, stage: Expr) -> Expr:
         self.results.multiply(weights, *self.value_channel.tiles(stage), right_layout=self.kernel.value_layout)
         return stage
 
@@ -308,12 +318,15 @@ class _Job:
         code, factor = self.code, self.kernel.score.scale * math.log2(math.e)
         self._mask(step)
         scores = [elements(code.let(total)) for total in self.scores.accumulators]
-        for row, (peak, total, decay) in enumerate(zip(self.peaks, self.totals, self.decays, strict=True)):
-            own = [(part, n) for part in scores for n in range(len(part)) if self._row_of(n) == row]
+        by_row = [
+            [(part, n) for part in scores for n in range(len(part)) if self._row_of(n) == row]
+            for row in range(len(self.rows))
+        ]
+        own_peaks = rearranged([_in_two_chains(_larger, [part[n] for part, n in own]) for own in by_row])
+        new_peaks = elements(across_lanes(code, own_peaks, _larger, self.neighbours))
+        for own, new, peak, total, decay in zip(by_row, new_peaks, self.peaks, self.totals, self.decays, strict=True):
             earlier = code.let(peak)
-            code.assign(
-                peak, across_lanes(code, reduce(_larger, (p[n] for p, n in own), earlier), _larger, self.neighbours)
-            )
+            code.assign(peak, _larger(earlier, new))
             # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
             shift = code.let(select(peak.eq(-math.inf), 0, peak))
             code.assign(decay, apply("exp2", (earlier - shift) * factor))
@@ -322,14 +335,16 @@ class _Job:
                     part[n] = apply("exp2", multiply_add(part[n], factor, shift * -factor))
                 else:  # A mask of the least float must not overflow before it cancels.
                     part[n] = apply("exp2", (part[n] - shift) * factor)
-            code.assign(total, reduce(Expr.__add__, (part[n] for part, n in own), total * decay))
+            code.assign(total, multiply_add(total, decay, _in_two_chains(Expr.__add__, [part[n] for part, n in own])))
         for total, part in zip(self.scores.accumulators, scores, strict=True):
             self.code.assign(total, rearranged(part))
 
+    def _by_element(self, by_row: Sequence[Expr]) -> Expr:
+        return rearranged([by_row[self._row_of(n)] for n in range(self.kernel.atom.c.count)])
+
     def _rescale(self, factors: Sequence[Expr]) -> None:
-        by_element = rearranged([factors[self._row_of(n)] for n in range(self.kernel.atom.c.count)])
         for total in self.results.accumulators:
-            self.code.assign(total, total * by_element)
+            self.code.assign(total, total * self._by_element(factors))
 
     def _weights(self) -> Staged | Fragments:
         code, atom, sums = self.code, self.kernel.atom, self.scores.accumulators
@@ -345,13 +360,14 @@ class _Job:
         return staged
 
     def finish(self) -> None:
-        code, kernel, factors, zeroing = self.code, self.kernel, [], []
-        for partial_total in self.totals:
-            total = across_lanes(code, partial_total, Expr.__add__, self.neighbours)
-            cases = {SOFTMAX_ZERO_IF_NAN: ~(total > 0), SOFTMAX_ZERO_IF_MASKED: total.eq(0)}
-            zeroing.append(cases.get(kernel.reducer, kernel.keys.extent.eq(0)))
-            factors.append(code.let(apply("moderate_div", 1, total)))
-        for total in self.results.accumulators:
-            parts = ((x, self._row_of(n)) for n, x in enumerate(elements(code.let(total))))
-            code.assign(total, rearranged([select(zeroing[row], 0, x * factors[row]) for x, row in parts]))
-        Results(self.results, kernel.epilogue, self.at, (self.first_query, ZERO), kernel.outbox).store()
+        code, kernel = self.code, self.kernel
+        totals = elements(across_lanes(code, rearranged(self.totals), Expr.__add__, self.neighbours))
+        is_empty = kernel.keys.extent.eq(0)
+        zeroing = [total.eq(0) if kernel.reducer == SOFTMAX_ZERO_IF_MASKED else is_empty for total in totals]
+        self._rescale(
+            [code.let(select(z, 0, apply("moderate_div", 1, x))) for z, x in zip(zeroing, totals, strict=True)]
+        )
+        if kernel.reducer == SOFTMAX_ZERO_IF_NAN:
+            for result in self.results.accumulators:
+                code.assign(result, select(self._by_element(totals) > 0, result, 0))
+        Results(self.results, kernel.epilogue, self.at, (self.first_query, ZERO), kernel.outbox, 32).store()

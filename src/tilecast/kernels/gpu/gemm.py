@@ -23,12 +23,13 @@ from tilecast.targets.matrix_atoms import MatrixAtom, matrix_atoms, multiply_add
 from tilecast.tiles.gpu.products import WaveTile, paired
 from tilecast.tiles.gpu.results import Epilogue, Results
 from tilecast.tiles.gpu.ring import Channel, Jobs, Ring, steps_over
-from tilecast.tiles.gpu.threads import Bindings, Threads
+from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads
 from tilecast.tiles.gpu.windows import Window
 
 CANDIDATES = 12
 BAND_ROWS = 2048  # Jobs cover a band of this many rows column by column, so that what they read stays in L2.
 SPARE_REGISTERS = 56  # For addresses and the epilogue.
+EPILOGUE_REGISTERS = 52  # Those of them that are not for fetching ahead.
 _HOW = {
     "tma": "by TMA",
     "async": "by cp.async",
@@ -143,7 +144,10 @@ class GemmKernel(StagedKernel):
             return is_small or self._registers_needed(s, is_direct) <= budget
         for side, length in enumerate((s.tile_m, s.tile_n)):
             method, run = self._copy_facts(s, side)
-            is_light = s.cluster_m * s.cluster_n == 1 and length * s.tile_k * atom.operand.bytes <= 1024 * run
+            # A producer keeps the addresses of its accesses in registers, of which it has few.
+            accesses = length * s.tile_k * atom.operand.bytes / (WAVES_OF_A_GROUP * gpu.wave * max(run, 1))
+            is_light = s.cluster_m * s.cluster_n == 1 and accesses <= (8 if s.resident * s.waves <= 8 else 0)
+            is_light &= s.resident == 1 or accumulators(gpu, atom, s) <= 64
             if method != "tma" and not (method == "async" and is_light):
                 return False
             if length % 16 and not self.is_packable((window := self._tile(s).windows[side]).value):
@@ -220,7 +224,8 @@ class GemmKernel(StagedKernel):
         s, code, (channel,) = self.schedule, threads.code, self.channels
         sums = WaveTile(threads, self.atom, (s.tile_m, s.tile_n), s.waves_m)
         corner = [at[tile] * length for tile, length in zip(self.tiling.tiles, (s.tile_m, s.tile_n), strict=True)]
-        results = Results(sums, self.epilogue, at, corner, self.outbox)
+        spare = self.thread_registers - accumulators(self.gpu, self.atom, s) - EPILOGUE_REGISTERS
+        results = Results(sums, self.epilogue, at, corner, self.outbox, spare)
         if self.atom.is_async:
             results.fetch()
         # One step's products run while the next step's are issued, unless those need a register for metadata.

@@ -12,9 +12,10 @@ from tilecast.targets.gpu import Gpu
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP
 
-DEEPEST_RING = 8
+DEEPEST_RING = 12
 # Bytes a cycle into one compute unit: at most, and when all of them read at once.
 UNIT_BANDWIDTH, SHARED_BANDWIDTH = 56, 38
+LATENCY = 1100  # Cycles from asking for a tile to having it.
 JOB_CYCLES = 1200  # To fill the ring and to drain it.
 
 
@@ -60,7 +61,7 @@ def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) 
         for groups in {min(m // 64, 2), 1 if resident == 2 else min(m // 64, 2)}:
             if m * n // (128 * groups) > (128 if resident * groups <= 2 else 32):
                 continue
-            for k in _depths(atom, depth, 128, *[256] * (m + n <= 128 or atom.metadata is not None)):
+            for k in _depths(atom, depth, 128, *[256] * (m + n <= 112 or atom.metadata is not None)):
                 room = shared_room(gpu, resident) - outbox_bytes(groups, 2 if n >= 128 else n >= 16)
                 stages = min(room // stage_bytes(atom, m, n, k), DEEPEST_RING)
                 clusters = [(1, 1), (2, 1), (1, 2)] if m * n >= 128 * 128 else [(1, 1)]
@@ -100,7 +101,11 @@ def cycles(gpu: Gpu, atom: MatrixAtom, c: Contraction, s: GemmSchedule) -> float
     reads = left + right * s.tile_m / 64 if atom.is_async else fragments
     fetched = left / s.cluster_n + right / s.cluster_m
     loads = max((left + right) / UNIT_BANDWIDTH, fetched * busy / SHARED_BANDWIDTH)
-    step = max(arithmetic, reads / 128, loads) + 0.1 * (arithmetic + loads) + (20 if atom.is_async else 80)
+    together = min(s.resident, rounds) if atom.is_async else min(rounds, 2)
+    waiting = LATENCY / max(s.stages - 1, 1) / together if depth > s.stages * s.tile_k or rounds > 1 else 0
+    # Shared memory is written as well as read, and a lone group of waves leaves gaps between its steps.
+    busiest = max(arithmetic, (reads + left + right) / 150, loads, waiting)
+    step = busiest + 0.1 * (arithmetic + loads) + (40 if atom.is_async else 80)
     epilogue = s.tile_m * s.tile_n * (cost(c.epilogue) + 6) / (128 if s.waves > 4 else 96)
     overlapped = 0.3 if s.resident > 1 and rounds > 1 else 1
     job = math.ceil(depth / s.tile_k) * step + epilogue * overlapped

@@ -148,7 +148,7 @@ class LoopKernel(GpuKernel):
             return min(_power_of_two_above(min(wanted / points, max(lengths) / (2 * LONGEST_UNROLLED))), 32)
         vectors = max(lengths) / lanes
         team = max(min(vectors, gpu.wave), vectors / UNROLL, min(vectors, wanted / points))
-        return min(_power_of_two_above(team), LARGEST_TEAM // (2 if self._is_heavy else 1))
+        return min(_power_of_two_above(team), LARGEST_TEAM // (2 if self._is_heavy or len(rows.reductions) > 2 else 1))
 
     def values(self) -> Sequence[Expr]:
         return [self.rows.value, *(part for r in self.rows.reductions for part in (r.term, *extents(r.axes)))]
@@ -192,7 +192,9 @@ class LoopKernel(GpuKernel):
 
         turns = index.ceildiv(total, team)
         unroll = 1 if self._is_heavy else UNROLL
-        if turns.high <= (unroll if self._is_heavy else LONGEST_UNROLLED + (team == 1)):
+        if turns.high <= (
+            unroll if self._is_heavy or len(self.rows.reductions) > 2 else LONGEST_UNROLLED + (team == 1)
+        ):
             yield [point(turn) for turn in range(int(turns.high))]
             return
         if team == 1 and 1 < (counts[-1].value or 0) <= LONGEST_UNROLLED and not self._is_heavy:

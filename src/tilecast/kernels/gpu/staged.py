@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import ZERO, Expr
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest
 from tilecast.ir.patterns import without_casts
@@ -19,7 +19,7 @@ from tilecast.tiles.gpu.windows import Window
 
 MAILBOX_ROOM = 512  # Bytes, enough for the deepest ring.
 # Registers of a producer that only drives the copy engine, and of one that works out addresses.
-_PRODUCER_REGISTERS = 24, 72
+_PRODUCER_REGISTERS = 32, 72
 _MOST_REGISTERS = 240
 
 
@@ -94,19 +94,25 @@ class StagedKernel(GpuKernel):
 
     def finish_layout(self, epilogue: Epilogue, columns: int, pieces_down: int, live_registers: int) -> None:
         """Give what shared memory is left to results on their way out. `columns` are one wave's."""
+        self.thread_registers = min(
+            self.gpu.unit_registers // (self.resident * self.threads), self.gpu.thread_registers
+        )
         if not self.atom.is_async:
             return
         groups = self.threads // (WAVES_OF_A_GROUP * self.gpu.wave) - 1
         by_threads = any(copy.method != "tma" for channel in self.channels for copy in channel.copies)
-        if live_registers > self.gpu.unit_registers // (self.resident * self.threads):
+        if live_registers > self.thread_registers:
             self._registers = consumer_registers(self.gpu, groups, self.resident, by_threads)
+            self.thread_registers = self._registers[1]
         window = epilogue.window(piece_columns(columns))
         if window.value.dtype.bytes == 2 and window.shape[1] >= 16:
             tile = SharedTile(window.shape, window.value.dtype, window.widest_run(0) > window.widest_run(1))
             room = shared_room(self.gpu, self.resident) - self.shared_bytes
             pieces, tile = pieces_down * columns // window.shape[1], tile.with_hardware_swizzle()
             slots = [n for n in range(1, pieces + 1) if pieces % n == 0 and groups * n * tile.footprint <= room]
-            if slots and (described := window.tensor_map(tile)) is not None:
+            described = window.tensor_map(tile)
+            # The engine stores whole chunks, so a row must not end within one.
+            if slots and described and described.dimensions[0].extent * 2 % WIDEST_ACCESS is ZERO:
                 start = self.reserve(groups * slots[-1] * tile.footprint)
                 self.outbox = Outbox(window, tile, start, slots[-1], self.describe(described), described)
         self._mailboxes = self.reserve(mailbox_bytes(self.channels))

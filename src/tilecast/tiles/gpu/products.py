@@ -144,15 +144,15 @@ class WaveTile:
                 else (code.let(left[step][i]), None)
             )
             calls.append((self.sums[i], (a, b, *kept[step][i]), (atom, step, adds or step > 0, left_form, right_form)))
-        code.update(self.accumulators if adds else [], "open_products")
+        code.update(self.accumulators, "open_products")
         for sums, operands, detail in calls:
             code.update(sums, "multiply_async", *operands, detail=detail)
         code.effect("commit_products")
 
-    def wait(self, in_flight: int = 0, also: Sequence[Expr] = ()) -> None:
-        """Until all but the latest few products of any tile are done. `also` are variables to settle beforehand."""
+    def wait(self, in_flight: int = 0) -> None:
+        """Until all but the latest few products of any tile are done."""
         if self.atom.is_async:
-            self.code.update([*self.accumulators, *also], "await_products", detail=in_flight)
+            self.code.update(self.accumulators, "await_products", detail=in_flight)
 
 
 def _multiply_adds(a: Expr, b: Expr, total: Expr) -> Expr:

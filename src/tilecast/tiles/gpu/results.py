@@ -9,9 +9,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilecast.ir.expr import ZERO, Expr, axis
-from tilecast.ir.kernel import lanes_for, rearranged, words
-from tilecast.ir.nest import RESULT
+from tilecast.ir.expr import ONE, ZERO, Expr, axis
+from tilecast.ir.kernel import lanes_for, rearranged, width_of, words
+from tilecast.ir.nest import RESULT, stride_of
 from tilecast.ir.rewrite import masked, postorder, substitute
 from tilecast.ir.scalar import load
 from tilecast.tiles.gpu.products import Run, WaveTile
@@ -63,8 +63,15 @@ class Outbox:
 
 class Results:
     def __init__(
-        self, sums: WaveTile, epilogue: Epilogue, at: Bindings, corner: Sequence[Expr], outbox: Outbox | None
+        self,
+        sums: WaveTile,
+        epilogue: Epilogue,
+        at: Bindings,
+        corner: Sequence[Expr],
+        outbox: Outbox | None,
+        spare: int,
     ) -> None:
+        """`spare` is how many registers may hold what is fetched ahead."""
         self.sums, self.code, self.epilogue, self.outbox = sums, sums.code, epilogue, outbox
         self.at, self.corner = at, corner
         width = piece_columns(sums.columns) if outbox else PIECE
@@ -76,6 +83,17 @@ class Results:
         nodes = postorder([epilogue.value], lambda node: () if node.op == "load" else node.args)
         self._reads = [node for node in nodes if node.op == "load" and epilogue.total not in node.free]
         self._fetched: dict[Expr, Expr] = {}
+        self._early: list[Expr] = []
+        self._ahead: set[Expr] = set()
+        for read in sorted(self._reads, key=lambda read: epilogue.m not in read.free):  # Streams before biases.
+            spare -= 2 * self._registers_for(read)
+            self._early += [read] * (spare >= 0)
+
+    def _registers_for(self, read: Expr) -> int:
+        """In one piece."""
+        values = {substitute(read, self._point(run)[0]) for run in self.sums.runs(*self.pieces[0])}
+        is_packed = stride_of(read, self.epilogue.n) is ONE
+        return sum(max(width_of(value) * (read.dtype.bytes if is_packed else 4) // 4, 1) for value in values)
 
     def _point(self, run: Run) -> tuple[Bindings, tuple[Expr, Expr]]:
         m, n = self.epilogue.m, self.epilogue.n
@@ -95,13 +113,13 @@ class Results:
     def fetch(self, piece: int = 0) -> None:
         for i, columns in self.pieces[piece : piece + 1]:
             for run in self.sums.runs(i, columns):
-                for read in self._reads:
-                    self._read(read, run)
+                self._ahead.update(self._read(read, run) for read in self._early)
 
     def store(self) -> None:
         self.fetch()
         for number, (i, columns) in enumerate(self.pieces):
             self.fetch(number + 1)
+            self._fetched = {value: held for value, held in self._fetched.items() if held in self._ahead}
             values = []
             for run in self.sums.runs(i, columns):
                 at, (row_inside, column_inside) = self._point(run)

@@ -178,7 +178,7 @@ class MailboxRing(Ring):
             self._cursors = {channel: _Cursor(code, channel.stages, 0) for channel in self.channels}
             await_predecessor(code, threads.gpu)
             self._for_each_job(lambda at: work(consumers, at))
-            code.effect("await_stores")
+            code.effect("await_store_reads", detail=0)
             self._leave()
 
     def _open_mailboxes(self) -> None:

@@ -1,0 +1,231 @@
+"""Tilecast beside its rivals on an NVIDIA GPU, on random data: `gpu.py [SECTION...] [--iree FOLDER] [--output FILE]`.
+
+Cases are prepared in parallel processes, and then timed one at a time. Within a case the contenders take turns, since
+a card's clock falls as it warms. Kernels are timed in CUDA graphs, and models as Python calls them.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import gpu_iree
+import torch
+from models import MAIN
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import tilecast
+
+BF16 = torch.bfloat16
+ROUNDS, SECONDS_OF_A_TURN = 11, 3e-3
+BEYOND_L2_BYTES = 2**28
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+class SideBySide(torch.nn.ModuleList):
+    def forward(self, *inputs):
+        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=BF16, device="cuda")
+
+
+def compiled(net, *args):
+    return tilecast.compile(net, tuple(torch.empty_like(x, device="cpu") for x in args), target="cuda")
+
+
+def captured(call, repeats):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(repeats):
+            call()
+    return graph.replay
+
+
+class Case:
+    """`contenders` are calls by name, Tilecast's first. One that cannot run here is left out."""
+
+    def __init__(self, label, contenders, flops=0, copies=1, in_graphs=True):
+        self.label, self.flops, self.copies, self.calls, self.others = label, flops, copies, {}, {}
+        self.repeats = int(min(max(SECONDS_OF_A_TURN / (flops / 6e14 + 1e-5) / copies, 1), 50)) if in_graphs else 1
+        self.turns, self.contenders, results = 1 if in_graphs else 10, contenders, {}
+        for name, call in contenders.items():
+            try:
+                for _ in range(3):
+                    results[name] = torch.utils._pytree.tree_leaves(call())[0].float()
+                self.calls[name] = captured(call, self.repeats) if in_graphs else call
+            except (RuntimeError, AttributeError) as error:
+                print(f"no figure from {name} for {label}: {str(error)[:200]}", file=sys.stderr)
+        ours, theirs, *_ = results.values()
+        self.error = float((ours - theirs).norm() / theirs.norm())
+
+    def measure(self):
+        times, order = {name: [] for name in self.calls}, list(self.calls)
+        for _ in range(ROUNDS):
+            order = [*order[1:], order[0]]
+            for name in order:
+                self.calls[name]()  # The card is busy from here on, so no launch is waited for.
+                start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+                start.record()
+                for _ in range(self.turns):
+                    self.calls[name]()
+                end.record()
+                end.synchronize()
+                times[name].append(start.elapsed_time(end) / 1e3 / self.turns / self.repeats / self.copies)
+        seconds = {}
+        for name, samples in times.items():  # Of a rival's variants, its best counts.
+            rival = name.partition(":")[0]
+            seconds[rival] = min(statistics.median(samples), seconds.get(rival, float("inf")))
+        seconds |= {name: time for name, measure in self.others.items() if (time := measure())}
+        return {"label": self.label, "flops": self.flops, "error": self.error, "seconds": seconds}
+
+
+def linear(k, n, is_sparse=False):
+    layer = torch.nn.Linear(k, n, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(randn(n, k) * k**-0.5, requires_grad=False)
+    return (tilecast.prune_to_2_of_4(layer) if is_sparse else layer).cpu()
+
+
+def product(m, n, k):
+    a, b = randn(m, k), randn(n, k)
+    module = compiled(Call(functional.linear), a, b)
+    return Case(f"{m}x{n}x{k}", {"Tilecast": lambda: module(a, b), "cuBLAS": lambda: a @ b.T}, 2 * m * n * k)
+
+
+def layer(m, n, k, is_sparse=False):
+    copies = -(-BEYOND_L2_BYTES // (2 * n * k)) if m <= 32 else 1
+    net, inputs = SideBySide(linear(k, n, is_sparse) for _ in range(copies)), [randn(m, k) for _ in range(copies)]
+    module = compiled(net, *inputs)
+    assert all(("sparse_matmul" in d.name) == is_sparse for d in module.dispatches if "mat" in d.name)
+    net.cuda()
+    contenders = {"Tilecast": lambda: module(*inputs), "cuBLAS": lambda: net(*inputs)}
+    if is_sparse and m % 8 == 0 and torch.backends.cusparselt.is_available():
+        weights = [torch._cslt_compress(each.weight) for each in net]
+
+        def sparse(algorithm):
+            return [torch._cslt_sparse_mm(w, x.T, alg_id=algorithm).T for w, x in zip(weights, inputs, strict=True)]
+
+        best = torch._cslt_sparse_mm_search(weights[0], inputs[0].T)
+        contenders |= {f"cuSPARSELt:{algorithm}": partial(sparse, algorithm) for algorithm in (0, best)}
+    return Case(f"{m}x{n}x{k}" + ", weights" * (not is_sparse), contenders, 2 * m * n * k, copies)
+
+
+def attention(batch, heads, length, depth, is_causal):
+    operands = [randn(batch, heads, length, depth) for _ in range(3)]
+    function = partial(functional.scaled_dot_product_attention, is_causal=is_causal)
+    module = compiled(Call(function), *operands)
+
+    def by(backend):
+        with sdpa_kernel(backend):
+            return function(*operands)
+
+    backends = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
+    contenders = {"Tilecast": lambda: module(*operands)} | {f"SDPA:{each.name}": partial(by, each) for each in backends}
+    flops = 4 * batch * heads * length**2 * depth // (1 + is_causal)
+    return Case(f"{batch}x{heads}x{length}x{depth}" + ", causal" * is_causal, contenders, flops)
+
+
+def model(name, batch, iree_folder):
+    net, x = MAIN[name].in_bf16(batch)
+    module = tilecast.compile(net, (x,), target="cuda")
+    net, x = net.cuda(), x.cuda()
+    if x.ndim == 4:  # cuDNN is fastest so.
+        net = net.to(memory_format=torch.channels_last)
+    rival = torch.compile(net, mode="reduce-overhead")
+    case = Case(
+        f"{name}, batch {batch}", {"Tilecast": lambda: module(x), "torch.compile": lambda: rival(x)}, in_graphs=False
+    )
+    case.others = {"IREE": partial(gpu_iree.seconds, name, batch, iree_folder)} if iree_folder else {}
+    return case
+
+
+def sections(iree_folder):
+    shapes = [(4096, 2304, 768), (4096, 768, 3072), (6304, 768, 768), (2048, 14336, 4096), (2048, 4096, 14336)]
+    shapes += [(128, 3072, 768), (512, 4096, 4096), (16, 8192, 8192)]
+    large = [(4096, 4096, 4096), (8192, 8192, 8192), (2048, 14336, 4096)]
+    skinny = [(1, 8192, 8192), (8, 14336, 4096), (16, 8192, 8192), (32, 8192, 8192), (32, 4096, 14336)]
+    heads = [(4, 32, 4096, 64), (16, 32, 1024, 64), (4, 16, 4096, 128), (16, 16, 1024, 128), (1, 16, 16384, 128)]
+    return {
+        "gemm": [partial(product, n, n, n) for n in (2048, 4096, 8192)] + [partial(layer, *each) for each in shapes],
+        "sparse": [partial(layer, *each, True) for each in large + skinny],
+        "attention": [partial(attention, *each, is_causal) for each in heads for is_causal in (False, True)],
+        "models": [partial(model, name, batch, iree_folder) for batch in gpu_iree.BATCHES for name in MAIN],
+    }
+
+
+@torch.no_grad()
+def work(share, barrier, lock, results):
+    torch.set_num_threads(1)
+    try:
+        cases = [(number, prepare()) for number, prepare in share]
+        torch.cuda.synchronize()
+    finally:
+        barrier.wait()
+    with lock:
+        results.update({number: case.measure() | {"device": torch.cuda.get_device_name()} for number, case in cases})
+
+
+def run(preparations):
+    count, numbered = min(len(preparations), len(os.sched_getaffinity(0))), list(enumerate(preparations))
+    with multiprocessing.Manager() as manager:
+        shared = multiprocessing.Barrier(count), multiprocessing.Lock(), manager.dict()
+        workers = [multiprocessing.Process(target=work, args=(numbered[n::count], *shared)) for n in range(count)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        return [row for _, row in sorted(shared[2].items())]
+
+
+def table(section, rows):
+    rivals = list(dict.fromkeys(name for row in rows for name in row["seconds"] if name != "Tilecast"))
+    lines = [["case", "Tilecast (µs)", "TFLOP/s", *(f"{name} (µs), ratio" for name in rivals), "difference"]]
+    lines.append(["---"] * len(lines[0]))
+    for row in rows:
+        seconds, ours = row["seconds"], row["seconds"]["Tilecast"]
+        theirs = [
+            f"{seconds[name] * 1e6:.1f}, {seconds[name] / ours:.2f}x" if name in seconds else "" for name in rivals
+        ]
+        rate = f"{row['flops'] / ours / 1e12:.0f}" if row["flops"] else ""
+        lines.append([row["label"], f"{ours * 1e6:.1f}", rate, *theirs, f"{row['error']:.0e}"])
+    return (
+        f"## {section}, on an {rows[0]['device']}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections(None))}; by default all")
+    parser.add_argument("--iree", type=Path, help="the folder that gpu_iree.py has built modules in")
+    parser.add_argument("--output", type=Path, default=Path("build/gpu-report.md"))
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    with options.output.open("w") as report:
+        for section in options.sections or sections(None):
+            start = time.monotonic()
+            text = table(section, run(sections(options.iree)[section]))
+            print(f"{text}({time.monotonic() - start:.0f} s)\n", flush=True)
+            print(text, end="", file=report, flush=True)
+
+
+if __name__ == "__main__":
+    main()

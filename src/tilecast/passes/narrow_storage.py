@@ -1,0 +1,25 @@
+"""Storing a tensor in 16 bits where fusion has cut on the wide side of a conversion. No value changes."""
+
+from tilecast.dtypes import DType
+from tilecast.ir.expr import Expr
+from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
+from tilecast.ir.reduction import stands_alone
+from tilecast.ir.rewrite import walk
+
+
+def store_narrow(graph: Graph) -> Graph:
+    uses: dict[Tensor, set[DType]] = {root: {root.dtype} for root in graph.roots}  # What its readers convert it to.
+    for reader in (tensor for tensor in graph.tensors if isinstance(tensor, Compute)):
+        pairs = [(node, arg) for node in walk(reader.body) for arg in node.args if arg.op == "element"]
+        for node, read in [*pairs, *[(reader.body, reader.body)] * (reader.body.op == "element")]:
+            uses.setdefault(read.attr, set()).add(node.dtype if node.op == "cast" else read.dtype)
+
+    def rule(tensor: Compute, body: Expr) -> Tensor:
+        kept = [body.args[0].dtype] * (body.op == "cast") + list(uses[tensor]) * (len(uses[tensor]) == 1)
+        narrow = next((dtype for dtype in kept if dtype is not dtype.widened is tensor.dtype), None)
+        if narrow is None or tensor in graph.roots or stands_alone(body):
+            return tensor.with_body(body)
+        result = stored(tensor.shape, body.to(narrow), tensor.locations)
+        return inlined(tensor.shape, result[positions_for(tensor.shape)].to(tensor.dtype))
+
+    return graph.rewrite(rule)
