@@ -15,6 +15,11 @@ BATCHES = (1, 32)
 _TYPES = {"torch.bfloat16": "bf16=0.02", "torch.float32": "f32=0.02", "torch.int64": "i64=1"}
 
 
+def batch_norm(x, weight, bias, mean, variance, momentum, epsilon):
+    scale = weight * (variance + epsilon).rsqrt()
+    return x * scale[:, None, None] + (bias - mean * scale)[:, None, None], mean[:0], variance[:0]
+
+
 def build(name: str, batch: int, folder: Path) -> None:
     import torch
     from iree.compiler import compile_str
@@ -30,6 +35,9 @@ def build(name: str, batch: int, folder: Path) -> None:
     arguments = (x, *(tensor.detach() for tensor in state.values()))
     table = torch.export.default_decompositions()
     table.pop(torch.ops.aten.scaled_dot_product_attention.default, None)  # IREE has a kernel of its own for it.
+    # IREE fails on the norms as they are.
+    table.update(torch._decomp.get_decompositions([torch.ops.aten.native_layer_norm]))
+    table[torch.ops.aten._native_batch_norm_legit_no_training.default] = batch_norm
     with torch.no_grad():
         program = torch.export.export(WithWeights(), arguments).run_decompositions(table)
     importer = FxImporter()

@@ -191,7 +191,7 @@ class Machine(ABC):
     def spread(self, rows: Array, active: Array | None) -> Array:
         """From a row for each entry of an access back to the lanes of the selected waves."""
         if active is None:
-            return rows.reshape(len(self.selected), self.width, -1)
+            return rows.reshape(len(self.selected), self.width, rows.shape[1])
         whole = np.zeros((len(self.selected), self.width, rows.shape[1]), rows.dtype)
         whole[active] = rows
         return whole

@@ -25,6 +25,7 @@ class AmdgpuEmitter(GpuEmitter):
     _transfers = False
 
     def module(self) -> str:
+        self.out.stack_space = 5
         function, body = self.function, self._body()
         preload = " inreg" * self.gpu.has("preload")
         parameters = [f"{self._parameter_type(p)}{preload} %p{n}" for n, p in enumerate(function.parameters)]

@@ -60,6 +60,7 @@ class Writer:
     """A function's instructions. It remembers values for as long as they dominate what is being written."""
 
     def __init__(self) -> None:
+        self.stack_space = 0
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.known: dict[Hashable, Value] = {}
@@ -85,8 +86,8 @@ class Writer:
         return self.known[instruction]
 
     def stack_slot(self, contents: str) -> Value:
-        slot = Value("ptr", 0, self.fresh("%s"))
-        self.entry.append(f"  {slot.name} = alloca {contents}")
+        slot = Value(f"ptr addrspace({self.stack_space})" if self.stack_space else "ptr", 0, self.fresh("%s"))
+        self.entry.append(f"  {slot.name} = alloca {contents}, addrspace({self.stack_space})")
         return slot
 
     @contextmanager
