@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-pretrained bench
+.PHONY: demo test lint test-pretrained test-slow bench gpu-report record-instructions
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/make_model.py build/demo
@@ -23,6 +23,21 @@ lint: $(VENV)/.dev
 test-pretrained: $(VENV)/.dev
 	$(BIN)/pytest -m pretrained
 
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
+
+# These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
+GPU_PYTHON ?= $(PYTHON)
+ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
+SECTIONS ?= tests gemm sparse attention models
+
+gpu-report:
+	$(if $(filter tests,$(SECTIONS)),$(ON_GPU) -m pytest -m gpu --numprocesses auto --maxprocesses 16)
+	$(if $(filter-out tests,$(SECTIONS)),$(ON_GPU) benchmarks/gpu.py $(filter-out tests,$(SECTIONS)) $(ARGS))
+
+record-instructions:
+	$(ON_GPU) tests/instruction_probes.py $(or $(FILE),build/instructions.npz)
+
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -33,10 +48,26 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps nvidia-cuda-nvcc  # For ptxas alone.
 	touch $@
 
 # Without its dependencies, OpenVINO comes without its telemetry.
-$(VENV)/.bench: $(VENV)/.dev
-	$(INSTALL) iree-base-compiler iree-base-runtime matplotlib
+$(VENV)/.test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
+
+# These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
+GPU_PYTHON ?= $(PYTHON)
+ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
+SECTIONS ?= tests gemm sparse attention models
+
+gpu-report:
+	$(if $(filter tests,$(SECTIONS)),$(ON_GPU) -m pytest -m gpu --numprocesses auto --maxprocesses 16)
+	$(if $(filter-out tests,$(SECTIONS)),$(ON_GPU) benchmarks/gpu.py $(filter-out tests,$(SECTIONS)) $(ARGS))
+
+record-instructions:
+	$(ON_GPU) tests/instruction_probes.py $(or $(FILE),build/instructions.npz)
+
+bench: $(VENV)/.dev
+	$(INSTALL) iree-base-runtime matplotlib
 	$(INSTALL) --no-deps openvino
 	touch $@

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
+from tilecast.runtime.gpu import present_devices
 from tilecast.runtime.machine import cpu_features
 from tilecast.targets.cpu import CPUS
+from tilecast.targets.gpu import GPUS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -18,3 +20,40 @@ def target(request):
     if not cpu_features().issuperset(CPUS[request.param].features):
         pytest.skip(f"this CPU cannot run {request.param}")
     return request.param
+
+
+def on_hardware(target):
+    return pytest.param((target, None), marks=pytest.mark.gpu, id=f"{target}-on-a-gpu")
+
+
+def emulated(*chips):
+    return [pytest.param((chip, "emulator"), id=chip) for chip in chips]
+
+
+def gpu_options(request):
+    target, device = request.param
+    if device is None:
+        request.getfixturevalue("cuda")
+    return {"target": target, "device": device}
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    if "cuda:0" not in present_devices():
+        pytest.skip("there is no NVIDIA GPU")
+
+
+@pytest.fixture(params=[*emulated("sm_80", "sm_90a", "gfx950", "gfx1100"), *map(on_hardware, ("cuda", "sm_80"))])
+def gpu(request):
+    """Options of `compile`, for one chip of each kind."""
+    return gpu_options(request)
+
+
+@pytest.fixture(params=[*emulated("sm_80", "sm_90a"), *map(on_hardware, ("cuda", "sm_80"))])
+def nvidia(request):
+    return gpu_options(request)
+
+
+@pytest.fixture(params=[*emulated(*GPUS), on_hardware("cuda")])
+def every_gpu(request):
+    return gpu_options(request)

@@ -77,12 +77,21 @@ def random_program(rng, x):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_program(seed):
+    check_random_program(seed)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 10))
+def test_random_program_on_a_gpu(seed, gpu):
+    check_random_program(seed, **gpu)
+
+
+def check_random_program(seed, **options):
     rng = random.Random(seed)
     shape = [rng.choice([1, 2, 3, 6, 17, 32]) for _ in range(rng.choice([1, 2, 3, 3]))]
     x, is_dynamic = randn(2, *shape), seed % 3 == 0
     program = random_program(rng, x)
     dynamic_shapes = (({0: torch.export.Dim.DYNAMIC},),) if is_dynamic else None
-    module = tilecast.compile(as_module(program), (x,), dynamic_shapes=dynamic_shapes)
+    module = tilecast.compile(as_module(program), (x,), dynamic_shapes=dynamic_shapes, **options)
     for batch in (1, 2, 5) if is_dynamic else (2,):
         x = randn(batch, *shape)
         assert_same(module(fenced(x)), program(x), tolerance=1e-4)

@@ -130,7 +130,8 @@ class Compilation:
             "quantize_products": self.precision == "int8" and quantize_products,
             "use_integer_products": partial(use_integer_products, target=target),
             "simplify": simplify,
-            "split_contractions": is_gpu and partial(split_contractions, gpu=target, rounds_operands=is_narrow),
+            "split_contractions": isinstance(target, Gpu)
+            and partial(split_contractions, gpu=target, rounds_operands=is_narrow),
             "fuse": fuse,
             "fuse_attention": partial(fuse_attention, target=target, rounding=rounding),
             "store_narrow": is_gpu and store_narrow,

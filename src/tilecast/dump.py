@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from tilecast.files import PathLike, refusing_os_errors, write_text
+from tilecast.files import PathLike, refusing_os_errors, replacing, write_text
 from tilecast.host.build import Build
 from tilecast.ir.graph import Graph
 from tilecast.ir.printing import show_function, show_graph
-from tilecast.llvm import workers
 
 
 class Dump:
@@ -21,14 +20,13 @@ class Dump:
 
     def code(self, build: Build) -> None:
         write_text(self._folder / "host.ll", build.host_llvm)
-        texts = {kernel: build.kernel_llvm(kernel, name) for kernel, name in build.kernel_names.items()}
-        assembly = {kernel: workers.translate(text, build.machine, as_assembly=True) for kernel, text in texts.items()}
+        pending = {kernel: build.listings(kernel, name) for kernel, name in build.kernel_names.items()}
         for kernel, shared in build.kernel_names.items():
-            files = {
-                "ir": f"# {kernel.nest}\n# {kernel.schedule}\n{show_function(kernel.function(shared))}",
-                "ll": texts[kernel],
-                "ptx" if build.machine.triple.startswith("nvptx") else "s": assembly[kernel].result().decode(),
+            files = pending[kernel]() | {
+                "ir": f"# {kernel.nest}\n# {kernel.schedule}\n{show_function(kernel.function(shared))}".encode(),
+                "ll": build.kernel_llvm(kernel, shared).encode(),
             }
             for name in (dispatch.name for dispatch in build.host.dispatches if dispatch.kernel is kernel):
-                for suffix, text in files.items():
-                    write_text(self._folder / f"{name}.{suffix}", text.replace(shared, name))
+                for suffix, contents in files.items():
+                    with replacing(self._folder / f"{name}.{suffix}") as file:  # A binary keeps its kernel's name.
+                        file.write(contents if suffix == "hsaco" else contents.replace(shared.encode(), name.encode()))

@@ -45,7 +45,14 @@ def print_profile(profile: Profile) -> None:
 
     rows = [row(span.name, span.seconds, span.flops, _show_sources(span.sources)) for span in profile.spans]
     rows.append(row("total", profile.seconds, sum(span.flops for span in profile.spans), ""))
-    print_table(["dispatch", "time (ms)", "share", "GFLOP/s", "source"], rows, ["time (ms)", "share", "GFLOP/s"])
+    columns = ["dispatch", "time (ms)", "share", "GFLOP/s", "source"]
+    if conflicts := [span.bank_conflicts for span in profile.spans if span.bank_conflicts is not None]:
+        columns.insert(-1, "bank conflicts")
+        for cells, cycles in zip(
+            rows, [*(span.bank_conflicts or 0 for span in profile.spans), sum(conflicts)], strict=True
+        ):
+            cells.insert(-1, str(cycles))
+    print_table(columns, rows, columns[1:-1])
 
 
 def summary(module: Module) -> dict[str, Any]:

@@ -12,6 +12,7 @@ Array = NDArray[Any]
 
 POISON = 0xFF  # A NaN in every float type.
 _SPACING = 40  # Each allocation has a range of 2**40 addresses, and starts in its middle.
+_GRAIN = 16  # LLVM may widen an aligned read to this. What it then reads beyond the end is poison.
 _MIDDLE = 2 ** (_SPACING - 1)
 
 
@@ -53,13 +54,13 @@ def as_runs(data: Array) -> Array:
 
 class GlobalMemory:
     def __init__(self) -> None:
-        self._allocations: dict[int, Array] = {}
+        self._allocations: dict[int, tuple[Array, int]] = {}
         self._numbers = itertools.count(1)
 
     def allocate(self, size: int) -> int:
         number = next(self._numbers)
         try:
-            self._allocations[number] = np.full(size, POISON, np.uint8)
+            self._allocations[number] = np.full(size + -size % _GRAIN, POISON, np.uint8), size
         except (MemoryError, ValueError):
             raise DeviceError(f"out of memory: {size} bytes could not be allocated") from None
         return (number << _SPACING) + _MIDDLE
@@ -69,9 +70,9 @@ class GlobalMemory:
 
     def view(self, address: int, size: int) -> Array:
         start = address % 2**_SPACING - _MIDDLE
-        return self._allocations[address >> _SPACING][start : start + size]
+        return self._allocations[address >> _SPACING][0][start : start + size]
 
-    def _parts(self, access: Access, size: int) -> list[tuple[Any, Array, Array]]:
+    def _parts(self, access: Access, size: int, is_read: bool) -> list[tuple[Any, Array, Array]]:
         """For each allocation that is touched: which entries touch it, its runs, and their offsets."""
         addresses = access.addresses.astype(np.int64)
         numbers, offsets = addresses >> _SPACING, (addresses & 2**_SPACING - 1) - _MIDDLE
@@ -79,9 +80,10 @@ class GlobalMemory:
         parts = []
         for number in numbers[:1] if is_one else np.unique(numbers):
             chosen: Any = slice(None) if is_one else numbers == number
-            memory, own = self._allocations.get(int(number), np.empty(0, np.uint8)), offsets[chosen]
-            if own.min() < 0 or own.max() + size > len(memory):
-                is_outside = (own < 0) | (own + size > len(memory))
+            (memory, end), own = self._allocations.get(int(number), (np.empty(0, np.uint8), 0)), offsets[chosen]
+            last = min(end - 1, len(memory) - size) if is_read else end - size
+            if own.min() < 0 or own.max() > last:
+                is_outside = (own < 0) | (own > last)
                 access.part(chosen).refuse(is_outside, "global memory is accessed out of bounds, at {address:#x}")
             parts.append((chosen, runs_of(memory, size), own))
         return parts
@@ -89,10 +91,10 @@ class GlobalMemory:
     def read(self, access: Access, size: int) -> Array:
         """A row of bytes for each entry."""
         data = np.empty(len(access.addresses), f"V{size}")
-        for chosen, runs, offsets in self._parts(access, size):
+        for chosen, runs, offsets in self._parts(access, size, True):
             data[chosen] = runs[offsets]
         return data.view(np.uint8).reshape(-1, size)
 
     def write(self, access: Access, data: Array) -> None:
-        for chosen, runs, offsets in self._parts(access, data.shape[1]):
+        for chosen, runs, offsets in self._parts(access, data.shape[1], False):
             runs[offsets] = as_runs(data)[chosen]

@@ -93,7 +93,8 @@ class InFlight:
         self._transfers.append(Transfer(access, data, self.closed[access.waves]))
 
     def take(self, is_due: Callable[[Transfer], Array]) -> list[Transfer]:
-        taken, kept = [], []
+        taken: list[Transfer] = []
+        kept: list[Transfer] = []
         for transfer in self._transfers:
             due = is_due(transfer)
             if due.all() or not due.any():

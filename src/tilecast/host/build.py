@@ -14,7 +14,6 @@ from tilecast.ir.graph import Requirement, Tensor
 from tilecast.ir.kernel import Function
 from tilecast.kernels.base import Kernel
 from tilecast.llvm.cache import cached_object
-from tilecast.llvm.workers import Machine
 from tilecast.llvm.x86 import to_llvm
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.machine import Bytes
@@ -52,9 +51,9 @@ class Build(ABC):
         self.host_llvm = to_llvm(self._host_functions(), target if isinstance(target, Cpu) else OLDEST_CPU)
         self._host = cached_object(self.host_llvm, lambda: self.host_llvm)
 
-    @property
     @abstractmethod
-    def machine(self) -> Machine: ...
+    def listings(self, kernel: Kernel, name: str) -> Callable[[], dict[str, bytes]]:
+        """Start making the files that show a kernel's code. Returns a function that waits for them, by suffix."""
 
     @abstractmethod
     def kernel_llvm(self, kernel: Kernel, name: str) -> str: ...

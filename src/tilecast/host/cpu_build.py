@@ -24,9 +24,9 @@ class CpuBuild(Build):
     def kernel_llvm(self, kernel: Kernel, name: str) -> str:
         return to_llvm([kernel.function(name)], self.target)
 
-    @property
-    def machine(self) -> workers.Machine:
-        return workers.X86
+    def listings(self, kernel: Kernel, name: str) -> Callable[[], dict[str, bytes]]:
+        assembly = workers.translate(self.kernel_llvm(kernel, name), as_assembly=True)
+        return lambda: {"s": assembly.result()}
 
     def _start(self, kernel: Kernel, name: str) -> Callable[[], list[bytes]]:
         wait = cached_object(kernel.key, lambda: self.kernel_llvm(kernel, "kernel"))

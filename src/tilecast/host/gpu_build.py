@@ -45,22 +45,26 @@ class GpuBuild(Build):
         return emitter(kernel.function(name), self.target).module()
 
     @property
-    def machine(self) -> workers.Machine:
-        return (nvptx if self.target.vendor == "nvidia" else amdgpu).machine(self.target)
+    def _machine(self) -> workers.Machine:
+        return (nvptx.kernel_machine if self.target.vendor == "nvidia" else amdgpu.machine)(self.target)
 
     def _start(self, kernel: Kernel, name: str) -> Callable[[], list[bytes]]:
         """The assembly, which the emulator reads, and then a binary if the driver needs one."""
         if self.target.vendor == "nvidia":
-            ptx = cached_object(kernel.key, lambda: self.kernel_llvm(kernel, _ANY_NAME), self.machine, True)
-            return lambda: [ptx().replace(_ANY_NAME.encode(), name.encode())]
+            ptx = cached_object(kernel.key, lambda: self.kernel_llvm(kernel, _ANY_NAME), self._machine, True)
+            return lambda: [nvptx.retargeted(ptx(), self.target).replace(_ANY_NAME.encode(), name.encode())]
         texts: list[str] = []
 
         def text() -> str:
             texts[:] = texts or [self.kernel_llvm(kernel, name)]
             return texts[0]
 
-        assembly, binary = (cached_object(f"{name} {kernel.key}", text, self.machine, form) for form in (True, False))
+        assembly, binary = (cached_object(f"{name} {kernel.key}", text, self._machine, form) for form in (True, False))
         return lambda: [assembly(), link_code_object(binary())]
+
+    def listings(self, kernel: Kernel, name: str) -> Callable[[], dict[str, bytes]]:
+        wait = self._start(kernel, name)
+        return lambda: dict(zip(("ptx",) if self.target.vendor == "nvidia" else ("s", "hsaco"), wait(), strict=True))
 
     def _host_functions(self) -> list[Function]:
         return [self.host.plan()]

@@ -1,5 +1,6 @@
 """GPU kernels as LLVM modules for NVIDIA's chips."""
 
+import re
 from collections.abc import Sequence
 
 from tilecast.dtypes import F32, DType
@@ -55,7 +56,16 @@ def machine(gpu: Gpu) -> Machine:
     return Machine(TRIPLE, gpu.name, "+ptx87" if gpu.version >= (10, 0) else "+ptx85")
 
 
-def call_matrix_intrinsic(out: Writer, name: str, arguments: Sequence[object], totals: Sequence[Value]) -> list[Value]:
+def kernel_machine(gpu: Gpu) -> Machine:
+    """From sm_100 on LLVM fails on some pairs of integers. Outside assembly, kernels need only sm_89."""
+    return machine(gpu)._replace(chip="sm_89") if gpu.version >= (10, 0) else machine(gpu)
+
+
+def retargeted(ptx: bytes, gpu: Gpu) -> bytes:
+    return re.sub(rb"(?m)^\.target \w+", b".target " + gpu.name.encode(), ptx)
+
+
+def _call_matrix_intrinsic(out: Writer, name: str, arguments: Sequence[object], totals: Sequence[Value]) -> list[Value]:
     returned = "{" + ", ".join(total.type for total in totals) + "}"
     result = out.effect(returned, 0, f"call {returned} @{name}({', '.join(map(str, arguments))})")
     return [out.effect(total.element, total.width, f"extractvalue {result}, {n}") for n, total in enumerate(totals)]
@@ -159,7 +169,7 @@ class NvptxEmitter(GpuEmitter):
         name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * is_transposed}.b16.p3"
         if count == 1:
             return [self._call("i32", name, address)]
-        return [self.out.pack(call_matrix_intrinsic(self.out, name, [address], [Value("i32", 0, "")] * count))]
+        return [self.out.pack(_call_matrix_intrinsic(self.out, name, [address], [Value("i32", 0, "")] * count))]
 
     def _do_store_matrices(self, effect: Effect, address: Value, words: Value) -> None:
         text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * effect.detail}.shared.b16 [$0], {_references(1, 4)};"
@@ -191,7 +201,7 @@ class NvptxEmitter(GpuEmitter):
             registers = [out.pure("half", 2, f"bitcast {word} to {atom.register}") for word in registers]
         sparse = [*metadata, f"i32 {_selector(atom, step)}"] if metadata else []
         totals = out.unpack(c)
-        return [out.pack(call_matrix_intrinsic(out, atom.intrinsic, [*registers, *totals, *sparse], totals))]
+        return [out.pack(_call_matrix_intrinsic(out, atom.intrinsic, [*registers, *totals, *sparse], totals))]
 
     def _do_multiply_async(self, effect: Effect, a: Value, b: Value, *metadata: Value) -> list[Value]:
         """An operand is its place in shared memory, in units of 16 bytes, or for A perhaps its registers.
@@ -200,7 +210,8 @@ class NvptxEmitter(GpuEmitter):
         """
         atom, step, adds, *descriptors = effect.detail
         held = list(map(self.value, effect.results))
-        totals, inputs, operands, lines = self._scalars(held), [], [], []
+        inputs: list[Value] = []
+        totals, operands, lines = self._scalars(held), [], []
         for name, value, descriptor in zip("ab", (a, b), descriptors, strict=True):
             number = len(totals) + len(inputs)
             if descriptor is None:

@@ -68,7 +68,7 @@ class _Worker:
         except (EOFError, OSError):
             status = self._process.wait()
             self._errors.seek(0)
-            raise InternalError(f"LLVM ended with status {status}: {self._errors.read().decode()[-2000:]}") from None
+            raise InternalError(f"LLVM ended with status {status}: {self._errors.read().decode()[:2000]}") from None
 
 
 class _Pool(threading.local):

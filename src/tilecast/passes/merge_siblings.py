@@ -6,7 +6,7 @@ One wide product fills a GPU better than several narrow ones, reads the data onc
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import Expr, const
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
 from tilecast.ir.nest import nest_of
 from tilecast.ir.patterns import anchor_of, is_attention
@@ -45,7 +45,7 @@ def merge_siblings(graph: Graph) -> Graph:
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    shape = [len(tensors), *tensors[0].shape]
+    shape = [const(len(tensors)), *tensors[0].shape]
     which, *at = positions_for(shape)
     value = tensors[0][at]
     for number, tensor in enumerate(tensors[1:], 1):
@@ -55,7 +55,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 def _stacked_product(family: Sequence[Compute], body: Expr) -> Tensor:
     """`body` is that of the first. Its constants are still the original ones, since no sibling is constant."""
-    first, shape = family[0], [len(family), *family[0].shape]
+    first, shape = family[0], [const(len(family)), *family[0].shape]
     which, *at = positions_for(shape)
     stacks = {same[0]: _stacked(same) for same in zip(*(x.operands for x in family), strict=True) if len(set(same)) > 1}
 

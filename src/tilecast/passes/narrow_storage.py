@@ -15,7 +15,9 @@ def store_narrow(graph: Graph) -> Graph:
             uses.setdefault(read.attr, set()).add(node.dtype if node.op == "cast" else read.dtype)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        kept = [body.args[0].dtype] * (body.op == "cast") + list(uses[tensor]) * (len(uses[tensor]) == 1)
+        kept = [source.dtype for source in body.args if body.op == "cast"] + list(uses[tensor]) * (
+            len(uses[tensor]) == 1
+        )
         narrow = next((dtype for dtype in kept if dtype is not dtype.widened is tensor.dtype), None)
         if narrow is None or tensor in graph.roots or stands_alone(body):
             return tensor.with_body(body)

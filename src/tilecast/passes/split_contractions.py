@@ -6,7 +6,7 @@ It comes before fusion, so that adding up the parts can join whatever reads them
 import math
 
 from tilecast.ir import index, reduction
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import Expr, const
 from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
 from tilecast.ir.patterns import is_contraction
 from tilecast.ir.rewrite import estimate, substitute
@@ -45,7 +45,7 @@ def _parts_wanted(tensor: Compute, operands: Operands, gpu: Gpu, rounds_operands
 
 
 def _in_parts(tensor: Compute, whole: Expr, cut: Expr, parts: int) -> Expr:
-    axes, length, shape = reduction.axes_of(whole), cut.extent // parts, [parts, *tensor.shape]
+    axes, length, shape = reduction.axes_of(whole), cut.extent // parts, [const(parts), *tensor.shape]
     part, *rest = positions_for(shape)
 
     def term(*inner: Expr) -> Expr:

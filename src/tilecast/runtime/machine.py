@@ -49,6 +49,10 @@ def address_of(memory: NDArray[np.generic]) -> int:
     return address
 
 
+def bytes_at(address: int, size: int) -> Bytes:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
 def allocate(size: int) -> Bytes:
     """Zeroed, page-aligned memory, in huge pages if it is large. Pages cost nothing until they are touched."""
     slack = HUGE_PAGE if size > HUGE_PAGE else 1

@@ -46,8 +46,8 @@ def _gather(m: AmdMachine, target: str, source: str, lanes: Array) -> None:
 
 def _swizzle(s: Statement) -> Instruction:
     mode, *numbers = re.findall(r"\w+", s.options["offset"])[1:]
-    partner = {"SWAP": lambda lane, n: lane ^ n, "REVERSE": lambda lane, n: lane ^ n - 1}[mode]
-    return s.does(lambda m: _gather(m, s.operands[0], s.operands[1], partner(np.arange(m.width), int(numbers[0]))))
+    flipped = int(numbers[0]) - {"SWAP": 0, "REVERSE": 1}[mode]
+    return s.does(lambda m: _gather(m, s.operands[0], s.operands[1], np.arange(m.width) ^ flipped))
 
 
 def _permute(s: Statement) -> Instruction:

@@ -125,7 +125,7 @@ _ORDERED: dict[str, Callable[[Array, Array], Array]] = {
     "lg": lambda a, b: (a < b) | (a > b),
     "o": lambda a, b: ~np.isnan(a) & ~np.isnan(b),
 }
-COMPARISONS = {
+COMPARISONS: dict[str, Callable[..., Array]] = {
     **_ORDERED,
     **{f"n{name}": lambda a, b, holds=holds: ~holds(a, b) for name, holds in _ORDERED.items()},
     "ne": np.not_equal,

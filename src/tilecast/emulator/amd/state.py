@@ -157,7 +157,8 @@ class AmdMachine(Machine):
 
     def at_once(self, *executes: Callable[["AmdMachine"], object]) -> None:
         """All of them read before any writes."""
-        self._held_back = writes = []
+        writes: list[tuple[int, Array]] = []
+        self._held_back = writes
         for execute in executes:
             execute(self)
         self._held_back = None

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,8 @@ _OPERATIONS: dict[str, tuple[int, Callable[..., Array]]] = {
     "rem": (2, np.fmod),
     "neg": (1, np.negative),
     "abs": (1, np.abs),
-    "min": (3, lambda *x: np.fmin.reduce(np.broadcast_arrays(*x))),
-    "max": (3, lambda *x: np.fmax.reduce(np.broadcast_arrays(*x))),
+    "min": (3, lambda *x: reduce(np.fmin, x)),
+    "max": (3, lambda *x: reduce(np.fmax, x)),
     "copysign": (2, lambda sign, x: np.copysign(x, sign)),
     "sqrt": (1, np.sqrt),
     "rcp": (1, np.reciprocal),
@@ -72,9 +73,9 @@ _OPERATIONS: dict[str, tuple[int, Callable[..., Array]]] = {
     "clz": (1, leading_zeros),
     "popc": (1, lambda x: np.bitwise_count(x).astype(U32)),
 }
-_VARIANTS: dict[tuple[str, str], Callable[..., Array]] = {
-    ("min", "NaN"): lambda *x: np.minimum.reduce(np.broadcast_arrays(*x)),
-    ("max", "NaN"): lambda *x: np.maximum.reduce(np.broadcast_arrays(*x)),
+_VARIANTS: dict[tuple[str, str], Any] = {
+    ("min", "NaN"): lambda *x: reduce(np.minimum, x),
+    ("max", "NaN"): lambda *x: reduce(np.maximum, x),
     ("mul", "hi"): high_product,
     ("mad", "hi"): lambda a, b, c: high_product(a, b) + c,
     ("mul", "wide"): lambda a, b: a.astype(_doubled(a.dtype)) * b,

@@ -29,10 +29,10 @@ def _barrier(s: Statement) -> Instruction:
 
 
 def _shuffle(s: Statement) -> Instruction:
-    source_of = {"bfly": np.bitwise_xor, "idx": lambda lane, operand: operand + 0 * lane}[s.modifiers[1]]
+    is_relative = {"bfly": True, "idx": False}[s.modifiers[1]]
 
     def execute(m: PtxMachine) -> None:
-        lanes = source_of(np.arange(m.width), m.whole(s.operands[2], U32)) % m.width
+        lanes = (np.arange(m.width) * is_relative ^ m.whole(s.operands[2], U32)) % m.width
         target, _, flag = s.operands[0].partition("|")
         m.set(target, np.take_along_axis(m.whole(s.operands[1], U32), lanes, 1))
         m.set(flag or "_", m.get("1", TYPES["pred"]))

@@ -161,7 +161,7 @@ def _move_matrices(s: Statement) -> Instruction:
         waves = len(m.selected)
         access = shared_access(m, address, CHUNK, is_load, np.tile(np.arange(m.width) < 8 * count, (waves, 1)))
         if is_load:
-            matrices = m.shared.read(access, CHUNK).view(np.uint16).reshape(waves, count, 8, 8)
+            matrices: Array = m.shared.read(access, CHUNK).view(np.uint16).reshape(waves, count, 8, 8)
             matrices = matrices.swapaxes(2, 3) if is_transposed else matrices
             m.set_vector(registers, np.ascontiguousarray(matrices).view(U32).reshape(waves, count, 32).swapaxes(1, 2))
         else:

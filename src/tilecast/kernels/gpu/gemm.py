@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from tilecast.dtypes import BF16, F16, F32, TF32
 from tilecast.ir import index
@@ -15,14 +14,15 @@ from tilecast.ir.scalar import minimum
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu import sparsity
-from tilecast.kernels.gpu.gemm_schedule import GemmSchedule, accumulators, ranked_schedules, stage_bytes
+from tilecast.kernels.gpu.gemm_schedule import GemmSchedule, accumulators, epilogue_of, ranked_schedules, stage_bytes
 from tilecast.kernels.gpu.staged import StagedKernel, method_for, run_bytes, tile_for
 from tilecast.kernels.gpu.transfers import why_no_dma, would_cost_occupancy
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.matrix_atoms import MatrixAtom, matrix_atoms, multiply_adds
 from tilecast.tiles.gpu.products import WaveTile, paired
-from tilecast.tiles.gpu.results import Epilogue, Results
+from tilecast.tiles.gpu.results import Results
 from tilecast.tiles.gpu.ring import Channel, Jobs, Ring, steps_over
+from tilecast.tiles.gpu.shared import SharedTile
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads
 from tilecast.tiles.gpu.windows import Window
 
@@ -69,6 +69,7 @@ class GemmKernel(StagedKernel):
         self._contraction, self.is_sparse = contraction, sparse is not None
         self._atoms = {atom.name: atom for atom in atoms_for(gpu, contraction, self.is_sparse)}
         self._is_left_sparse = sparse is without_casts(contraction.left)
+        self._facts: dict[tuple[object, ...], tuple[str, int]] = {}
         self.candidates = list(itertools.islice(self.feasible_schedules(), CANDIDATES))
         self.schedule = s = choose(self)
         self.tiling = tiling = self._tile(s)
@@ -79,7 +80,11 @@ class GemmKernel(StagedKernel):
         counts = extents([self.c.batch, *tiling.tiles])
         self.tasks = index.product(counts)
         self.jobs = Jobs(self.tasks // self.cluster, tiling.step, self._place, lambda at: tiling.step.extent)
-        self.epilogue = Epilogue(self.c.epilogue, self.c.total, self.c.offset, self.c.m, self.c.n)
+        self.epilogue = epilogue_of(self.c)
+        if s.addend_stages and (addend := self._addend_window(tiling, s)) is not None:
+            self.channels.append(
+                Channel([self.stage_addend(addend, s.addend_stages)], s.addend_stages, is_per_job=True)
+            )
         pieces_down = s.tile_m // (s.waves_m * self.atom.shape[0])
         live = accumulators(gpu, self.atom, s) + SPARE_REGISTERS
         self.finish_layout(self.epilogue, s.tile_n // s.waves_n, pieces_down, live)
@@ -106,9 +111,12 @@ class GemmKernel(StagedKernel):
             windows.append(Window.onto(value, (own, tiles[-1] * length, length), (c.depth, step * s.tile_k, s.tile_k)))
         return _Tiling(c, atom, (tiles[0], tiles[1]), step, windows)
 
-    @cached_property
-    def _facts(self) -> dict[tuple[object, ...], tuple[str, int]]:
-        return {}
+    def _addend_window(self, tiling: _Tiling, s: GemmSchedule) -> Window | None:
+        """None unless the copy engine can bring it."""
+        c, (m_tile, n_tile), addend = tiling.c, tiling.tiles, epilogue_of(tiling.c).addend
+        assert addend is not None
+        window = Window.onto(addend, (c.m, m_tile * s.tile_m, s.tile_m), (c.n, n_tile * s.tile_n, s.tile_n))
+        return window if window.tensor_map(SharedTile(window.shape, addend.dtype)) else None
 
     def _copy_facts(self, s: GemmSchedule, side: int) -> tuple[str, int]:
         """How an operand would be copied, and how many bytes one access would take."""
@@ -150,9 +158,13 @@ class GemmKernel(StagedKernel):
             is_light &= s.resident == 1 or accumulators(gpu, atom, s) <= 64
             if method != "tma" and not (method == "async" and is_light):
                 return False
-            if length % 16 and not self.is_packable((window := self._tile(s).windows[side]).value):
-                return not tile_for(window, atom).is_transposed
-        return True
+            if (
+                length % 16
+                and not self.is_packable((window := self._tile(s).windows[side]).value)
+                and tile_for(window, atom).is_transposed
+            ):
+                return False
+        return not s.addend_stages or self._addend_window(self._tile(s), s) is not None
 
     def _dma_refusal(self, atom: MatrixAtom) -> str | None:
         c = self._contraction
@@ -221,11 +233,13 @@ class GemmKernel(StagedKernel):
         }
 
     def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
-        s, code, (channel,) = self.schedule, threads.code, self.channels
+        s, code, (channel, *addends) = self.schedule, threads.code, self.channels
         sums = WaveTile(threads, self.atom, (s.tile_m, s.tile_n), s.waves_m)
         corner = [at[tile] * length for tile, length in zip(self.tiling.tiles, (s.tile_m, s.tile_n), strict=True)]
         spare = self.thread_registers - accumulators(self.gpu, self.atom, s) - EPILOGUE_REGISTERS
-        results = Results(sums, self.epilogue, at, corner, self.outbox, spare)
+        results = Results(
+            sums, self.epilogue, at, corner, self.outbox, spare, self.epilogue.addend if addends else None
+        )
         if self.atom.is_async:
             results.fetch()
         # One step's products run while the next step's are issued, unless those need a register for metadata.
@@ -234,7 +248,7 @@ class GemmKernel(StagedKernel):
         with code.loop(self.tiling.step.extent) as step:
             stage = ring.acquire(channel, step)
             right, left, *metadata = channel.tiles(stage)
-            sums.multiply(left, right, *metadata[:1])
+            sums.multiply(left, right, metadata[0] if metadata else None)
             sums.wait(int(lags))
             with code.when(step >= int(lags)):
                 ring.release(channel, previous if lags else stage)
@@ -242,4 +256,10 @@ class GemmKernel(StagedKernel):
         if lags:
             sums.wait()
             ring.release(channel, previous)
-        results.store()
+        if not addends:
+            results.store()
+            return
+        stage = ring.acquire(addends[0])
+        results.store(addends[0].tiles(stage)[0])
+        code.effect("wave_barrier")
+        ring.release(addends[0], stage)

@@ -4,12 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilecast.ir.rewrite import cost, estimate
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu.staged import outbox_bytes, shared_room
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
+from tilecast.tiles.gpu.results import Epilogue
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP
 
 DEEPEST_RING = 12
@@ -32,10 +34,15 @@ class GemmSchedule:
     resident: int  # Blocks on one compute unit.
     cluster_m: int = 1
     cluster_n: int = 1
+    addend_stages: int = 0  # If not 0, the epilogue's largest operand comes through the ring too.
 
     @property
     def waves(self) -> int:
         return self.waves_m * self.waves_n
+
+
+def epilogue_of(c: Contraction) -> Epilogue:
+    return Epilogue(c.epilogue, c.total, c.offset, c.m, c.n)
 
 
 def stage_bytes(atom: MatrixAtom, m: int, n: int, k: int) -> int:
@@ -56,18 +63,26 @@ def _depths(atom: MatrixAtom, depth: int, *sizes: int) -> list[int]:
 
 
 def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) -> Iterator[GemmSchedule]:
-    depth = estimate(c.depth.extent)
+    depth, addend = estimate(c.depth.extent), epilogue_of(c).addend
     for m, n, resident in itertools.product((64, 128, 256), (8, 16, 32, 48, 64, 96, 128, 192, 256), (1, 2)):
-        for groups in {min(m // 64, 2), 1 if resident == 2 else min(m // 64, 2)}:
-            if m * n // (128 * groups) > (128 if resident * groups <= 2 else 32):
-                continue
-            for k in _depths(atom, depth, 128, *[256] * (m + n <= 112 or atom.metadata is not None)):
-                room = shared_room(gpu, resident) - outbox_bytes(groups, 2 if n >= 128 else n >= 16)
-                stages = min(room // stage_bytes(atom, m, n, k), DEEPEST_RING)
-                clusters = [(1, 1), (2, 1), (1, 2)] if m * n >= 128 * 128 else [(1, 1)]
-                for cluster in clusters if stages >= 3 else ():
-                    waves = WAVES_OF_A_GROUP * groups
-                    yield GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster)
+        is_large = m * n >= 128 * 128
+        clusters = [(1, 1), (2, 1), (1, 2)] if is_large and depth > 256 else [(1, 1)]
+        addend_bytes = m * n * addend.dtype.bytes if addend is not None and n % 16 == 0 else 0
+        for groups, k, addends in itertools.product(
+            {min(m // 64, 2), 1 if resident == 2 else min(m // 64, 2)},
+            _depths(atom, depth, 128, *[256] * (m + n <= 112 or atom.metadata is not None)),
+            (2, 1, 0) if addend_bytes else (0,),
+        ):
+            room = (
+                shared_room(gpu, resident)
+                - outbox_bytes(groups, 1 + (n >= 128 and not addends))
+                - addends * addend_bytes
+            )
+            stages = min(room // stage_bytes(atom, m, n, k), DEEPEST_RING, 2 * math.ceil(depth / k) + 2)
+            has_registers = m * n // (128 * groups) <= (128 if resident * groups <= 2 else 32)
+            for cluster in clusters if has_registers and stages >= (2 if depth <= 2 * k else 3) else ():
+                waves = WAVES_OF_A_GROUP * groups
+                yield GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster, addends)
 
 
 def _synchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, stages: int) -> Iterator[GemmSchedule]:
@@ -86,9 +101,23 @@ def _synchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, s
                 yield GemmSchedule(atom.name, is_swapped, m, n, k, waves_m, waves_n, count, 1)
 
 
-def cycles(gpu: Gpu, atom: MatrixAtom, c: Contraction, s: GemmSchedule) -> float:
+class _Problem(NamedTuple):
+    m: int
+    n: int
+    depth: int
+    batch: int
+    epilogue_cost: int
+    has_addend: bool
+
+    @classmethod
+    def of(cls, c: Contraction) -> "_Problem":
+        m, n, depth, batch = (max(estimate(a.extent), 1) for a in (c.m, c.n, c.depth, c.batch))
+        return cls(m, n, depth, batch, cost(c.epilogue), epilogue_of(c).addend is not None)
+
+
+def _cycles(gpu: Gpu, atom: MatrixAtom, problem: _Problem, s: GemmSchedule) -> float:
     """An estimate for the whole contraction."""
-    m, n, depth, batch = (max(estimate(a.extent), 1) for a in (c.m, c.n, c.depth, c.batch))
+    m, n, depth, batch, epilogue_cost, has_addend = problem
     tiles = (
         math.ceil(m / (s.tile_m * s.cluster_m)) * s.cluster_m * math.ceil(n / (s.tile_n * s.cluster_n)) * s.cluster_n
     )
@@ -106,7 +135,11 @@ def cycles(gpu: Gpu, atom: MatrixAtom, c: Contraction, s: GemmSchedule) -> float
     # Shared memory is written as well as read, and a lone group of waves leaves gaps between its steps.
     busiest = max(arithmetic, (reads + left + right) / 150, loads, waiting)
     step = busiest + 0.1 * (arithmetic + loads) + (40 if atom.is_async else 80)
-    epilogue = s.tile_m * s.tile_n * (cost(c.epilogue) + 6) / (128 if s.waves > 4 else 96)
+    epilogue = s.tile_m * s.tile_n * (epilogue_cost + 6) / (128 if s.waves > 4 else 96)
+    if has_addend and not s.addend_stages:
+        epilogue += s.tile_m * s.tile_n / 8
+    elif s.addend_stages == 1 and rounds > 1:  # It can be asked for only when the last job is done.
+        epilogue += max(2 * LATENCY - math.ceil(depth / s.tile_k) * step, 0)
     overlapped = 0.3 if s.resident > 1 and rounds > 1 else 1
     job = math.ceil(depth / s.tile_k) * step + epilogue * overlapped
     return rounds * (job + JOB_CYCLES * (not atom.is_async)) + 400 * (s.cluster_m * s.cluster_n > 1)
@@ -117,7 +150,7 @@ def ranked_schedules(
 ) -> list[GemmSchedule]:
     """All that fit the chip, the fastest first. A sparse operand must be the instruction's A."""
     stages = 3 if gpu.has("async_copy") or may_transfer else 2
-    scored = []
+    scored: list[tuple[float, int, int, GemmSchedule]] = []
     for is_swapped in (False, True):
         oriented = c.swapped() if is_swapped else c
         if atom.metadata and is_swapped == is_left_sparse:
@@ -129,5 +162,6 @@ def ranked_schedules(
             if atom.is_async
             else _synchronous(gpu, atom, oriented, is_swapped, stages)
         )
-        scored += [(cycles(gpu, atom, oriented, s), -s.resident, len(scored) + n, s) for n, s in enumerate(schedules)]
+        problem = _Problem.of(oriented)
+        scored += [(_cycles(gpu, atom, problem, s), -s.resident, len(scored) + n, s) for n, s in enumerate(schedules)]
     return [entry[-1] for entry in sorted(scored)]

@@ -7,7 +7,7 @@ each takes vectors from its row. If memory runs across them, neighbouring thread
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from tilecast.dtypes import U8
 from tilecast.ir import index
@@ -62,10 +62,11 @@ class LoopKernel(GpuKernel):
     def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
         super().__init__(nest, gpu)
         self.rows = rows = Rows.of(nest)
-        self.across, self.down = self._across(), None
+        self.across = self._across()
+        self.down: Expr | None = None
         lanes = self._lanes()
         if self.across is not None:
-            self.rows = rows.map(lambda part: self.with_packed_constants(part, self.across))  # type: ignore[arg-type]
+            self.rows = rows.map(partial(self.with_packed_constants, along=self.across))
         # Outer points are counted in blocks: a vector along `across`, and a sector along `down`.
         self.blocks = {a: 1 for a in rows.outer if a is not self.across}
         if self.across is not None:

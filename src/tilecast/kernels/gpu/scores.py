@@ -2,13 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tilecast.dtypes import F32, INDEX
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, Expr
+from tilecast.ir.expr import ONE, TRUE, Expr, variable
 from tilecast.ir.rewrite import substitute
 from tilecast.ir.scalar import all_of
+
+DOT = variable("dot", F32)  # Stands for the product of a query and a key.
 
 
 @dataclass(frozen=True)
@@ -18,16 +21,16 @@ class Score:
     scale: float  # The score is the value times this, which is positive.
 
     @classmethod
-    def of(cls, score: Expr, dot: Expr) -> "Score":
+    def of(cls, score: Expr) -> "Score":
         hidden: list[Expr] = []
-        while (peeled := _without_mask(score, dot)) is not None:
+        while (peeled := _without_mask(score)) is not None:
             hidden += _alternatives(peeled[0])
             score = peeled[1]
         match score:
-            case Expr("mul", (a, b)) if dot in (a, b) and 0 < ((factor := b if a is dot else a).value or 0) < math.inf:
-                return cls(tuple(hidden), dot, factor.value)
-            case Expr("div", (a, b)) if a is dot and 0 < (b.value or 0) < math.inf:
-                return cls(tuple(hidden), dot, 1 / b.value)
+            case Expr("mul", (a, b)) if DOT in (a, b) and 0 < ((factor := b if a is DOT else a).value or 0) < math.inf:
+                return cls(tuple(hidden), DOT, factor.value)
+            case Expr("div", (a, b)) if a is DOT and 0 < (b.value or 0) < math.inf:
+                return cls(tuple(hidden), DOT, 1 / b.value)
         return cls(tuple(hidden), score, 1)
 
     def visible_keys(self, queries: Expr, keys: Expr, last_query: Expr) -> Iterator[Expr]:
@@ -38,7 +41,7 @@ class Score:
             if index.stride(-difference, keys) is ONE and slope is not None and slope.low >= 0:
                 yield substitute(difference + keys + 1, {queries: last_query})
 
-    def hides_any(self, spans: dict[Expr, Sequence[Expr]]) -> Expr:
+    def hides_any(self, spans: Mapping[Expr, Sequence[Expr]]) -> Expr:
         """Whether some score may be hidden in a block, whose axes each have a first and a last position."""
         if not all(_is_affine(condition, list(spans)) for condition in self.hidden):
             return TRUE
@@ -46,9 +49,9 @@ class Score:
         return ~all_of(~substitute(condition, corner) for condition in self.hidden for corner in corners)
 
 
-def _without_mask(score: Expr, dot: Expr) -> tuple[Expr, Expr] | None:
+def _without_mask(score: Expr) -> tuple[Expr, Expr] | None:
     match score:
-        case Expr("select", (condition, a, b)) if dot not in condition.free and -math.inf in (a.value, b.value):
+        case Expr("select", (condition, a, b)) if DOT not in condition.free and -math.inf in (a.value, b.value):
             return (condition, b) if a.value == -math.inf else (~condition, a)
     return None
 
@@ -67,7 +70,7 @@ def _is_affine(condition: Expr, axes: Sequence[Expr]) -> bool:
         condition.op != "lt"
         or condition.reads_memory
         or condition.args[1].value != 0
-        or condition.args[0].dtype.kind != "index"
+        or condition.args[0].dtype is not INDEX
     ):
         return False
     strides = [index.stride(condition.args[0], a) for a in axes]

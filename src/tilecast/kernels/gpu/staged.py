@@ -68,6 +68,14 @@ class StagedKernel(GpuKernel):
         """Those that multiply."""
         self.threads = (waves + WAVES_OF_A_GROUP * self.atom.is_async) * self.gpu.wave
 
+    def stage_addend(self, window: Window, stages: int) -> Copy:
+        """A tile of something that the epilogue reads."""
+        tile = SharedTile(window.shape, window.value.dtype).with_hardware_swizzle()
+        described = window.tensor_map(tile)
+        assert described is not None
+        start, is_constant = self.reserve(stages * tile.footprint), described.pointer in self.nest.constants
+        return Copy(window, tile, start, "tma", 0, is_constant, (self.describe(described), described))
+
     def stage(
         self, window: Window, layout: Layout | None, stages: int, parts: int = 1, method: Method | None = None
     ) -> Copy:
@@ -89,7 +97,13 @@ class StagedKernel(GpuKernel):
         is_constant = pointer in self.nest.constants or any(part.pointer is pointer for part in self.packed)
         start = self.reserve(stages * tile.footprint)
         return Copy(
-            window, tile, start, method, width, is_constant, described and (self.describe(described), described)
+            window,
+            tile,
+            start,
+            method,
+            width,
+            is_constant,
+            (self.describe(described), described) if described else None,
         )
 
     def finish_layout(self, epilogue: Epilogue, columns: int, pieces_down: int, live_registers: int) -> None:

@@ -1,5 +1,7 @@
 """Running modules on GPUs, real and emulated."""
 
+import contextlib
+import itertools
 import re
 from functools import cache
 from importlib import import_module
@@ -29,6 +31,15 @@ def open_device(driver: str, device: str | None, chip: str = "") -> Device:
     from tilecast.runtime.gpu.emulated import EmulatedDevice
 
     return EmulatedDevice(chip)
+
+
+def present_devices() -> dict[str, Device]:
+    devices = {}
+    for driver in ("cuda", "hip"):
+        with contextlib.suppress(DeviceError):
+            for number in itertools.count():
+                devices[f"{driver}:{number}"] = _real_device(driver, number)
+    return devices
 
 
 @cache

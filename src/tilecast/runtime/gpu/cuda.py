@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver
 
 from tilecast.emulator.launch import TensorMap
 from tilecast.errors import DeviceError
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.gpu.device import Device, KernelCode, Launch, Measurement, Owned, Parameters, Replay
-from tilecast.runtime.machine import address_of
+from tilecast.runtime.machine import address_of, bytes_at
 
 _Result, _Attribute = driver.CUresult, driver.CUdevice_attribute
 _SUCCESS, _NOT_CAPTURING = _Result.CUDA_SUCCESS, driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
@@ -109,9 +108,7 @@ class CudaDevice(Device):
 
     def allocate_mapped(self, size: int) -> tuple[Owned, Array]:
         address = _checked(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP)
-        return self.own(address, driver.cuMemFreeHost), np.frombuffer(
-            (ctypes.c_char * size).from_address(address), np.uint8
-        )
+        return self.own(address, driver.cuMemFreeHost), bytes_at(address, size)
 
     def upload(self, address: int, array: Array, stream: int) -> None:
         if array.nbytes:

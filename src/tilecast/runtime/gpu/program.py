@@ -112,7 +112,7 @@ class Program:
 
     def _launch(self, entry: dict[str, Any], answers: Sequence[int], bases: Sequence[int]) -> Launch:
         def address(place: Sequence[Any]) -> int:
-            return bases[place[0]] + resolved(place[1], answers)
+            return bases[int(place[0])] + resolved(place[1], answers)
 
         def tensor_map(described: dict[str, Any]) -> TensorMap:
             extents, strides = (tuple(resolved(x, answers) for x in described[key]) for key in ("extents", "strides"))

@@ -31,6 +31,17 @@ class Epilogue:
     m: Expr
     n: Expr
 
+    @property
+    def reads(self) -> list[Expr]:
+        """The loads that can be made before the sum is known."""
+        nodes = postorder([self.value], lambda node: () if node.op == "load" else node.args)
+        return [node for node in nodes if node.op == "load" and self.total not in node.free]
+
+    @property
+    def addend(self) -> Expr | None:
+        """A read of as many elements as the result has, such as a residual, whose rows lie as the sums' do."""
+        return next((read for read in self.reads if self.m in read.free and stride_of(read, self.n) is ONE), None)
+
     def window(self, columns: int) -> Window:
         """Onto the result, for any piece."""
         spans = ((self.m, PIECE), (self.n, columns))
@@ -70,18 +81,18 @@ class Results:
         corner: Sequence[Expr],
         outbox: Outbox | None,
         spare: int,
+        addend: Expr | None = None,
     ) -> None:
-        """`spare` is how many registers may hold what is fetched ahead."""
+        """`spare` is how many registers may hold what is fetched ahead. `addend` is a read that comes by the ring."""
         self.sums, self.code, self.epilogue, self.outbox = sums, sums.code, epilogue, outbox
-        self.at, self.corner = at, corner
+        self.at, self.corner, self.addend = at, corner, addend
         width = piece_columns(sums.columns) if outbox else PIECE
         self.pieces = [
             (i, range(first, min(first + width, sums.columns)))
             for first in range(0, sums.columns, width)
             for i in range(len(sums.sums))
         ]
-        nodes = postorder([epilogue.value], lambda node: () if node.op == "load" else node.args)
-        self._reads = [node for node in nodes if node.op == "load" and epilogue.total not in node.free]
+        self._reads = [read for read in epilogue.reads if read is not addend]
         self._fetched: dict[Expr, Expr] = {}
         self._early: list[Expr] = []
         self._ahead: set[Expr] = set()
@@ -115,7 +126,7 @@ class Results:
             for run in self.sums.runs(i, columns):
                 self._ahead.update(self._read(read, run) for read in self._early)
 
-    def store(self) -> None:
+    def store(self, staged: Staged | None = None) -> None:
         self.fetch()
         for number, (i, columns) in enumerate(self.pieces):
             self.fetch(number + 1)
@@ -124,6 +135,9 @@ class Results:
             for run in self.sums.runs(i, columns):
                 at, (row_inside, column_inside) = self._point(run)
                 known = {read: self._read(read, run) for read in self._reads}
+                if staged is not None and self.addend is not None:
+                    offset = staged.tile.offset((run.row, run.column)) + lanes_for(run.width)
+                    known[self.addend] = self.code.let(load(staged.pointer, offset, self.addend.dtype))
                 value = substitute(self.epilogue.value, at | known | {self.epilogue.total: self.sums.value(run)})
                 values.append(masked(value, row_inside & column_inside))
                 if self.outbox is None:

@@ -241,10 +241,10 @@ class MailboxRing(Ring):
                     code.effect("mailbox_arrive_after_copies", mailbox)
 
         def job(at: Bindings) -> None:
-            fill(at, True)
             if not all(channel.is_per_job for channel in cursors):
                 with code.loop(self.jobs.steps(at)) as step:
                     fill(at | {self.jobs.step: code.bounded(step, self.jobs.step.extent)}, False)
+            fill(at, True)
 
         self._for_each_job(job)
         if any(copy.tensor_map is None for _, copy in pairs):

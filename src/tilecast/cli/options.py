@@ -1,0 +1,61 @@
+"""The options that several commands share, and opening a model with them."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import tilecast
+from tilecast.cli.values import read_values
+from tilecast.errors import InputError
+from tilecast.files import refusing_os_errors
+from tilecast.runtime.archive import MAGIC
+from tilecast.runtime.arrays import Array
+from tilecast.runtime.module import Module
+
+
+def _checked_sizes(sizes: list[str] | None) -> list[str] | None:
+    if not all(size.rpartition("=")[2].isdecimal() for size in sizes or ()):
+        raise typer.BadParameter("it takes NAME=N")
+    return sizes
+
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .tcm file.")]
+Target = Annotated[str | None, Option(help="The CPU or GPU to compile for; see `tilecast targets`.  [default: cpu]")]
+Device = Annotated[str | None, Option(help="Where a GPU's code runs: cuda:N, hip:N or emulator.  [default: the first]")]
+NoDma = Annotated[bool, Option("--no-dma", help="On AMD's GPUs, copy to LDS through registers.")]
+Threads = Annotated[int | None, Option(min=1, help="How many threads to run on.  [default: all cores]")]
+Precision = Annotated[str | None, Option(help="Round the operands of contractions to bf16, f16, tf32 or int8.")]
+Dump = Annotated[Path | None, Option(help="A folder for the IR after each pass, and each dispatch's code.")]
+Inputs = Annotated[
+    list[str] | None, Option("--input", help="One input: 2x2xf32=1,2,3,4 or 4xf32=0.5 or @x.npy; or @all.npz.")
+]
+Sizes = Annotated[
+    list[str] | None,
+    Option("--dim", callback=_checked_sizes, metavar="NAME=N", help="A dynamic dimension of made-up inputs."),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def open_model(path: Path, threads: int | None, device: str | None, **compiling: Any) -> Module:
+    """`compiling` are the options that only a source model takes."""
+    with refusing_os_errors("read", path), path.open("rb") as file:
+        is_compiled = file.read(len(MAGIC)) == MAGIC or path.suffix == ".tcm"
+    if not is_compiled:
+        target, dma = compiling.pop("target") or "cpu", not compiling.pop("no_dma")
+        return tilecast.compile(path, target=target, device=device, threads=threads, dma=dma, **compiling)
+    if any(compiling.values()):
+        raise InputError(
+            f"{path} is compiled already, so --target, --precision, --no-dma and --dump cannot apply to it"
+        )
+    return tilecast.load(path, threads=threads, device=device)
+
+
+def given_or_made_up(module: Module, inputs: list[str] | None, sizes: list[str] | None) -> list[Array]:
+    pairs = [size.rpartition("=") for size in sizes or ()]
+    if inputs and sizes:
+        raise InputError("--dim is for made-up inputs, so it cannot go with --input")
+    if inputs:
+        return read_values(inputs, module.inputs, "input")
+    return module.example_inputs({name: int(number) for name, _, number in pairs})

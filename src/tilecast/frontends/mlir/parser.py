@@ -1,0 +1,155 @@
+"""Parsing MLIR's operations: the generic form of any, and the short forms that a table gives."""
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tilecast.errors import InputError, UnsupportedError
+from tilecast.files import PathLike, refusing_os_errors
+from tilecast.frontends.mlir.reader import Reader
+from tilecast.frontends.mlir.syntax import Block, Operation, Place, Type, Value
+
+_VALUE, _LABEL = re.compile(r"%[\w$.-]+(?:#\d{1,9})?", re.A), re.compile(r"\^[\w$.-]+", re.A)
+_ALIAS = re.compile(r"[!#][\w$.]+", re.A)
+
+ShortForms = Mapping[str, Callable[["Parser", Operation], None]]
+Argument = tuple[Place, str, Type]
+
+
+def parse_file(path: PathLike, short_forms: ShortForms) -> list[Operation]:
+    """The operations at the top, with those of modules in place of the modules."""
+    try:
+        with refusing_os_errors("read", path):
+            text = Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not MLIR text: it is not UTF-8") from None
+    parser, operations = Parser(text, str(path), short_forms), []
+    while parser.offset < len(text):
+        if (alias := parser.match(_ALIAS)) is not None:
+            parser.expect("=")
+            parser.aliases[alias] = parser.attribute()
+        else:
+            operations.append(parser.operation())
+    return _without_modules(operations)
+
+
+def _without_modules(operations: Sequence[Operation]) -> list[Operation]:
+    flat = []
+    for operation in operations:
+        inner = (each for region in operation.regions for block in region for each in block.operations)
+        flat += _without_modules(list(inner)) if operation.name in ("module", "builtin.module") else [operation]
+    return flat
+
+
+class Parser(Reader):
+    def __init__(self, text: str, path: str, short_forms: ShortForms) -> None:
+        super().__init__(text, path)
+        self._short_forms: ShortForms = {"module": _module, "builtin.module": _module, **short_forms}
+        self._values: ChainMap[str, Value] = ChainMap()
+
+    def value(self) -> Value:
+        place, name = self.place, self.take(_VALUE, "a value")
+        if (value := self._values.get(name.removesuffix("#0"))) is None:
+            raise place.error(f"{name} is not defined")
+        return value
+
+    def _define(self, place: Place, name: str, value: Value) -> None:
+        if name in self._values.maps[0]:
+            raise place.error(f"{name} is defined twice")
+        self._values[name] = value
+
+    def argument(self) -> Argument:
+        place, name = self.place, self.take(_VALUE, "an argument")
+        self.expect(":")
+        declared = self.type()
+        self.optional_dictionary()
+        self._skip_location()
+        return place, name, declared
+
+    def optional_dictionary(self) -> dict[str, object]:
+        return self.dictionary() if self.sees("{") else {}
+
+    def _skip_location(self) -> None:
+        if self.accept("loc") and self.sees("("):
+            self.bracketed()
+
+    def region(self, arguments: Sequence[Argument] = ()) -> list[Block]:
+        self.expect("{")
+        self._values = self._values.new_child()
+        with self.nested():
+            blocks = [] if self.sees("^") else [self._block("", arguments)]
+            while (label := self.match(_LABEL)) is not None:
+                own = self.listed("(", ")", self.argument) if self.sees("(") else []
+                self.expect(":")
+                blocks.append(self._block(label, own))
+        self._values = self._values.parents
+        self.expect("}")
+        return blocks
+
+    def _block(self, label: str, arguments: Sequence[Argument]) -> Block:
+        block = Block([Value(declared) for _, _, declared in arguments], label=label)
+        for (place, name, _), value in zip(arguments, block.arguments, strict=True):
+            self._define(place, name, value)
+        while not (self.sees("}") or self.sees("^")):
+            block.operations.append(self.operation())
+        return block
+
+    def _result_names(self) -> tuple[str, int]:
+        return self.take(_VALUE, "a result"), self.integer() if self.accept(":") else 1
+
+    def operation(self) -> Operation:
+        start, groups = self.place, self.separated(self._result_names) if self.sees("%") else []
+        if groups:
+            self.expect("=")
+        place, is_generic = self.place, self.sees('"')
+        if self.offset == len(self.text):
+            raise place.error("the file ends too early")
+        operation = Operation(self.name(), place)
+        if not is_generic and operation.name not in self._short_forms:
+            raise place.error(f"the operation '{operation.name}' is not supported", UnsupportedError)
+        (_generic if is_generic else self._short_forms[operation.name])(self, operation)
+        self._skip_location()
+        if groups and (min(n for _, n in groups) < 1 or sum(n for _, n in groups) != len(operation.results)):
+            raise start.error(f"'{operation.name}' has {len(operation.results)} results, and not as many are named")
+        names = (f"{name}#{n}" if n else name for name, count in groups for n in range(count))
+        for name, result in zip(names, operation.results, strict=False):
+            self._define(start, name, result)
+        return operation
+
+
+def require_types(operation: Operation, values: Sequence[Value], declared: Sequence[Type]) -> None:
+    if [value.type for value in values] != list(declared):
+        found, stated = (", ".join(map(str, types)) for types in ((value.type for value in values), declared))
+        raise operation.place.error(f"the operands are ({found}), but they are said to be ({stated})")
+
+
+def signature(parser: Parser) -> Type:
+    parser.expect(":")
+    place, declared = parser.place, parser.type()
+    if declared.name != "->":
+        raise place.error("expected a function type")
+    return declared
+
+
+def _generic(parser: Parser, operation: Operation) -> None:
+    operation.operands = parser.listed("(", ")", parser.value)
+    if parser.sees("["):
+        operation.successors = parser.listed("[", "]", lambda: parser.take(_LABEL, "a block"))
+    if parser.accept("<"):
+        operation.attributes = parser.dictionary()
+        parser.expect(">")
+    if parser.sees("("):
+        operation.regions = parser.listed("(", ")", parser.region)
+    operation.attributes |= parser.optional_dictionary()
+    declared = signature(parser)
+    require_types(operation, operation.operands, declared.members)
+    operation.returns(*declared.results)
+
+
+def _module(parser: Parser, operation: Operation) -> None:
+    if parser.accept("@"):
+        operation.attributes["sym_name"] = parser.name()
+    if parser.accept("attributes"):
+        operation.attributes |= parser.dictionary()
+    operation.regions = [parser.region()]
