@@ -99,8 +99,7 @@ def test_a_long_sum_is_split_and_its_parts_are_added_by_the_norm(gpu):
 
 class Projections(nn.ModuleList):
     def forward(self, x):
-        first, *others = (layer(x) for layer in self)
-        return first * sum(others)
+        return torch.stack([layer(x) for layer in self]).softmax(-1)
 
 
 def test_sibling_products_are_one_dispatch(gpu):

@@ -79,6 +79,10 @@ class AmdgpuEmitter(GpuEmitter):
             self._wait(_LARGEST_COUNT, for_lds=True)
         self._fenced("wavefront" if self._transfers else "workgroup", "s.barrier")
 
+    def _do_keep_order(self, effect: Effect) -> None:
+        """Keeps the scheduler from gathering loads from both sides, for which there are too few registers."""
+        self.out.line("call void @llvm.amdgcn.sched.barrier(i32 0)")
+
     def _do_wave_barrier(self, effect: Effect) -> None:
         self._fenced("wavefront", "wave.barrier")
 

@@ -77,6 +77,7 @@ def _references(first: int, count: int) -> str:
 
 class NvptxEmitter(GpuEmitter):
     EXP2, RECIPROCAL = "llvm.nvvm.ex2.approx.ftz.f32", "llvm.nvvm.rcp.approx.ftz.f"
+    loop_notes = ", !llvm.loop !0"  # ptxas would unroll loops that are as long as they should be, and spill.
 
     def module(self) -> str:
         function, body = self.function, self._body()
@@ -95,6 +96,7 @@ class NvptxEmitter(GpuEmitter):
             f"define ptx_kernel void @{function.name}({', '.join(parameters)}) #0 {{",
             *body,
             f"attributes #0 = {{ convergent nounwind {' '.join(attributes)} }}",
+            '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}',
         ]
         return "\n".join(lines) + "\n"
 
@@ -150,6 +152,9 @@ class NvptxEmitter(GpuEmitter):
 
     def _do_barrier(self, effect: Effect) -> None:
         self.out.line("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def _do_keep_order(self, effect: Effect) -> None:
+        """ptxas minds its registers without being told."""
 
     def _do_uniform(self, effect: Effect, value: Value) -> list[Value]:
         word = self._call("i32", "llvm.nvvm.shfl.sync.idx.i32", "i32 -1", self._as_word(value), "i32 0", "i32 31")

@@ -10,6 +10,8 @@ from tilecast.llvm.text import Value
 
 
 class Statements(Expressions):
+    loop_notes = ""  # Metadata for the branch that closes a counted loop.
+
     @abstractmethod
     def _store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None: ...
 
@@ -75,5 +77,5 @@ class Statements(Expressions):
         out.label(latch)
         out.line(f"{following} = add nuw nsw {counter}, 1")
         more = out.effect("i1", 0, f"icmp ne {count.type} {following}, {count.name}")
-        out.line(f"br {more}, label %{loop}, label %{after}")
+        out.line(f"br {more}, label %{loop}, label %{after}{self.loop_notes}")
         out.label(after)

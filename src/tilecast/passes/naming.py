@@ -81,8 +81,8 @@ def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -
     types = [*(read.dtype for read in reads), tensor.dtype]
     flops = 2 * tensor.size * extent_of(anchor)
     summed = set(axes_of(anchor))
-    unshared = set(reads[0].args[:-1]) ^ set(reads[1].args[:-1])  # The parts of a split sum are no window.
-    if any(axes_in(i) & summed and axes_in(i) - summed for i in unshared):
+    left, right = ({a for i in read.args[:-1] if axes_in(i) & summed for a in axes_in(i) - summed} for read in reads)
+    if left ^ right:  # What moves along the sum in both operands is no window, but the part of a split sum.
         return Description("conv", extents([*axes, *axes_of(anchor)]), types, flops)
     split, product = split_axes(axes, operands_of(anchor)[0])
     roles = Roles.of(split, *product.args)

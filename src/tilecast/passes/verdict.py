@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from tilecast.dtypes import I64
-from tilecast.ir.expr import TRUE, const
+from tilecast.ir.expr import TRUE, Expr, const
 from tilecast.ir.graph import Graph, Location, Requirement, positions_for, stored
+from tilecast.ir.rewrite import transform
 from tilecast.ir.scalar import select
 
 
@@ -20,7 +21,13 @@ def add_verdict(graph: Graph) -> Graph:
         for position, part in enumerate(requirement.values, 1):
             report = select(word.eq(position), part.to(I64), report)
         value = select(requirement.condition, value, report)
-    verdict = stored(shape, value, [Location("check", "of the data")])
+    verdict = stored(shape, transform(value, _folded), [Location("check", "of the data")])
     verdict.is_constant = False
     remaining = (Requirement(TRUE, r.message) if r.operands else r for r in graph.requirements)
     return replace(graph, outputs=(verdict, *graph.outputs), requirements=tuple(remaining), has_verdict=True)
+
+
+def _folded(node: Expr) -> Expr:
+    """What depends on constants alone is worked out with them."""
+    result = stored([], node, ()) if node.op == "reduce" else None
+    return result[()] if result is not None and result.is_constant else node

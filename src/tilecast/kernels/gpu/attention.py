@@ -134,7 +134,10 @@ class AttentionKernel(StagedKernel):
                 if block_keys >= max(atom.shape[1:]):
                     yield AttentionSchedule(atom.name, waves * atom.shape[0], block_keys, waves, 2, 1)
             return
-        for groups, resident in ((3, 1), (2, 1), (1, 2), (1, 1)):
+        # Three groups have just the registers for plain scores at places that are known in advance.
+        is_light = not any(part.reads_memory for part in (self.score.value, *self.score.hidden))
+        is_light &= all(a.extent.op == "const" for a in (*self.batch, self.queries, self.keys))
+        for groups, resident in ((3, 1), (2, 1), (1, 2), (1, 1))[not is_light :]:
             longest = min(((128 if groups == 3 else 176) - columns // 2) * 4 // 3, 128) // 16 * 16
             for most in sorted({longest, 64} if longest >= 64 else (), reverse=True):
                 block_keys = math.ceil(keys / math.ceil(keys / most) / 16) * 16 if self.keys.extent.value else most
@@ -158,7 +161,7 @@ class AttentionKernel(StagedKernel):
             weights = Staged(tile, const(self.reserve(tile.footprint)))
         axes = self.queries, self.keys
         self.plan = Plan(s, atom, self.score, self.reducer, *axes, value.shape[0], self.channels, value_layout, weights)
-        self.finish_layout(self.epilogue, value.shape[0], 1, value.shape[0] // 2 + s.block_keys * 3 // 4 + 48)
+        self.finish_layout(self.epilogue, value.shape[0], 1, self.gpu.thread_registers)
 
     def values(self) -> Sequence[Expr]:
         return [self.epilogue.value, *self.operands, self.score.value, *self.score.hidden, self.keys.extent]

@@ -140,7 +140,7 @@ class GemmKernel(StagedKernel):
         for side, length in enumerate((s.tile_m, s.tile_n)):
             (_, run), count = self._copy_facts(s, side), length * s.tile_k / threads
             accesses = count * atom.operand.bytes / max(run, atom.operand.bytes)
-            needed += 2 * accesses + (0 if is_direct and run >= 4 else max(count * words, accesses))
+            needed += 2 * accesses + (0 if is_direct and run >= 4 else max(count * words, accesses) + 8)
         return int(needed)
 
     def _is_feasible(self, s: GemmSchedule) -> bool:

@@ -149,7 +149,7 @@ class LoopKernel(GpuKernel):
             return min(_power_of_two_above(min(wanted / points, max(lengths) / (2 * LONGEST_UNROLLED))), 32)
         vectors = max(lengths) / lanes
         team = max(min(vectors, gpu.wave), vectors / UNROLL, min(vectors, wanted / points))
-        return min(_power_of_two_above(team), LARGEST_TEAM // (2 if self._is_heavy or len(rows.reductions) > 2 else 1))
+        return min(_power_of_two_above(team), LARGEST_TEAM // (2 if self._is_heavy else 1))
 
     def values(self) -> Sequence[Expr]:
         return [self.rows.value, *(part for r in self.rows.reductions for part in (r.term, *extents(r.axes)))]
@@ -194,7 +194,7 @@ class LoopKernel(GpuKernel):
         turns = index.ceildiv(total, team)
         unroll = 1 if self._is_heavy else UNROLL
         if turns.high <= (
-            unroll if self._is_heavy or len(self.rows.reductions) > 2 else LONGEST_UNROLLED + (team == 1)
+            unroll if self._is_heavy else LONGEST_UNROLLED + (team == 1)
         ):
             yield [point(turn) for turn in range(int(turns.high))]
             return
@@ -229,6 +229,9 @@ class LoopKernel(GpuKernel):
         code.store(mailbox, thread * width + lanes_for(width), value)
         code.effect("barrier")
         first = thread // span * span + thread % nearest
+        if self.across is None and span > UNROLL * nearest:  # Each lane fetches one wave's part.
+            own = load(mailbox, first - thread % nearest + thread % (span // nearest) * nearest, value.dtype)
+            return across_lanes(code, own, reducer.step, (d // nearest for d in distances if d >= nearest))
         parts = (load(mailbox, (first + n) * width + lanes_for(width), value.dtype) for n in range(0, span, nearest))
         return code.let(reduce(reducer.step, parts))
 

@@ -20,6 +20,7 @@ from tilecast.tiles.gpu.ring import Channel, Ring
 from tilecast.tiles.gpu.shared import Staged
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, across_lanes
 
+MOST_QUERY_REGISTERS = 32
 _FIRST_TURN = FIRST_BARRIER + 4  # The named barriers by which groups of waves take turns.
 _larger = partial(apply, "max_number")  # A NaN reaches the total regardless.
 
@@ -70,9 +71,8 @@ class OnlineSoftmax:
         self.neighbours = [1 << bit for bit, (row, _) in enumerate(atom.c.lane) if not row]
         self.query_stage = ring.acquire(self.query_channel)
         (staged,) = self.query_channel.tiles(self.query_stage)
-        stays_in_registers = (
-            not atom.is_async and staged.tile.shape[1] * atom.a.count * atom.operand.bytes <= 128 * atom.shape[2]
-        )
+        registers = staged.tile.shape[1] // atom.shape[2] * atom.a.count * atom.operand.bytes // 4
+        stays_in_registers = atom.intrinsic and not atom.is_async and registers <= MOST_QUERY_REGISTERS
         self.queries = self.scores.fragments(staged) if stays_in_registers else staged
 
     def run(self) -> WaveTile:

@@ -19,7 +19,7 @@ from tilecast.tiles.gpu.windows import Window
 
 MAILBOX_ROOM = 512  # Bytes, enough for the deepest ring.
 # Registers of a producer that only drives the copy engine, and of one that works out addresses.
-_PRODUCER_REGISTERS = 32, 72
+_PRODUCER_REGISTERS = 40, 72
 _MOST_REGISTERS = 240
 
 
@@ -45,7 +45,7 @@ def consumer_registers(gpu: Gpu, groups: int, resident: int, by_threads: bool) -
     """How a block's registers are shared out between a thread that copies and one that multiplies."""
     group = WAVES_OF_A_GROUP * gpu.wave
     at_launch = min(gpu.unit_registers // (resident * (groups + 1) * group) // 8 * 8, gpu.thread_registers)
-    producer = _PRODUCER_REGISTERS[by_threads]
+    producer = _PRODUCER_REGISTERS[by_threads] - 8 * (groups > 2)
     consumer = min(((groups + 1) * at_launch - producer) // groups // 8 * 8, _MOST_REGISTERS)
     return min(((groups + 1) * at_launch - groups * consumer) // 8 * 8, at_launch // 8 * 8), consumer
 
@@ -115,7 +115,7 @@ class StagedKernel(GpuKernel):
             return
         groups = self.threads // (WAVES_OF_A_GROUP * self.gpu.wave) - 1
         by_threads = any(copy.method != "tma" for channel in self.channels for copy in channel.copies)
-        if live_registers > self.thread_registers:
+        if live_registers > self.thread_registers < _MOST_REGISTERS:
             self._registers = consumer_registers(self.gpu, groups, self.resident, by_threads)
             self.thread_registers = self._registers[1]
         window = epilogue.window(piece_columns(columns))

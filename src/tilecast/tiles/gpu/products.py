@@ -7,9 +7,10 @@ neighbouring rows, as an asynchronous instruction needs.
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilecast.dtypes import INDEX, U32
-from tilecast.ir.expr import Expr, const, lane
+from tilecast.ir.expr import Expr, Size, const, lane
 from tilecast.ir.kernel import SHARED, elements, rearranged, width_of
 from tilecast.ir.scalar import load, multiply_add
 from tilecast.targets.layouts import Layout, Point, along
@@ -60,9 +61,12 @@ class WaveTile:
     def accumulators(self) -> list[Expr]:
         return [total for row in self.sums for total in row]
 
+    @property
+    def run_width(self) -> int:
+        return next(width for width in (16, 8, 4, 2, 1) if set(along(1, width)) <= set(self.atom.c.element))
+
     def runs(self, i: int, columns: range | None = None) -> Iterator[Run]:
-        layout, step = self.atom.c, self.atom.shape[1]
-        width = 1 << next(n for n in range(4, -1, -1) if layout.element[:n] == along(1, 1 << n))
+        layout, step, width = self.atom.c, self.atom.shape[1], self.run_width
         row, column = layout.of_lane(self.threads.lane)
         for start, first in itertools.product((columns or range(self.columns))[::step], range(0, layout.count, width)):
             down, across = layout.of_element(first)
@@ -80,7 +84,7 @@ class WaveTile:
         """The columns of A that one instruction takes. A sparse one stores half of them."""
         return self.atom.shape[2] // (2 if self.atom.metadata else 1)
 
-    def _left_fragments(self, left: Staged, step: int) -> list[Expr]:
+    def _left_fragments(self, left: Staged, step: Size) -> list[Expr]:
         corners = ((self.first_row(i), step * self._left_depth) for i in range(len(self.sums)))
         return [left.fragment(self.threads, self.atom.a, corner, bool(self.atom.intrinsic)) for corner in corners]
 
@@ -100,14 +104,24 @@ class WaveTile:
             return
         for total in () if adds else self.accumulators:
             self.code.assign(total, const(0, total.dtype))
-        for step in steps:
-            lefts = self._left_fragments(left, step) if isinstance(left, Staged) else left[step]
-            for j, b in enumerate(self._right_fragments(right, right_layout or self.atom.b, step)):
-                for a, sums, words in zip(lefts, self.sums, kept[step], strict=True):
-                    if self.atom.intrinsic:
-                        self.code.update([sums[j]], "multiply", a, b, sums[j], *words, detail=(self.atom, step))
-                    else:
-                        self.code.assign(sums[j], _multiply_adds(a, b, sums[j]))
+        if self.atom.intrinsic:
+            for step in steps:
+                for total, a, b, i in self._operands(left, right, right_layout, step):
+                    self.code.update([total], "multiply", a, b, total, *kept[step][i], detail=(self.atom, step))
+                if self.atom.b.count * self.atom.operand.bytes > 16:
+                    self.code.effect("keep_order")
+            return
+        with self.code.loop(len(steps)) as turn:  # Unrolled, all fragments would be loaded first, and would spill.
+            for total, a, b, _ in self._operands(left, right, None, turn):
+                self.code.assign(total, _multiply_adds(a, b, total))
+
+    def _operands(
+        self, left: Staged | Fragments, right: Staged, right_layout: Layout | None, step: Any
+    ) -> Iterator[tuple[Expr, Expr, Expr, int]]:
+        """For each instruction of a step: its sums, its fragments and its place along m."""
+        lefts = self._left_fragments(left, step) if isinstance(left, Staged) else left[step]
+        for j, b in enumerate(self._right_fragments(right, right_layout or self.atom.b, step)):
+            yield from ((self.sums[i][j], a, b, i) for i, a in enumerate(lefts))
 
     def _metadata(self, metadata: Staged | None, i: int, step: int) -> list[Expr]:
         if metadata is None:
@@ -116,7 +130,7 @@ class WaveTile:
         row = (i * self.waves_down + self.wave_row) * words_along_k + step * self.atom.shape[2] // METADATA_DEPTH
         return [self.code.let(load(metadata.pointer, metadata.tile.offset((row, self.threads.lane)), U32))]
 
-    def _right_fragments(self, right: Staged, layout: Layout, step: int) -> Iterator[Expr]:
+    def _right_fragments(self, right: Staged, layout: Layout, step: Size) -> Iterator[Expr]:
         both = paired(layout, self.atom, self.columns)
         count = both.count // layout.count
         for column in range(0, self.columns, count * self.atom.shape[1]):

@@ -86,7 +86,7 @@ class Results:
         """`spare` is how many registers may hold what is fetched ahead. `addend` is a read that comes by the ring."""
         self.sums, self.code, self.epilogue, self.outbox = sums, sums.code, epilogue, outbox
         self.at, self.corner, self.addend = at, corner, addend
-        width = piece_columns(sums.columns) if outbox else PIECE
+        width = piece_columns(sums.columns) if outbox else max(sums.atom.shape[1], PIECE * sums.run_width // 8)
         self.pieces = [
             (i, range(first, min(first + width, sums.columns)))
             for first in range(0, sums.columns, width)
@@ -144,6 +144,7 @@ class Results:
                     self.code.store(
                         RESULT, substitute(self.epilogue.offset, at), values[-1], row_inside & column_inside
                     )
+            self.code.effect("keep_order")
             if self.outbox:
                 self._send(self.outbox, number, values)
 
