@@ -29,10 +29,11 @@ test-slow: $(VENV)/.dev
 # These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
 GPU_PYTHON ?= $(PYTHON)
 ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
+GPU_TESTS = tests/test_gpu_*.py tests/test_sparsity.py tests/test_cuda_runtime.py tests/test_random_graphs.py
 SECTIONS ?= tests gemm sparse attention models
 
 gpu-report:
-	$(if $(filter tests,$(SECTIONS)),$(ON_GPU) -m pytest -m gpu --numprocesses auto --maxprocesses 16)
+	$(if $(filter tests,$(SECTIONS)),$(ON_GPU) -m pytest -m gpu --numprocesses auto --maxprocesses 16 $(GPU_TESTS))
 	$(if $(filter-out tests,$(SECTIONS)),$(ON_GPU) benchmarks/gpu.py $(filter-out tests,$(SECTIONS)) $(ARGS))
 
 record-instructions:
@@ -58,10 +59,11 @@ $(VENV)/.test-slow: $(VENV)/.dev
 # These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
 GPU_PYTHON ?= $(PYTHON)
 ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
+GPU_TESTS = tests/test_gpu_*.py tests/test_sparsity.py tests/test_cuda_runtime.py tests/test_random_graphs.py
 SECTIONS ?= tests gemm sparse attention models
 
 gpu-report:
-	$(if $(filter tests,$(SECTIONS)),$(ON_GPU) -m pytest -m gpu --numprocesses auto --maxprocesses 16)
+	$(if $(filter tests,$(SECTIONS)),$(ON_GPU) -m pytest -m gpu --numprocesses auto --maxprocesses 16 $(GPU_TESTS))
 	$(if $(filter-out tests,$(SECTIONS)),$(ON_GPU) benchmarks/gpu.py $(filter-out tests,$(SECTIONS)) $(ARGS))
 
 record-instructions:

@@ -34,7 +34,7 @@ def run(
     counts_conflicts: bool = False,
 ) -> int:
     """Returns the cycles that bank conflicts cost, if they are counted."""
-    shared_bytes = max(grid.shared_bytes, kernel.shared_bytes)
+    shared_bytes = grid.shared_bytes + kernel.shared_bytes
     at_once = min(_LANES_AT_ONCE // grid.thread_count, _SHARED_BYTES_AT_ONCE // max(shared_bytes, 1))
     at_once, conflicts = max(at_once // kernel.cluster, 1) * kernel.cluster, 0
     for first in range(0, grid.block_count, at_once):

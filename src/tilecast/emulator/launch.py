@@ -9,7 +9,7 @@ from typing import ClassVar
 class Grid:
     blocks: tuple[int, int, int]
     threads: tuple[int, int, int]
-    shared_bytes: int = 0
+    shared_bytes: int = 0  # Beyond what the kernel itself declares.
 
     @property
     def block_count(self) -> int:

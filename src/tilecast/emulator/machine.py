@@ -63,7 +63,7 @@ class Machine(ABC):
         self.places = np.zeros((self.waves, self.width if self.lanes_diverge else 1), np.int64)
         self.places[self.thread[:, : self.places.shape[1]] >= grid.thread_count] = ENDED
         self._parked, self._asleep = np.zeros(self.places.shape, bool), np.zeros(self.waves, bool)
-        size, cluster_waves = max(grid.shared_bytes, kernel.shared_bytes), kernel.cluster * self.block_waves
+        size, cluster_waves = grid.shared_bytes + kernel.shared_bytes, kernel.cluster * self.block_waves
         self.shared = SharedMemory(len(blocks), size, cluster_waves, self.waves, kernel.shared_word)
         self.copies = InFlight(self.waves, self.shared.land)
         self._arrived, self._sleeps_at = np.zeros((BARRIERS, self.waves), bool), np.full(self.waves, -1)

@@ -89,6 +89,7 @@ class GpuFunction(Function):
     shared_bytes: int
     cluster: int  # How many neighbouring blocks run together, and reach each other's shared memory.
     resident: int  # How many blocks a compute unit must have registers for, or 0 to leave that open.
+    accumulators: int  # The registers of a thread that only matrix instructions write in its main loop.
     index: DType  # What indices are computed in.
     constants: frozenset[Expr]  # The pointers to memory that no kernel writes.
     tensor_maps: frozenset[Expr]  # The parameters that describe tensors to the copy engine.

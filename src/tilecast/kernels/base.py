@@ -32,7 +32,7 @@ class Kernel(ABC):
 
     schedule: Any  # A small dataclass of plain values.
     tasks: Expr
-    reasons: list[str]
+    reasons: list[str]  # The first says why the schedule is the default.
     candidates: Sequence[Any] = ()  # The default schedule, then others that a tuner may try.
 
     def __init__(self, nest: LoopNest, target: Target) -> None:
@@ -50,7 +50,8 @@ class Kernel(ABC):
     @property
     def explanation(self) -> list[str]:
         is_tuned = self.candidates and self.schedule != self.candidates[0]
-        return ["`tilecast tune` measured this schedule to be faster than the default"] if is_tuned else self.reasons
+        measured = "`tilecast tune` measured this schedule to be faster than the default"
+        return [measured, *self.reasons[1:]] if is_tuned else self.reasons
 
     def is_packable(self, value: Expr) -> bool:
         """Whether `value` reads only constants, along axes of static extent."""

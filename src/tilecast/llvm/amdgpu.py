@@ -5,7 +5,7 @@ from tilecast.ir.kernel import Effect
 from tilecast.llvm.gpu import GpuEmitter
 from tilecast.llvm.text import Value
 from tilecast.llvm.workers import Machine
-from tilecast.targets.gpu import Gpu
+from tilecast.targets.gpu import MOST_ORDINARY_SUMS, Gpu
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
@@ -33,6 +33,8 @@ class AmdgpuEmitter(GpuEmitter):
             "uniform-work-group-size": "true",
             "amdgpu-flat-work-group-size": f"{function.threads},{function.threads}",
         }
+        if self.gpu.has("mfma") and function.accumulators > MOST_ORDINARY_SUMS:
+            attributes["amdgpu-agpr-alloc"] = str(function.accumulators)
         if function.resident:  # A unit has four SIMDs.
             attributes["amdgpu-waves-per-eu"] = str(max(function.resident * function.threads // self.gpu.wave // 4, 1))
         lines = [
@@ -110,6 +112,10 @@ class AmdgpuEmitter(GpuEmitter):
 
     def _do_multiply(self, effect: Effect, a: Value, b: Value, c: Value) -> list[Value]:
         atom = effect.detail[0]
-        a, b = (self.out.pure(atom.register, 0, f"bitcast {x} to {atom.register}") for x in (a, b))
         element = "float" if atom.total is F32 else "i32"
-        return [self._call(element, atom.intrinsic, atom.arguments.format(a=a, b=b, c=c), width=c.width)]
+        for n in range(atom.repeats):
+            words = range(n * max(a.width, 1) // atom.repeats, (n + 1) * max(a.width, 1) // atom.repeats)
+            parts = (self.out.rearrange([x], words) for x in (a, b))
+            left, right = (self.out.pure(atom.register, 0, f"bitcast {x} to {atom.register}") for x in parts)
+            c = self._call(element, atom.intrinsic, atom.arguments.format(a=left, b=right, c=c), width=c.width)
+        return [c]

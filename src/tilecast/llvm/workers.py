@@ -22,7 +22,8 @@ _OPTIONS = {
     # Register tiles fill every register, and a constant hoisted past one of them makes its whole loop spill.
     "x86_64": ["-disable-machine-licm"],
     "nvptx64": ["-nvptx-short-ptr"],
-    "amdgcn": [],
+    # A kernel can then ask for its sums to be in accumulation registers, and they stay whole there.
+    "amdgcn": ["-amdgpu-mfma-vgpr-form=0", "-amdgpu-codegenprepare-break-large-phis=0"],
 }
 
 

@@ -7,6 +7,8 @@ from typing import Literal
 from tilecast.errors import InputError
 from tilecast.targets.cpu import KIB
 
+MOST_ORDINARY_SUMS = 128  # Registers of a thread. More need a second file of them, which only CDNA has.
+
 
 @dataclass(frozen=True)
 class Gpu:

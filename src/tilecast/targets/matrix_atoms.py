@@ -28,6 +28,7 @@ class MatrixAtom:
     intrinsic: str = ""  # Without one, lanes do their own multiply-adds.
     register: str = "i32"  # In LLVM: the type of a register of an operand, or on AMD that of all of them.
     arguments: str = "{b}, {a}, {c}, i32 0, i32 0, i32 0"  # Of an AMD intrinsic.
+    repeats: int = 1  # Of the intrinsic, each time on the next part of every lane's operands.
     metadata: Layout | None = None  # For a 2:4 sparse A: the row, and the group of four, of each nibble.
     is_async: bool = False  # Four waves issue it together, for many n at once, and it reads shared memory itself.
 
@@ -82,14 +83,14 @@ def _nvidia() -> Iterator[tuple[str, MatrixAtom]]:
 
 
 def _mfma(intrinsic: str, side: int, k: int, dtype: DType, register: str) -> MatrixAtom:
-    groups = 64 // side
-    operand = Layout(along(COLUMNS, k // groups), (*along(ROWS, side), *along(COLUMNS, groups, k // groups)))
+    """One that takes less than 16 bytes of a lane is repeated, so that reads of LDS are wide and free of conflicts."""
+    groups, run = 64 // side, 16 // dtype.bytes
+    operand = Layout(along(COLUMNS, run), (*along(ROWS, side), *along(COLUMNS, groups, run)))
     runs = (*along(COLUMNS, 4), *along(COLUMNS, side // (4 * groups), 4 * groups))
     c = Layout(runs, (*along(ROWS, side), *along(COLUMNS, groups, 4)))
-    name, total = f"mfma.{side}x{side}x{k}.{dtype}", I32 if dtype is I8 else F32
-    return MatrixAtom(
-        name, (side, side, k), dtype, total, operand, operand, c, f"llvm.amdgcn.mfma.{intrinsic}", register
-    )
+    name, shape, total = f"mfma.{side}x{side}x{k}.{dtype}", (side, side, groups * run), I32 if dtype is I8 else F32
+    atom = MatrixAtom(name, shape, dtype, total, operand, operand, c, f"llvm.amdgcn.mfma.{intrinsic}", register)
+    return replace(atom, repeats=groups * run // k)
 
 
 def _wmma(dtype: DType, is_replicated: bool) -> MatrixAtom:

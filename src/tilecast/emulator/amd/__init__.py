@@ -29,7 +29,7 @@ _SPELLINGS = {
 def read_amd(text: str, name: str) -> Kernel:
     body = re.search(rf"^{re.escape(name)}:(.*?)^\s*\.section", text, re.S | re.M)
     descriptor = re.search(rf"\.amdhsa_kernel {re.escape(name)}\n(.*?)\.end_amdhsa_kernel", text, re.S)
-    target = re.search(r'\.amdgcn_target "[\w-]*?(gfx\w+)', text)
+    target = re.search(r'\.amdgcn_target "[\w.-]*?(gfx\w+)', text)
     if body is None or descriptor is None or target is None:
         raise InputError(f"the assembly has no kernel called {name}")
     facts = {key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)$", descriptor[1], re.M)}

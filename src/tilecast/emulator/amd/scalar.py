@@ -147,6 +147,13 @@ def _wait(s: Statement, named: str | None = None) -> Instruction:
     return s.does(execute)
 
 
+def _set_mode(s: Statement) -> Instruction:
+    """Only the handling of denormals may change. They are always kept here."""
+    if not re.fullmatch(r"hwreg\(HW_REG_MODE, [46], 2\)", s.operands[0]):
+        raise KeyError(s.text)
+    return s.does(lambda m: None)
+
+
 def _plain(execute: Callable[[AmdMachine], object], ends_run: bool = False) -> Callable[[Statement], Instruction]:
     return lambda s: s.does(execute, ends_run)
 
@@ -158,6 +165,7 @@ DECODERS: Decoders = (
         r"|set_inst_prefetch_distance)|buffer_gl\d_inv|global_(?:inv|wb)|v_nop",
         _plain(lambda m: None),
     ),
+    (r"s_setreg_imm32_b32", _set_mode),
     (r"s_barrier(?:_wait)?", _plain(lambda m: m.arrive(0, m.selected), ends_run=True)),
     (r"s_waitcnt", _wait),
     (r"s_wait_(\w+cnt)", _wait),

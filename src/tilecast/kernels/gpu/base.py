@@ -22,6 +22,7 @@ class GpuKernel(Kernel):
     threads: int
     cluster = 1
     resident = 0  # Blocks that a compute unit should hold at once, if that matters.
+    accumulators = 0
     is_persistent = False  # Whether any number of blocks will do, since they loop over the tasks.
 
     def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
@@ -74,6 +75,7 @@ class GpuKernel(Kernel):
             self.shared_bytes,
             self.cluster,
             self.resident,
+            self.accumulators,
             INDEX if self.index_limits is None else I32,
             self.nest.constants.union(part.pointer for part in self.packed),
             frozenset(self.tensor_maps),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilecast.dtypes import BF16, F16, F32, TF32
 from tilecast.ir import index
@@ -14,10 +14,18 @@ from tilecast.ir.scalar import minimum
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu import sparsity
-from tilecast.kernels.gpu.gemm_schedule import GemmSchedule, accumulators, epilogue_of, ranked_schedules, stage_bytes
+from tilecast.kernels.gpu.gemm_schedule import (
+    DIRECT_STAGES,
+    PLAIN_STAGES,
+    GemmSchedule,
+    accumulators,
+    epilogue_of,
+    ranked_schedules,
+    stage_bytes,
+)
 from tilecast.kernels.gpu.staged import StagedKernel, method_for, run_bytes, tile_for
 from tilecast.kernels.gpu.transfers import why_no_dma, would_cost_occupancy
-from tilecast.targets.gpu import Gpu
+from tilecast.targets.gpu import MOST_ORDINARY_SUMS, Gpu
 from tilecast.targets.matrix_atoms import MatrixAtom, matrix_atoms, multiply_adds
 from tilecast.tiles.gpu.products import WaveTile, paired
 from tilecast.tiles.gpu.results import Results
@@ -86,7 +94,8 @@ class GemmKernel(StagedKernel):
                 Channel([self.stage_addend(addend, s.addend_stages)], s.addend_stages, is_per_job=True)
             )
         pieces_down = s.tile_m // (s.waves_m * self.atom.shape[0])
-        live = accumulators(gpu, self.atom, s) + SPARE_REGISTERS
+        self.accumulators = accumulators(gpu, self.atom, s)
+        live = self.accumulators + SPARE_REGISTERS
         self.finish_layout(self.epilogue, s.tile_n // s.waves_n, pieces_down, live)
 
     def feasible_schedules(self) -> Iterator[GemmSchedule]:
@@ -94,10 +103,13 @@ class GemmKernel(StagedKernel):
         for atom in self._atoms.values():
             may_transfer = self._dma_refusal(atom) is None
             ranked = ranked_schedules(self.gpu, atom, self._contraction, may_transfer, self._is_left_sparse)
-            fitting = filter(self._is_feasible, ranked)
+            fitting = filter(self._is_feasible, map(self._with_dma, ranked) if may_transfer else ranked)
             if (best := next(fitting, None)) is not None:
                 yield from itertools.chain([best], fitting)
                 return
+
+    def _with_dma(self, s: GemmSchedule) -> GemmSchedule:
+        return replace(s, stages=min(s.stages, PLAIN_STAGES)) if self._occupancy_refusal(s) else replace(s, dma=True)
 
     def _tile(self, s: GemmSchedule) -> _Tiling:
         c, atom = self._contraction.swapped() if s.is_swapped else self._contraction, self._atoms[s.instruction]
@@ -146,8 +158,8 @@ class GemmKernel(StagedKernel):
     def _is_feasible(self, s: GemmSchedule) -> bool:
         gpu, atom = self.gpu, self._atoms[s.instruction]
         if not atom.is_async:
-            is_direct = gpu.has("async_copy") or self._dma_refusal(atom) is None
-            budget = min(gpu.thread_registers, gpu.unit_registers // (s.waves * gpu.wave))
+            is_direct = gpu.has("async_copy") or s.dma
+            budget = min(gpu.thread_registers if s.dma else 256, gpu.unit_registers // (s.waves * gpu.wave))
             is_small = s.tile_m * s.tile_n <= 32 * 32 and s.tile_k * atom.operand.bytes <= 64
             return is_small or self._registers_needed(s, is_direct) <= budget
         for side, length in enumerate((s.tile_m, s.tile_n)):
@@ -186,14 +198,14 @@ class GemmKernel(StagedKernel):
         else:
             operands += [(left, atom.a, 0)]
         is_constant = [self.is_packable(window.value) for window in (left, right)]
-        refusal = self._dma_refusal(atom) or self._occupancy_refusal()
+        refusal = None if s.dma else self._dma_refusal(atom) or self._occupancy_refusal(s)
         copies = [
             self.stage(
                 self._packed(window, tiles[side]) if is_constant[side] else window,
                 layout,
                 s.stages,
                 (s.cluster_n, s.cluster_m)[side],
-                None if refusal else "dma",
+                "dma" if s.dma else None,
             )
             for window, layout, side in operands
         ]
@@ -204,13 +216,13 @@ class GemmKernel(StagedKernel):
         self.reasons += [f"no DMA: {refusal}"] if refusal and self.gpu.vendor == "amd" else []
         self.reasons += ["a constant operand is packed at compile time"] * any(is_constant)
 
-    def _occupancy_refusal(self) -> str | None:
-        s, tiling = self.schedule, self.tiling
-        blocks = index.product(extents([tiling.c.batch, *tiling.tiles]))
-        stage = stage_bytes(self.atom, s.tile_m, s.tile_n, s.tile_k)
-        with_dma = self._registers_needed(s, True), s.stages * stage
-        without = self._registers_needed(s, False), min(s.stages, 2) * stage
-        return would_cost_occupancy(self.gpu, self.threads, blocks, with_dma, without)
+    def _occupancy_refusal(self, s: GemmSchedule) -> str | None:
+        c = self._contraction.swapped() if s.is_swapped else self._contraction
+        blocks = c.batch.extent * index.ceildiv(c.m.extent, s.tile_m) * index.ceildiv(c.n.extent, s.tile_n)
+        stage = stage_bytes(self._atoms[s.instruction], s.tile_m, s.tile_n, s.tile_k)
+        with_dma = self._registers_needed(s, True), (DIRECT_STAGES if s.stages > 1 else 1) * stage
+        without = self._registers_needed(s, False), min(s.stages, PLAIN_STAGES) * stage
+        return would_cost_occupancy(self.gpu, s.waves * self.gpu.wave, blocks, with_dma, without)
 
     def values(self) -> Sequence[Expr]:
         windows = (copy.window.element for channel in self.channels for copy in channel.copies)
@@ -232,11 +244,25 @@ class GemmKernel(StagedKernel):
             n_tile: code.bounded(column * s.cluster_n + rank % s.cluster_n, n_tile.extent),
         }
 
+    def _steps(self, code: Builder) -> Iterator[Expr]:
+        """Each step, in loops that this opens."""
+        steps, lap = self.tiling.step.extent, self.schedule.stages
+        if self.accumulators <= MOST_ORDINARY_SUMS:
+            with code.loop(steps) as step:
+                yield step
+            return
+        # With one wave on each SIMD every instruction counts, and in a whole lap of the ring the stages are constants.
+        with code.loop((steps - 1) // lap) as laps:
+            yield from (laps * lap + n for n in range(lap))
+        with code.loop((steps - 1) % lap) as n:
+            yield (steps - 1) // lap * lap + n
+        yield steps - 1  # The sums must leave a loop for more products, or LLVM copies them out in every step.
+
     def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
         s, code, (channel, *addends) = self.schedule, threads.code, self.channels
         sums = WaveTile(threads, self.atom, (s.tile_m, s.tile_n), s.waves_m)
         corner = [at[tile] * length for tile, length in zip(self.tiling.tiles, (s.tile_m, s.tile_n), strict=True)]
-        spare = self.thread_registers - accumulators(self.gpu, self.atom, s) - EPILOGUE_REGISTERS
+        spare = self.thread_registers - self.accumulators - EPILOGUE_REGISTERS
         results = Results(
             sums, self.epilogue, at, corner, self.outbox, spare, self.epilogue.addend if addends else None
         )
@@ -245,7 +271,8 @@ class GemmKernel(StagedKernel):
         # One step's products run while the next step's are issued, unless those need a register for metadata.
         lags = self.atom.is_async and not self.is_sparse
         previous = code.local(ZERO)
-        with code.loop(self.tiling.step.extent) as step:
+
+        def multiply(step: Expr) -> None:
             stage = ring.acquire(channel, step)
             right, left, *metadata = channel.tiles(stage)
             sums.multiply(left, right, metadata[0] if metadata else None)
@@ -253,6 +280,9 @@ class GemmKernel(StagedKernel):
             with code.when(step >= int(lags)):
                 ring.release(channel, previous if lags else stage)
             code.assign(previous, stage)
+
+        for step in self._steps(code):
+            multiply(step)
         if lags:
             sums.wait()
             ring.release(channel, previous)

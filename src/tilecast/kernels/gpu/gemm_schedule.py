@@ -15,6 +15,7 @@ from tilecast.tiles.gpu.results import Epilogue
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP
 
 DEEPEST_RING = 12
+DIRECT_STAGES, PLAIN_STAGES = 3, 2  # Where all waves copy: for tiles that bypass the registers, and for the others.
 # Bytes a cycle into one compute unit: at most, and when all of them read at once.
 UNIT_BANDWIDTH, SHARED_BANDWIDTH = 56, 38
 LATENCY = 1100  # Cycles from asking for a tile to having it.
@@ -34,6 +35,7 @@ class GemmSchedule:
     resident: int  # Blocks on one compute unit.
     cluster_m: int = 1
     cluster_n: int = 1
+    dma: bool = False
     addend_stages: int = 0  # If not 0, the epilogue's largest operand comes through the ring too.
 
     @property
@@ -82,7 +84,7 @@ def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) 
             has_registers = m * n // (128 * groups) <= (128 if resident * groups <= 2 else 32)
             for cluster in clusters if has_registers and stages >= (2 if depth <= 2 * k else 3) else ():
                 waves = WAVES_OF_A_GROUP * groups
-                yield GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster, addends)
+                yield GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster, False, addends)
 
 
 def _synchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, stages: int) -> Iterator[GemmSchedule]:
@@ -149,7 +151,7 @@ def ranked_schedules(
     gpu: Gpu, atom: MatrixAtom, c: Contraction, may_transfer: bool, is_left_sparse: bool
 ) -> list[GemmSchedule]:
     """All that fit the chip, the fastest first. A sparse operand must be the instruction's A."""
-    stages = 3 if gpu.has("async_copy") or may_transfer else 2
+    stages = DIRECT_STAGES if gpu.has("async_copy") or may_transfer else PLAIN_STAGES
     scored: list[tuple[float, int, int, GemmSchedule]] = []
     for is_swapped in (False, True):
         oriented = c.swapped() if is_swapped else c

@@ -193,9 +193,7 @@ class LoopKernel(GpuKernel):
 
         turns = index.ceildiv(total, team)
         unroll = 1 if self._is_heavy else UNROLL
-        if turns.high <= (
-            unroll if self._is_heavy else LONGEST_UNROLLED + (team == 1)
-        ):
+        if turns.high <= (unroll if self._is_heavy else LONGEST_UNROLLED + (team == 1)):
             yield [point(turn) for turn in range(int(turns.high))]
             return
         if team == 1 and 1 < (counts[-1].value or 0) <= LONGEST_UNROLLED and not self._is_heavy:

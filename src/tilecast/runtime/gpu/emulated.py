@@ -51,5 +51,6 @@ class EmulatedDevice(Device):
         return Measurement(time.perf_counter() - start, conflicts)
 
     def _run(self, launch: Launch, counts_conflicts: bool) -> int:
-        grid = emulator.Grid((launch.blocks, 1, 1), (launch.code.threads, 1, 1), launch.code.shared_bytes)
+        further = 0 if launch.loaded.shared_bytes else launch.code.shared_bytes
+        grid = emulator.Grid((launch.blocks, 1, 1), (launch.code.threads, 1, 1), further)
         return emulator.run(launch.loaded, grid, [*launch.words, *launch.maps], self.memory, counts_conflicts)

@@ -5,7 +5,7 @@ neighbouring rows, as an asynchronous instruction needs.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from tilecast.dtypes import INDEX, U32
 from tilecast.ir.expr import Expr, Size, const, lane
 from tilecast.ir.kernel import SHARED, elements, rearranged, width_of
 from tilecast.ir.scalar import load, multiply_add
+from tilecast.targets.gpu import MOST_ORDINARY_SUMS
 from tilecast.targets.layouts import Layout, Point, along
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom, MatrixDescriptor
 from tilecast.tiles.gpu.shared import Staged
@@ -106,7 +107,11 @@ class WaveTile:
             self.code.assign(total, const(0, total.dtype))
         if self.atom.intrinsic:
             for step in steps:
-                for total, a, b, i in self._operands(left, right, right_layout, step):
+                operands: Iterable[tuple[Expr, Expr, Expr, int]] = self._operands(left, right, right_layout, step)
+                if len(self.accumulators) * self.atom.c.count > MOST_ORDINARY_SUMS:
+                    operands = list(operands)  # No other wave is there to hide a read, so they all go out together.
+                    self.code.effect("keep_order")
+                for total, a, b, i in operands:
                     self.code.update([total], "multiply", a, b, total, *kept[step][i], detail=(self.atom, step))
                 if self.atom.b.count * self.atom.operand.bytes > 16:
                     self.code.effect("keep_order")

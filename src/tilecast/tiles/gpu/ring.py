@@ -12,7 +12,7 @@ from tilecast.dtypes import INDEX, U64
 from tilecast.ir import index
 from tilecast.ir.expr import TRUE, ZERO, Expr, const
 from tilecast.ir.kernel import SHARED, Builder
-from tilecast.ir.scalar import advance, minimum, select
+from tilecast.ir.scalar import advance, select
 from tilecast.tiles.gpu.copies import Copy
 from tilecast.tiles.gpu.shared import Staged
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, await_predecessor
@@ -73,14 +73,14 @@ class BarrierRing(Ring):
             unfinished += self._begin(self._streams, const(step), const(step))
         for finish in unfinished:
             finish()
-        self._stage = code.local(ZERO)
+        self._stage, self._vacant = code.local(ZERO), code.local(const(self._stages - 1))
         work(self.threads, self._at)
         self._await(0)  # Those past the last step are still on their way to memory that the block is about to give up.
 
     def _begin(self, channels: Sequence[Channel], step: Expr, stage: Expr) -> list[Callable[[], None]]:
         """Steps past the last copy zeros, so that every wait counts the same."""
         steps = self.jobs.steps(self._at)
-        at = self._at | {self.jobs.step: self.code.bounded(minimum(step, steps - 1), self.jobs.step.extent)}
+        at = self._at | {self.jobs.step: self.code.bounded(step, self.jobs.step.extent)}
         copies = (copy for channel in channels for copy in channel.copies)
         unfinished = [copy.begin(self.threads, at, stage, step < steps) for copy in copies]
         if "async" in self._methods:
@@ -104,7 +104,7 @@ class BarrierRing(Ring):
             return ZERO
         if channel is self._streams[0]:
             self._current = code.bounded(self._stage, stages)
-            vacant = code.bounded(select(self._current.eq(0), const(stages - 1), self._current - 1), stages)
+            vacant = code.bounded(self._vacant, stages)
             self._unfinished = self._begin(self._streams, step + (stages - 1), vacant) if stages > 1 else []
         return self._current
 
@@ -112,6 +112,7 @@ class BarrierRing(Ring):
         if channel is self._streams[-1]:
             for finish in self._unfinished:
                 finish()
+            self.code.assign(self._vacant, stage)
             self.code.assign(self._stage, _following(stage, self._stages))
 
 
