@@ -2,9 +2,12 @@
 
 Cases are prepared in parallel processes, and then timed one at a time. Within a case the contenders take turns, since
 a card's clock falls as it warms. Kernels are timed in CUDA graphs, and models as Python calls them.
+The error is a kernel's distance from its rival, or for a model ours and then torch.compile's from eager f32.
 """
 
 import argparse
+import contextlib
+import copy
 import multiprocessing
 import os
 import statistics
@@ -61,23 +64,31 @@ def captured(call, repeats):
 
 
 class Case:
-    """`contenders` are calls by name, Tilecast's first. One that cannot run here is left out."""
+    """`rivals` makes their calls, by name. That waits for the GPU to be quiet, since some of them tune themselves."""
 
-    def __init__(self, label, contenders, flops=0, copies=1, in_graphs=True):
-        self.label, self.flops, self.copies, self.calls, self.others = label, flops, copies, {}, {}
-        self.repeats = int(min(max(SECONDS_OF_A_TURN / (flops / 6e14 + 1e-5) / copies, 1), 50)) if in_graphs else 1
-        self.turns, self.contenders, results = 1 if in_graphs else 10, contenders, {}
-        for name, call in contenders.items():
+    def __init__(self, label, ours, rivals, flops=0, copies=1, reference=None):
+        self.label, self.ours, self.rivals, self.flops, self.copies = label, ours, rivals, flops, copies
+        self.reference, self.others = reference, {}
+        self.repeats = int(min(max(SECONDS_OF_A_TURN / (flops / 6e14 + 1e-5) / copies, 1), 50)) if flops else 1
+        self.turns = 1 if flops else 10
+        ours()
+
+    def warm_up(self):
+        """Returns each contender's distance from the reference, which by default is the first rival's result."""
+        self.contenders, self.calls, results = {"Tilecast": self.ours} | self.rivals(), {}, {}
+        for name, call in self.contenders.items():
             try:
                 for _ in range(3):
                     results[name] = torch.utils._pytree.tree_leaves(call())[0].float()
-                self.calls[name] = captured(call, self.repeats) if in_graphs else call
-            except (RuntimeError, AttributeError) as error:
-                print(f"no figure from {name} for {label}: {str(error)[:200]}", file=sys.stderr)
+                self.calls[name] = captured(call, self.repeats) if self.flops else call
+            except RuntimeError as error:
+                print(f"no figure from {name} for {self.label}: {str(error)[:200]}", file=sys.stderr)
         ours, theirs, *_ = results.values()
-        self.error = float((ours - theirs).norm() / theirs.norm())
+        exact, judged = (theirs, [ours]) if self.reference is None else (self.reference, [ours, theirs])
+        return [float((result - exact).norm() / exact.norm()) for result in judged]
 
     def measure(self):
+        errors = self.warm_up()
         times, order = {name: [] for name in self.calls}, list(self.calls)
         for _ in range(ROUNDS):
             order = [*order[1:], order[0]]
@@ -95,7 +106,7 @@ class Case:
             rival = name.partition(":")[0]
             seconds[rival] = min(statistics.median(samples), seconds.get(rival, float("inf")))
         seconds |= {name: time for name, measure in self.others.items() if (time := measure())}
-        return {"label": self.label, "flops": self.flops, "error": self.error, "seconds": seconds}
+        return {"label": self.label, "flops": self.flops, "errors": errors, "seconds": seconds}
 
 
 def linear(k, n, is_sparse=False):
@@ -107,7 +118,7 @@ def linear(k, n, is_sparse=False):
 def product(m, n, k):
     a, b = randn(m, k), randn(n, k)
     module = compiled(Call(functional.linear), a, b)
-    return Case(f"{m}x{n}x{k}", {"Tilecast": lambda: module(a, b), "cuBLAS": lambda: a @ b.T}, 2 * m * n * k)
+    return Case(f"{m}x{n}x{k}", lambda: module(a, b), lambda: {"cuBLAS": lambda: a @ b.T}, 2 * m * n * k)
 
 
 def layer(m, n, k, is_sparse=False):
@@ -116,16 +127,21 @@ def layer(m, n, k, is_sparse=False):
     module = compiled(net, *inputs)
     assert all(("sparse_matmul" in d.name) == is_sparse for d in module.dispatches if "mat" in d.name)
     net.cuda()
-    contenders = {"Tilecast": lambda: module(*inputs), "cuBLAS": lambda: net(*inputs)}
-    if is_sparse and m % 8 == 0 and torch.backends.cusparselt.is_available():
+
+    def rivals():
+        dense = {"cuBLAS": lambda: net(*inputs)}
+        if not (is_sparse and m % 8 == 0 and torch.backends.cusparselt.is_available()):
+            return dense
         weights = [torch._cslt_compress(each.weight) for each in net]
 
         def sparse(algorithm):
             return [torch._cslt_sparse_mm(w, x.T, alg_id=algorithm).T for w, x in zip(weights, inputs, strict=True)]
 
         best = torch._cslt_sparse_mm_search(weights[0], inputs[0].T)
-        contenders |= {f"cuSPARSELt:{algorithm}": partial(sparse, algorithm) for algorithm in (0, best)}
-    return Case(f"{m}x{n}x{k}" + ", weights" * (not is_sparse), contenders, 2 * m * n * k, copies)
+        return dense | {f"cuSPARSELt:{algorithm}": partial(sparse, algorithm) for algorithm in (0, best)}
+
+    label = f"{m}x{n}x{k}" + ", weights" * (not is_sparse)
+    return Case(label, lambda: module(*inputs), rivals, 2 * m * n * k, copies)
 
 
 def attention(batch, heads, length, depth, is_causal):
@@ -138,22 +154,50 @@ def attention(batch, heads, length, depth, is_causal):
             return function(*operands)
 
     backends = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
-    contenders = {"Tilecast": lambda: module(*operands)} | {f"SDPA:{each.name}": partial(by, each) for each in backends}
-    flops = 4 * batch * heads * length**2 * depth // (1 + is_causal)
-    return Case(f"{batch}x{heads}x{length}x{depth}" + ", causal" * is_causal, contenders, flops)
+    rivals = {f"SDPA:{each.name}": partial(by, each) for each in backends}
+    label = f"{batch}x{heads}x{length}x{depth}" + ", causal" * is_causal
+    return Case(label, lambda: module(*operands), rivals.copy, 4 * batch * heads * length**2 * depth // (1 + is_causal))
+
+
+class NotYet(Exception):
+    pass
+
+
+def by_inductor(net, x):
+    """As `torch.compile(net, mode="reduce-overhead")`, compiled now but not run: its first run tunes its kernels."""
+    from torch._inductor import compile_fx, list_mode_options
+
+    may_run = False
+
+    def backend(graph, inputs):
+        compiled = compile_fx.compile_fx(graph, inputs, config_patches=list_mode_options("reduce-overhead"))
+
+        def run(*args):
+            if not may_run:
+                raise NotYet
+            return compiled(*args)
+
+        return run
+
+    rival = torch.compile(net, backend=backend)
+    with contextlib.suppress(NotYet):
+        rival(x)
+    may_run = True
+    return lambda: rival(x)
 
 
 def model(name, batch, iree_folder):
+    iree = partial(gpu_iree.seconds, name, batch, iree_folder)
+    has_iree = iree_folder and iree()  # This also fills the driver's cache while other cases are being prepared.
     net, x = MAIN[name].in_bf16(batch)
     module = tilecast.compile(net, (x,), target="cuda")
     net, x = net.cuda(), x.cuda()
+    reference = copy.deepcopy(net).float()(x.float() if x.is_floating_point() else x)
     if x.ndim == 4:  # cuDNN is fastest so.
         net = net.to(memory_format=torch.channels_last)
-    rival = torch.compile(net, mode="reduce-overhead")
-    case = Case(
-        f"{name}, batch {batch}", {"Tilecast": lambda: module(x), "torch.compile": lambda: rival(x)}, in_graphs=False
-    )
-    case.others = {"IREE": partial(gpu_iree.seconds, name, batch, iree_folder)} if iree_folder else {}
+    rivals = {"torch.compile": by_inductor(net, x)}
+    case = Case(f"{name}, batch {batch}", lambda: module(x), rivals.copy, reference=reference)
+    case.others = {"IREE": iree} if has_iree else {}
     return case
 
 
@@ -174,6 +218,7 @@ def sections(iree_folder):
 @torch.no_grad()
 def work(share, barrier, lock, results):
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # For the references.
     try:
         cases = [(number, prepare()) for number, prepare in share]
         torch.cuda.synchronize()
@@ -197,7 +242,7 @@ def run(preparations):
 
 def table(section, rows):
     rivals = list(dict.fromkeys(name for row in rows for name in row["seconds"] if name != "Tilecast"))
-    lines = [["case", "Tilecast (µs)", "TFLOP/s", *(f"{name} (µs), ratio" for name in rivals), "difference"]]
+    lines = [["case", "Tilecast (µs)", "TFLOP/s", *(f"{name} (µs), ratio" for name in rivals), "error"]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         seconds, ours = row["seconds"], row["seconds"]["Tilecast"]
@@ -205,7 +250,9 @@ def table(section, rows):
             f"{seconds[name] * 1e6:.1f}, {seconds[name] / ours:.2f}x" if name in seconds else "" for name in rivals
         ]
         rate = f"{row['flops'] / ours / 1e12:.0f}" if row["flops"] else ""
-        lines.append([row["label"], f"{ours * 1e6:.1f}", rate, *theirs, f"{row['error']:.0e}"])
+        lines.append(
+            [row["label"], f"{ours * 1e6:.1f}", rate, *theirs, " and ".join(f"{error:.1e}" for error in row["errors"])]
+        )
     return (
         f"## {section}, on an {rows[0]['device']}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
     )

@@ -57,7 +57,7 @@ def seconds(name: str, batch: int, folder: Path) -> float | None:
         inputs = [f"--input={each}" for each in json.loads(module.with_suffix(".json").read_text())]
         options = ["--device=cuda", "--device_allocator=caching", "--function=main", "--benchmark_min_time=0.2s"]
         command = [benchmark_exe(), f"--module={module}", "--benchmark_min_warmup_time=0.05", *options, *inputs]
-        report = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+        report = subprocess.run(command, capture_output=True, text=True, timeout=45, check=True).stdout
     except (ImportError, OSError, subprocess.SubprocessError) as error:
         print(
             f"no figure from IREE for {module.name}: {(getattr(error, 'stderr', '') or repr(error))[:300]}",

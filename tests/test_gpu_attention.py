@@ -39,6 +39,11 @@ def test_a_causal_mask_skips_blocks(gpu):
     assert "skipped" in dispatch.reasons[1]
 
 
+def test_causal_jobs_in_pairs(nvidia, monkeypatch):
+    monkeypatch.setattr("tilecast.kernels.gpu.attention.FEWEST_PAIRED", 0)
+    check_on(nvidia, causal, *operands(290, 290, 32, heads=11))
+
+
 def test_every_shape_of_block(nvidia):
     def pick(kernel):
         return one_of_each(kernel.candidates, "block_queries", "takes_turns")

@@ -15,7 +15,7 @@ from tilecast.ir.nest import LoopNest, extents, flattened
 from tilecast.ir.patterns import AttentionParts, anchor_of, without_casts
 from tilecast.ir.reduction import axes_of, extent_of, reducer_of
 from tilecast.ir.rewrite import estimate, substitute
-from tilecast.ir.scalar import clamp
+from tilecast.ir.scalar import clamp, select
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.gpu.online_softmax import AttentionSchedule, OnlineSoftmax, Plan
 from tilecast.kernels.gpu.scores import DOT, Score
@@ -30,6 +30,7 @@ from tilecast.tiles.gpu.shared import SharedTile, Staged, with_derived_swizzle
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads
 from tilecast.tiles.gpu.windows import Window
 
+FEWEST_PAIRED = 4  # Jobs of a block.
 EPILOGUE_REGISTERS = 32  # For what it fetches ahead.
 _TOTAL = variable("total", F32)
 
@@ -80,10 +81,12 @@ class AttentionKernel(StagedKernel):
         self.set_waves(s.waves)
         self.block, self.step, windows = self._windows(s)
         self.counts = [*extents(self.batch), self.block.extent]
-        self.tasks = index.product(self.counts)
-        self.jobs = Jobs(self.tasks, self.step, self._place, self.steps)
-        self.skips = self.steps({self.block: self.block}) is not self.step.extent
-        self.is_persistent = self.atom.is_async and not self.skips
+        count, self.skips = index.product(self.counts), self.steps({self.block: self.block}) is not self.step.extent
+        # Under a causal mask a long job and a short one make a pair, and pairs are all alike.
+        self.pairs = self.skips and self.atom.is_async and estimate(count) >= FEWEST_PAIRED * gpu.units * s.resident
+        self.jobs = Jobs(count, self.step, self._place, self.steps, 1 + self.pairs)
+        self.tasks = index.ceildiv(count, self.jobs.together)
+        self.is_persistent = self.atom.is_async and self.pairs == self.skips
         self._stage_operands(windows)
         self.reasons = [
             f"scores exist only for {s.block_queries} queries by {s.block_keys} keys at a time, in registers"
@@ -110,6 +113,7 @@ class AttentionKernel(StagedKernel):
         depth, columns = _padded(self.depth.extent.value), _padded(self.column.extent.value)
         queries, keys = (max(estimate(a.extent), 1) for a in (self.queries, self.keys))
         heads = estimate(index.product(extents(self.batch)))
+        is_causal = any(True for _ in self.score.visible_keys(self.queries, self.keys, ZERO))
         scored: list[tuple[float, int, AttentionSchedule]] = []
         for s in self._shapes(atom, keys, columns):
             weights = s.block_queries * s.block_keys * (_value_layout(atom) is None)
@@ -120,7 +124,9 @@ class AttentionKernel(StagedKernel):
             # A lone group of waves cannot hide its softmax, and each step and each job have their overheads.
             alone = 1.4 if s.waves * s.resident <= WAVES_OF_A_GROUP else 1
             step = (max(s.block_queries, 64) * alone + 24) * (s.block_keys + 16)
-            scored.append((rounds * (math.ceil(keys / s.block_keys) + 1) * step, len(scored), s))
+            seen = min((keys + s.block_queries) / 2 + s.block_keys / 2, keys) if is_causal else keys
+            steps = seen / s.block_keys if is_causal else math.ceil(keys / s.block_keys)
+            scored.append((rounds * (steps + 1) * step, len(scored), s))
         ranked = [entry[-1] for entry in sorted(scored)]
         if atom.is_async and ranked:
             windows = self._windows(ranked[0])[2]
@@ -139,7 +145,7 @@ class AttentionKernel(StagedKernel):
         is_light &= all(a.extent.op == "const" for a in (*self.batch, self.queries, self.keys))
         for groups, resident in ((3, 1), (2, 1), (1, 2), (1, 1))[not is_light :]:
             longest = min(((128 if groups == 3 else 176) - columns // 2) * 4 // 3, 128) // 16 * 16
-            for most in sorted({longest, 64} if longest >= 64 else (), reverse=True):
+            for most in sorted({most for most in (longest, 96, 64) if 64 <= most <= longest}, reverse=True):
                 block_keys = math.ceil(keys / math.ceil(keys / most) / 16) * 16 if self.keys.extent.value else most
                 for takes_turns in (True, False)[groups == 1 :]:
                     yield AttentionSchedule(atom.name, 64 * groups, block_keys, 4 * groups, 2, resident, takes_turns)
@@ -169,7 +175,9 @@ class AttentionKernel(StagedKernel):
     def _place(self, code: Builder, job: Expr, rank: Expr) -> Bindings:
         """The last queries come first, since under a causal mask they have the most to do."""
         *batch, block = map(code.bounded, index.unravel(job, self.counts), self.counts)
-        last_first = code.bounded(self.block.extent - 1 - block, self.block.extent)
+        from_last = self.block.extent - 1 - block
+        order = select((block % 2).eq(0), from_last + block // 2, block // 2) if self.pairs else from_last
+        last_first = code.bounded(order, self.block.extent)
         return dict(zip(self.batch, batch, strict=True)) | {self.block: last_first}
 
     def steps(self, at: Bindings) -> Expr:

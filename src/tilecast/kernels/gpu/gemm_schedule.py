@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilecast.ir import index
+from tilecast.ir.expr import ONE
 from tilecast.ir.rewrite import cost, estimate
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu.staged import outbox_bytes, shared_room
@@ -14,11 +16,13 @@ from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
 from tilecast.tiles.gpu.results import Epilogue
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP
 
+WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # Of an asynchronous instruction.
 DEEPEST_RING = 12
 DIRECT_STAGES, PLAIN_STAGES = 3, 2  # Where all waves copy: for tiles that bypass the registers, and for the others.
 # Bytes a cycle into one compute unit: at most, and when all of them read at once.
 UNIT_BANDWIDTH, SHARED_BANDWIDTH = 56, 38
 LATENCY = 1100  # Cycles from asking for a tile to having it.
+UNALIGNED_STORE = 12  # Instructions for each element.
 JOB_CYCLES = 1200  # To fill the ring and to drain it.
 
 
@@ -66,22 +70,22 @@ def _depths(atom: MatrixAtom, depth: int, *sizes: int) -> list[int]:
 
 def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) -> Iterator[GemmSchedule]:
     depth, addend = estimate(c.depth.extent), epilogue_of(c).addend
-    for m, n, resident in itertools.product((64, 128, 256), (8, 16, 32, 48, 64, 96, 128, 192, 256), (1, 2)):
+    for m, n, resident in itertools.product((64, 128, 192, 256), WIDTHS, (1, 2)):
         is_large = m * n >= 128 * 128
         clusters = [(1, 1), (2, 1), (1, 2)] if is_large and depth > 256 else [(1, 1)]
         addend_bytes = m * n * addend.dtype.bytes if addend is not None and n % 16 == 0 else 0
         for groups, k, addends in itertools.product(
-            {min(m // 64, 2), 1 if resident == 2 else min(m // 64, 2)},
+            {3} if m == 192 else {min(m // 64, 2), 1 if resident == 2 else min(m // 64, 2)},
             _depths(atom, depth, 128, *[256] * (m + n <= 112 or atom.metadata is not None)),
             (2, 1, 0) if addend_bytes else (0,),
         ):
             room = (
                 shared_room(gpu, resident)
-                - outbox_bytes(groups, 1 + (n >= 128 and not addends))
+                - outbox_bytes(groups, 1 + (n >= 128 and not addends and k < 128))
                 - addends * addend_bytes
             )
             stages = min(room // stage_bytes(atom, m, n, k), DEEPEST_RING, 2 * math.ceil(depth / k) + 2)
-            has_registers = m * n // (128 * groups) <= (128 if resident * groups <= 2 else 32)
+            has_registers = m * n // (128 * groups) <= {1: 128, 2: 128, 3: 96, 4: 32, 6: 0}[resident * groups]
             for cluster in clusters if has_registers and stages >= (2 if depth <= 2 * k else 3) else ():
                 waves = WAVES_OF_A_GROUP * groups
                 yield GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster, False, addends)
@@ -114,7 +118,12 @@ class _Problem(NamedTuple):
     @classmethod
     def of(cls, c: Contraction) -> "_Problem":
         m, n, depth, batch = (max(estimate(a.extent), 1) for a in (c.m, c.n, c.depth, c.batch))
-        return cls(m, n, depth, batch, cost(c.epilogue), epilogue_of(c).addend is not None)
+        is_aligned = any(
+            (a.extent * c.epilogue.dtype.bytes % 16).value == 0 for a in (c.m, c.n) if index.stride(c.offset, a) is ONE
+        )
+        return cls(
+            m, n, depth, batch, cost(c.epilogue) + UNALIGNED_STORE * (not is_aligned), epilogue_of(c).addend is not None
+        )
 
 
 def _cycles(gpu: Gpu, atom: MatrixAtom, problem: _Problem, s: GemmSchedule) -> float:

@@ -124,11 +124,14 @@ class StagedKernel(GpuKernel):
             room = shared_room(self.gpu, self.resident) - self.shared_bytes
             pieces, tile = pieces_down * columns // window.shape[1], tile.with_hardware_swizzle()
             slots = [n for n in range(1, pieces + 1) if pieces % n == 0 and groups * n * tile.footprint <= room]
-            described = window.tensor_map(tile)
-            # The engine stores whole chunks, so a row must not end within one.
-            if slots and described and described.dimensions[0].extent * 2 % WIDEST_ACCESS is ZERO:
-                start = self.reserve(groups * slots[-1] * tile.footprint)
-                self.outbox = Outbox(window, tile, start, slots[-1], self.describe(described), described)
+            if slots:
+                described = window.tensor_map(tile)
+                # The engine stores whole chunks, so a row must not end within one.
+                is_whole = described is not None and described.dimensions[0].extent * 2 % WIDEST_ACCESS is ZERO
+                engine, count = (
+                    ((self.describe(described), described), slots[-1]) if described and is_whole else (None, 1)
+                )
+                self.outbox = Outbox(window, tile, self.reserve(groups * count * tile.footprint), count, engine)
         self._mailboxes = self.reserve(mailbox_bytes(self.channels))
 
     def emit(self, code: Builder, block: Expr, thread: Expr) -> None:

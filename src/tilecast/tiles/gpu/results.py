@@ -1,15 +1,15 @@
 """Applying the epilogue to a wave's sums, and storing the results.
 
 That goes piece by piece. What the epilogue reads for one piece is fetched while the piece before is finished. A
-piece leaves straight from registers, or else by way of shared memory and the copy engine, which frees the waves
-for their next job at once.
+piece leaves straight from registers, or else by way of shared memory. From there the copy engine takes it, which
+frees the waves for their next job at once, unless its rows are not aligned.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilecast.ir.expr import ONE, ZERO, Expr, axis
+from tilecast.ir.expr import FALSE, ONE, ZERO, Expr, axis
 from tilecast.ir.kernel import lanes_for, rearranged, width_of, words
 from tilecast.ir.nest import RESULT, stride_of
 from tilecast.ir.rewrite import masked, postorder, substitute
@@ -20,6 +20,7 @@ from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings
 from tilecast.tiles.gpu.windows import TensorMap, Window
 
 PIECE = 64  # Columns, and the rows of a group of waves.
+STORES_AT_ONCE = 8
 FIRST_BARRIER = 1  # Each group of waves has a named barrier. Number 0 is the block's.
 
 
@@ -62,14 +63,13 @@ def piece_columns(columns: int) -> int:
 
 @dataclass(frozen=True)
 class Outbox:
-    """Slots in shared memory, from which the copy engine stores pieces. Each group of waves has its own."""
+    """Slots in shared memory, from which pieces are stored. Each group of waves has its own."""
 
     window: Window
     tile: SharedTile
     start: int
     slots: int
-    parameter: Expr
-    tensor_map: TensorMap
+    tensor_map: tuple[Expr, TensorMap] | None  # With its parameter. Without one, threads store a row at a time.
 
 
 class Results:
@@ -156,20 +156,35 @@ class Results:
         )
         is_leader, members = (wave + threads.lane).eq(0), WAVES_OF_A_GROUP * threads.gpu.wave
         pairs = [code.let(words(value)) for value in values]
-        with code.when(is_leader):
+        with code.when(is_leader if outbox.tensor_map else FALSE):
             code.effect("await_store_reads", detail=outbox.slots - 1)
         code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
         for first in range(0, len(pairs), 4):
             _, (offset,) = slot.offsets(threads, sums.atom.c.extended([(0, 8)]), (16 * wave, 4 * first))
             four = rearranged(pairs[first : first + 4])
             code.effect("store_matrices", slot.address(offset), four, detail=outbox.tile.is_transposed)
-        code.effect("proxy_fence")
+        if outbox.tensor_map:
+            code.effect("proxy_fence")
         code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
         starts = self.corner[0] + sums.group_row(i), self.corner[1] + sums.first_column + columns.start
-        at = self.at | dict.fromkeys(outbox.window.axes, ZERO)
-        for along, start, length in zip((self.epilogue.m, self.epilogue.n), starts, outbox.tile.shape, strict=True):
-            at[piece_number(along, length)] = start // length
+        spans = zip((self.epilogue.m, self.epilogue.n), starts, outbox.tile.shape, strict=True)
+        at = self.at | {piece_number(along, length): start // length for along, start, length in spans}
+        if outbox.tensor_map is None:
+            self._store_rows(outbox.window, slot, at, wave * threads.gpu.wave + threads.lane, members)
+            return
+        (parameter, described), at = outbox.tensor_map, at | dict.fromkeys(outbox.window.axes, ZERO)
         with code.when(is_leader):
-            coordinates = [substitute(dimension.coordinate, at) for dimension in outbox.tensor_map.dimensions]
-            code.effect("store_tile", slot.pointer, outbox.parameter, *coordinates)
+            coordinates = [substitute(dimension.coordinate, at) for dimension in described.dimensions]
+            code.effect("store_tile", slot.pointer, parameter, *coordinates)
             code.effect("commit_stores")
+
+    def _store_rows(self, window: Window, slot: Staged, at: Bindings, member: Expr, members: int) -> None:
+        """Neighbouring threads store neighbouring elements, so that few sectors are written in part."""
+        code, tile = self.code, slot.tile
+        with code.loop(tile.size // (members * STORES_AT_ONCE)) as turn:
+            numbers = ((turn * STORES_AT_ONCE + n) * members + member for n in range(STORES_AT_ONCE))
+            points = [tile.oriented((number // tile.columns, number % tile.columns)) for number in numbers]
+            values = [code.let(load(slot.pointer, tile.offset(point), tile.dtype)) for point in points]
+            for point, value in zip(points, values, strict=True):
+                if (place := window.at(at, point)).op == "load":
+                    code.store(RESULT, place.args[1], value, place.args[2])

@@ -36,6 +36,7 @@ class Jobs:
     step: Expr  # The axis of a job's steps.
     place: Callable[[Builder, Expr, Expr], Bindings]  # From a job's number, and the block's rank in its cluster.
     steps: Callable[[Bindings], Expr]  # At least 1.
+    together: int = 1  # How many neighbouring jobs one block takes.
 
 
 Work = Callable[[Threads, Bindings], None]
@@ -207,10 +208,11 @@ class MailboxRing(Ring):
             self.code.effect("cluster_wait")
 
     def _for_each_job(self, body: Callable[[Bindings], None]) -> None:
-        code, number = self.code, self.code.local(self._first)
+        code, number = self.code, self.code.local(self._first * self.jobs.together)
         with code.repeat_while(number < self.jobs.count):
             body(self.jobs.place(code, code.bounded(number, self.jobs.count), self._rank))
-            code.assign(number, number + self._stride)
+            others = (self._stride - 1) * self.jobs.together
+            code.assign(number, number + 1 + select(((number + 1) % self.jobs.together).eq(0), others, ZERO))
 
     def _produce(self, producers: Threads) -> None:
         code = self.code
