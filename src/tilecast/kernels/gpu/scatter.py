@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilecast.dtypes import POINTER
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, variable
+from tilecast.ir.expr import ONE, ZERO, Expr, variable
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, flattened
 from tilecast.ir.reduction import SCATTERS, axes_of, operands_of, reducer_of
@@ -50,7 +50,7 @@ class ScatterKernel(GpuKernel):
             position = code.bounded(first + n * THREADS + thread, self.nest.size)
             code.store(result, position, substitute(self.base, flattened(self.nest.axes, position)))
         with nested_loops(code, self.loops) as at:
-            start = code.let(substitute(self.position, at | dict.fromkeys(self.run, ONE - 1)))
+            start = code.let(substitute(self.position, at | dict.fromkeys(self.run, ZERO)))
             length = index.product(along.extent for along in self.run)
             low, high = (code.let(clamp(edge, first, end)) for edge in (start, start + length))
             own = code.let(low + (thread - low) % THREADS)

@@ -16,7 +16,7 @@ from tilecast.ir.scalar import load, multiply_add
 from tilecast.targets.gpu import MOST_ORDINARY_SUMS
 from tilecast.targets.layouts import Layout, Point, along
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom, MatrixDescriptor
-from tilecast.tiles.gpu.shared import Staged
+from tilecast.tiles.gpu.shared import Staged, plan_reads
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Threads
 
 Fragments = list[list[Expr]]  # By step along k, then by instruction along m.
@@ -106,6 +106,9 @@ class WaveTile:
         for total in () if adds else self.accumulators:
             self.code.assign(total, const(0, total.dtype))
         if self.atom.intrinsic:
+            # Fragments that are large, or that are gathered element by element, leave no room to load ahead.
+            item, reads = self.atom.operand.bytes, plan_reads(self.threads.gpu, right.tile, self.atom.b)
+            is_hungry = self.atom.b.count * item > 16 or reads.run * item < 4
             for step in steps:
                 operands: Iterable[tuple[Expr, Expr, Expr, int]] = self._operands(left, right, right_layout, step)
                 if len(self.accumulators) * self.atom.c.count > MOST_ORDINARY_SUMS:
@@ -113,7 +116,7 @@ class WaveTile:
                     self.code.effect("keep_order")
                 for total, a, b, i in operands:
                     self.code.update([total], "multiply", a, b, total, *kept[step][i], detail=(self.atom, step))
-                if self.atom.b.count * self.atom.operand.bytes > 16:
+                if is_hungry:
                     self.code.effect("keep_order")
             return
         with self.code.loop(len(steps)) as turn:  # Unrolled, all fragments would be loaded first, and would spill.
