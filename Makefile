@@ -53,23 +53,7 @@ $(VENV)/.dev: $(VENV)/.base
 	touch $@
 
 # Without its dependencies, OpenVINO comes without its telemetry.
-$(VENV)/.test-slow: $(VENV)/.dev
-	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
-
-# These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
-GPU_PYTHON ?= $(PYTHON)
-ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
-GPU_TESTS = tests/test_gpu_*.py tests/test_sparsity.py tests/test_cuda_runtime.py tests/test_random_graphs.py
-SECTIONS ?= tests gemm sparse attention models
-
-gpu-report:
-	$(if $(filter tests,$(SECTIONS)),$(ON_GPU) -m pytest -m gpu --numprocesses auto --maxprocesses 16 $(GPU_TESTS))
-	$(if $(filter-out tests,$(SECTIONS)),$(ON_GPU) benchmarks/gpu.py $(filter-out tests,$(SECTIONS)) $(ARGS))
-
-record-instructions:
-	$(ON_GPU) tests/instruction_probes.py $(or $(FILE),build/instructions.npz)
-
-bench: $(VENV)/.dev
+$(VENV)/.bench: $(VENV)/.dev
 	$(INSTALL) iree-base-runtime matplotlib
 	$(INSTALL) --no-deps openvino
 	touch $@
