@@ -29,7 +29,8 @@ test-slow: $(VENV)/.dev
 # These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
 GPU_PYTHON ?= $(PYTHON)
 ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
-GPU_TESTS = tests/test_gpu_*.py tests/test_sparsity.py tests/test_cuda_runtime.py tests/test_random_graphs.py
+GPU_TESTS = tests/test_gpu_*.py tests/test_sparsity.py tests/test_cuda_runtime.py tests/test_random_graphs.py \
+	tests/test_sorting.py tests/test_torch_compile.py
 SECTIONS ?= tests gemm sparse attention models
 
 gpu-report:

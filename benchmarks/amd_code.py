@@ -13,6 +13,7 @@ import numpy as np
 
 from tilecast import emulator
 from tilecast.emulator.memory import GlobalMemory
+from tilecast.runtime.gpu.program import ZEROS_BYTES, kernel_codes
 
 KINDS = {
     "MFMA": r"v_mfma",
@@ -74,15 +75,17 @@ class IreeKernel:
             )
 
 
-def emulate(assembly: str, blocks: int, inputs, result: np.ndarray, *more: int) -> int:
+def emulate(assembly: str, blocks: int, inputs, result: np.ndarray) -> int:
     """Run a kernel that takes its inputs' addresses and then its result's. Returns the cycles of bank conflicts."""
     memory, arrays = GlobalMemory(), [*inputs, result]
     addresses = [memory.allocate(array.nbytes) for array in arrays]
     for address, array in zip(addresses, inputs, strict=False):
         memory.view(address, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
+    zeros = memory.allocate(ZEROS_BYTES)  # Our kernels read masked elements from here.
+    memory.view(zeros, ZEROS_BYTES)[:] = 0
     kernel = emulator.read_kernel(assembly, re.search(r"\.amdhsa_kernel (\S+)", assembly)[1])
     threads = tuple(map(int, re.search(r"reqd_workgroup_size:" + r"\s+- (\d+)" * 3, assembly).groups()))
-    cycles = emulator.run(kernel, emulator.Grid((blocks, 1, 1), threads), [*addresses, *more], memory, True)
+    cycles = emulator.run(kernel, emulator.Grid((blocks, 1, 1), threads), [*addresses, zeros], memory, True)
     result.reshape(-1).view(np.uint8)[:] = memory.view(addresses[-1], result.nbytes)
     return cycles
 
@@ -114,13 +117,14 @@ def main() -> None:
     import torch
 
     import tilecast
-    from tilecast.runtime.gpu.program import kernel_codes
 
     class Product(torch.nn.Module):
         def forward(self, a, b):
             return (a.mT if form[0] == "T" else a) @ (b.mT if form[1] == "T" else b)
 
     os.environ["TILECAST_CACHE_DIR"] = tempfile.mkdtemp()
+    form = "NN"
+    tilecast.compile(Product(), (torch.zeros(8, 8),) * 2, target="gfx950")  # So that no row pays for the imports.
     shapes = [(form, 1, 4096, 4096, 4096) for form in ("TT", "NT", "NN", "TN")]
     print("| product | compiler | VGPRs | LDS | bytes/FLOP | conflicts | main loop | other/MFMA | compile (s) |")
     print("|---" * 9 + "|")
@@ -135,7 +139,7 @@ def main() -> None:
         for name, kernel in kernels.items():
             text, loop = kernel.assembly, main_loop(kernel.assembly)
             operands = [x.view(torch.int16).numpy() for x in (a, b)]
-            lost = emulate(text, 1, operands, np.empty((batch, m, n), np.float32), 0)
+            lost = emulate(text, 1, operands, np.empty((batch, m, n), np.float32))
             sizes = [re.search(rf"\.{key}: +(\d+)", text)[1] for key in ("vgpr_count", "group_segment_fixed_size")]
             mix = ", ".join(f"{loop.counts[kind]} {kind}" for kind in KINDS if loop.counts[kind])
             cells = [f"{form} {'x'.join(map(str, (batch, m, n, k)[batch == 1 :]))}", name, *sizes]

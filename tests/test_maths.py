@@ -62,7 +62,24 @@ def test_f64_functions(name):
     torch.testing.assert_close(run(function, x), function(x), rtol=1e-14, atol=floor, equal_nan=True)
 
 
-@pytest.mark.parametrize("function", [torch.pow, torch.maximum, torch.minimum, torch.fmod, torch.remainder, torch.div])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"])
+def test_inverse_and_hyperbolic_functions(name, dtype):
+    x, function, limits = samples(dtype), getattr(torch, name), torch.finfo(dtype)
+    expected = function(x.double()).to(dtype)
+    torch.testing.assert_close(run(function, x), expected, rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_shifts_by_any_count(dtype):
+    a, b = torch.cartesian_prod(torch.tensor([0, 1, 77, -1, -77]), torch.arange(-2, 70)).to(dtype).T
+    torch.testing.assert_close(run(lambda a, b: (a << b, a >> b), a, b), (a << b, a >> b))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.atan2, torch.copysign, torch.pow, torch.maximum, torch.minimum, torch.fmod, torch.remainder, torch.div],
+)
 def test_binary_functions_at_special_values(function):
     a, b = torch.cartesian_prod(*[torch.tensor(SPECIALS)] * 2).T
     expected = function(a.double(), b.double()).float()

@@ -189,6 +189,8 @@ def compiling(model: Any, examples: Sequence[Any], options: Options) -> Iterator
 
 def _import(model: Any, examples: Sequence[Any], files: ModelFiles) -> Program:
     """Each front end is imported only when needed, since its framework takes long to load."""
+    if isinstance(model, Program):
+        return model
     torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     is_module = torch is not None and isinstance(model, torch.nn.Module)

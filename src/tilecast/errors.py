@@ -13,6 +13,14 @@ class UnsupportedError(TilecastError):
     """The input is valid, but Tilecast cannot compile it."""
 
 
+class DataDependenceError(UnsupportedError):
+    """The model's structure depends on the values of the `inputs` that it names."""
+
+    def __init__(self, message: str, inputs: frozenset[str] = frozenset()) -> None:
+        super().__init__(message)
+        self.inputs = inputs
+
+
 class DeviceError(TilecastError):
     """This machine lacks the hardware or the memory that a module needs."""
 

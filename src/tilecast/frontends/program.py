@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilecast.errors import InputError, UnsupportedError
+from tilecast.errors import DataDependenceError, InputError, UnsupportedError
 from tilecast.files import refusing_os_errors
 from tilecast.ir.graph import Graph, Location, Recording
 from tilecast.runtime.machine import Bytes
@@ -69,6 +69,7 @@ class Translation:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._unsupported: dict[tuple[str, str], list[Location]] = {}
+        self._needed_inputs: list[frozenset[str]] = []
 
     @contextmanager
     def at(self, location: Location) -> Iterator[None]:
@@ -77,6 +78,7 @@ class Translation:
             yield
         except UnsupportedError as error:
             self._unsupported.setdefault((location.op, str(error)), []).append(location)
+            self._needed_inputs.append(error.inputs if isinstance(error, DataDependenceError) else frozenset())
         except InputError as error:
             raise InputError(f"{location}: {error}") from None
 
@@ -86,5 +88,8 @@ class Translation:
             nodes = [f"'{at.node}'" + (f" ({at.line})" if at.line else "") for at in locations[:_NODES_NAMED]]
             more = f" and {len(locations) - _NODES_NAMED} more" if len(locations) > _NODES_NAMED else ""
             lines.append(f"  {op} at node {', '.join(nodes)}{more}: {reason}")
+        message = "\n".join(["the model has operations that are not supported:", *lines])
+        if lines and all(self._needed_inputs):
+            raise DataDependenceError(message, frozenset().union(*self._needed_inputs))
         if lines:
-            raise UnsupportedError("\n".join(["the model has operations that are not supported:", *lines]))
+            raise UnsupportedError(message)

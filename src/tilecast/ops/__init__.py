@@ -34,6 +34,7 @@ from tilecast.ops.reductions import (
     vector_norm,
 )
 from tilecast.ops.resize import Sampling, resize_axis
+from tilecast.ops.sorting import sort
 from tilecast.ops.views import (
     concatenate,
     diagonal,
@@ -61,5 +62,6 @@ from tilecast.ops.windows import (
     average_pool,
     convolution,
     max_pool,
+    max_pool_positions,
     transposed_convolution,
 )

@@ -6,10 +6,10 @@ from functools import reduce
 from typing import Any
 
 from tilecast.dtypes import F64, I64, INDEX, DType
-from tilecast.errors import InputError, UnsupportedError
+from tilecast.errors import DataDependenceError, InputError, UnsupportedError
 from tilecast.ir import index
 from tilecast.ir.expr import FALSE, ONE, ZERO, Expr, Operand, Size, as_index, const
-from tilecast.ir.graph import Compute, Shape, Tensor, compute, require
+from tilecast.ir.graph import Compute, Input, Shape, Tensor, compute, require
 from tilecast.ir.printing import show_shape
 from tilecast.ir.reduction import unrolled
 from tilecast.ir.rewrite import find, postorder, transform
@@ -64,7 +64,11 @@ def known_values(x: Tensor, purpose: str) -> list[Any]:
     values = [_evaluate(x[index.unravel(const(n), x.shape)]) for n in range(x.size.value)]
     values = [value.to(INDEX) if value.op == "cast" and value.dtype.is_integer else value for value in values]
     if not all(value.op == "const" or (value.dtype is INDEX and not value.reads_memory) for value in values):
-        raise UnsupportedError(f"{purpose} must follow from constants and shapes, but it depends on tensor data")
+        sources = postorder([x], lambda tensor: tensor.operands)
+        raise DataDependenceError(
+            f"{purpose} must follow from constants and shapes, but it depends on tensor data",
+            frozenset(tensor.name for tensor in sources if isinstance(tensor, Input)),
+        )
     return [value if value.value is None else value.value for value in values]
 
 

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from tilecast.dtypes import BOOL, F32, F64
+from tilecast.dtypes import BOOL, F32, F64, I32, I64
 from tilecast.ir.expr import FALSE, Expr, Operand, const
-from tilecast.ir.scalar import apply, clamp, is_nan, maximum, minimum, multiply_add, select
+from tilecast.ir.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, multiply_add, select
 
 __all__ = ["clamp", "is_nan", "maximum", "minimum", "select"]
 
 Formula = Callable[..., Expr]
+_HUGE = 2.0**28  # Beside its square, 1 is lost in rounding.
 
 exp, log, sqrt, tanh, erf, sin, cos = (partial(apply, op) for op in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos"))
 
@@ -110,6 +111,71 @@ def expm1(x: Expr) -> Expr:
 
 def tan(x: Expr) -> Expr:
     return sin(x) / cos(x)
+
+
+def is_negative(x: Expr) -> Expr:
+    """True of -0 too."""
+    return bitcast(x, I64 if x.dtype is F64 else I32) < 0 if x.dtype.is_float else x < 0
+
+
+def with_sign_of(magnitude: Expr, x: Expr) -> Expr:
+    return select(is_negative(x), -abs(magnitude), abs(magnitude))
+
+
+def sinh(x: Expr) -> Expr:
+    return tanh(x) * cosh(x)
+
+
+def cosh(x: Expr) -> Expr:
+    root = exp(abs(x) * 0.5)  # exp(x) would overflow before the result does.
+    return root * 0.5 * root + 0.5 / root / root
+
+
+def asinh(x: Expr) -> Expr:
+    size = abs(x)
+    near = log1p(size + x * x / (1 + sqrt(1 + x * x)))
+    return with_sign_of(select(size > _HUGE, log(size) + math.log(2), near), x)
+
+
+def acosh(x: Expr) -> Expr:
+    near = log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))
+    return select(x > _HUGE, log(x) + math.log(2), near)
+
+
+def atanh(x: Expr) -> Expr:
+    return with_sign_of(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    small, large = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
+    ratio = select(large.eq(0), 0, select(small.eq(large), 1, small / large))
+    halved = ratio / (1 + sqrt(1 + ratio * ratio))  # The tangent of half the angle, where the series is quick.
+    series = const(0, x.dtype)
+    for n in reversed(range(21 if x.dtype is F64 else 9)):
+        series = multiply_add(series, halved * halved, 2 * (-1) ** n / (2 * n + 1))
+    angle = select(abs(y) > abs(x), math.pi / 2 - series * halved, series * halved)
+    return with_sign_of(select(is_negative(x), math.pi - angle, angle), y)
+
+
+def atan(x: Expr) -> Expr:
+    return atan2(x, const(1, x.dtype))
+
+
+def asin(x: Expr) -> Expr:
+    return atan2(x, sqrt((1 - x) * (1 + x)))
+
+
+def acos(x: Expr) -> Expr:
+    return atan2(sqrt((1 - x) * (1 + x)), x)
+
+
+def shift_left(x: Expr, count: Expr) -> Expr:
+    return select((count >= 0) & (count < x.dtype.bits), apply("shl", x, count & (x.dtype.bits - 1)), 0)
+
+
+def shift_right(x: Expr, count: Expr) -> Expr:
+    shifted = apply("shr", x, count & (x.dtype.bits - 1))
+    return select((count >= 0) & (count < x.dtype.bits), shifted, -(x < 0).to(x.dtype))
 
 
 def relu(x: Expr) -> Expr:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilecast.dtypes import I64, INDEX
 from tilecast.errors import InputError
 from tilecast.ir import index, reduction
 from tilecast.ir.expr import ONE, Expr, Size, as_index
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import all_of, maximum, minimum
+from tilecast.ir.scalar import all_of, in_range, is_nan, maximum, minimum, select
 from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
 from tilecast.ops.formulas import divide
 from tilecast.ops.reductions import mean, per_channel
@@ -155,6 +156,26 @@ def _pool(reducer: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return cast(_pool("max", x, windows), x.dtype)
+
+
+def max_pool_positions(x: Tensor, windows: Sequence[Window], column_major: bool = False) -> Tensor:
+    """Where in its channel each window's first maximum lies, or else its last NaN."""
+    peaks = max_pool(x, windows)
+
+    def element(n: Expr, channel: Expr, *steps: Expr) -> Expr:
+        def term(*taps: Expr) -> Expr:
+            at = _positions(windows, steps, taps)
+            inside, position = all_of(map(in_range, at, x.shape[2:])), index.ravel(at, x.shape[2:]).to(I64)
+            value = x.element([n, channel, *at], inside)
+            wins = inside & value.eq(peaks[[n, channel, *steps]])
+            return select(is_nan(value), -position, select(wins, position, I64.limits[1]))
+
+        best = abs(reduction.reduce("min", [window.size for window in windows], term))
+        if not column_major:
+            return best
+        return index.ravel(index.unravel(best.to(INDEX), x.shape[2:])[::-1], x.shape[2:][::-1]).to(I64)
+
+    return compute(peaks.shape, element)
 
 
 def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool, divisor: int | None = None) -> Tensor:

@@ -54,14 +54,21 @@ def _chained(combine: f.Formula) -> f.Formula:
 
 FORMULAS: dict[str, f.Formula] = {
     "Abs": abs,
+    "Acos": f.acos,
+    "Acosh": f.acosh,
     "Add": operator.add,
     "And": operator.and_,
+    "Asin": f.asin,
+    "Asinh": f.asinh,
+    "Atan": f.atan,
+    "Atanh": f.atanh,
     "BitwiseAnd": operator.and_,
     "BitwiseNot": operator.invert,
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
     "Ceil": f.ceil,
     "Cos": f.cos,
+    "Cosh": f.cosh,
     "Div": f.divide,
     "Equal": Expr.eq,
     "Erf": lambda x: f.erf(f.as_float(x)).to(x.dtype),
@@ -89,6 +96,7 @@ FORMULAS: dict[str, f.Formula] = {
     "Sigmoid": f.sigmoid,
     "Sign": f.sign,
     "Sin": f.sin,
+    "Sinh": f.sinh,
     "Softplus": f.softplus,
     "Sqrt": f.sqrt,
     "Sub": operator.sub,
@@ -103,6 +111,9 @@ CONVERTERS.update(
     Identity=lambda x: x,
     Pow=lambda x, y: ops.cast(ops.elementwise(f.power, x, ops.cast(y, y.dtype.widened)), x.dtype),
     Mod=lambda a, b, fmod=0: ops.elementwise(f.truncated_remainder if fmod else f.floored_remainder, a, b),
+    BitShift=lambda x, count, direction: ops.elementwise(
+        f.shift_left if one_of(direction, ("LEFT", "RIGHT"), "direction") == "LEFT" else f.shift_right, x, count
+    ),
     Elu=lambda x, alpha=1.0: ops.elementwise(lambda v: f.elu(v, alpha), x),
     Gelu=lambda x, approximate="none": ops.elementwise(lambda v: f.gelu(v, approximate), x),
     HardSigmoid=lambda x, alpha=0.2, beta=0.5: ops.elementwise(lambda v: f.hard_sigmoid(v, alpha, beta), x),
@@ -119,6 +130,9 @@ CONVERTERS.update(
     Gather=lambda x, indices, axis=0: ops.take(x, indices, axis),
     GatherElements=lambda x, indices, axis=0: ops.gather(x, ops.along_axis(x, indices, axis)),
     Trilu=lambda x, k=None, upper=1: ops.triangle(x, 0 if k is None else _single(k).to(INDEX), bool(upper)),
+    TopK=lambda x, k, axis=-1, largest=1, sorted=1: ops.sort(
+        x, axis, bool(largest), *([k] if isinstance(k, int) else known(k, "the count"))
+    ),
     ArgMax=lambda x, axis=0, keepdims=1, select_last_index=0: ops.arg_extreme(
         "max", x, axis, keepdims, select_last_index
     ),

@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -20,6 +21,7 @@ from tilecast.dtypes import I64, INDEX
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.program import Program, Translation, parameters_of
 from tilecast.frontends.torch import layers, operators, reductions, sizes, views
+from tilecast.frontends.torch.definitions import DEFINITIONS
 from tilecast.frontends.torch.operators import element_type
 from tilecast.ir.expr import Expr, as_index, size
 from tilecast.ir.graph import Constant, Graph, Input, Location, Tensor, recording
@@ -59,7 +61,7 @@ def import_program(program: ExportedProgram) -> Program:
             values[node] = _MISSING
             with translation.at(Location("input", node.name)):
                 if spec.kind != InputKind.USER_INPUT:
-                    values[node] = _constant(stored.get(str(spec.target))) if node.users else None
+                    values[node] = constant(stored.get(str(spec.target))) if node.users else None
                 elif isinstance(node.meta.get("val"), torch.Tensor):
                     arguments.append({"tensor": len(inputs)})
                     inputs.append(_input(node, symbols, program.range_constraints))
@@ -69,7 +71,7 @@ def import_program(program: ExportedProgram) -> Program:
                     values[node] = spec.arg.value
                 else:
                     raise UnsupportedError("a dynamic number must be passed as a tensor")
-        results = _run(program.graph_module, values, translation)
+        results = run_graph(program.graph_module, values, translation)
         translation.finish()
         outputs, names, leaves, updates = _outputs(program, results, inputs)
     out_spec = program.call_spec.out_spec
@@ -130,21 +132,27 @@ def _subgraph(node: Node) -> Any:
     return getattr(node.graph.owning_module, node.args[1].target)  # type: ignore[union-attr, arg-type]
 
 
-def _decomposed(program: ExportedProgram) -> ExportedProgram:
-    """The program without mutation, and with torch's own definitions in place of the ops that have no converter."""
+def decompositions() -> dict[Any, Any]:
+    """Definitions of the ops that have no converter."""
     table = {op: rule for op, rule in torch.export.default_decompositions().items() if _name(op) not in CONVERTERS}
+    return table | DEFINITIONS
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    """The program without mutation, and with only such ops as have a converter or no definition."""
     try:
-        decomposed: ExportedProgram = program.run_decompositions(table)
+        decomposed: ExportedProgram = program.run_decompositions(decompositions())
     except Exception as error:
         raise UnsupportedError(f"torch could not decompose the program: {error}") from error
     return decomposed
 
 
-def _constant(value: object) -> Constant:
+def constant(value: object) -> Constant:
     if not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
         raise UnsupportedError("weights must be dense tensors that hold data")
     element_type(value.dtype)
-    return Constant(torch_to_numpy(value.cpu()))
+    with unset_fake_temporarily():  # torch.compile calls its back end while it traces.
+        return Constant(torch_to_numpy(value.cpu()))
 
 
 def _input(node: Node, symbols: dict[sympy.Symbol, Expr], ranges: dict[sympy.Symbol, Any]) -> Input:
@@ -173,15 +181,16 @@ def _location(node: Node) -> Location:
     return Location(str(node.target) if _is_aten(node) else _name(node.target).removeprefix("python."), node.name, line)
 
 
-def _run(module: torch.fx.GraphModule, values: dict[Node, Any], translation: Translation) -> Sequence[Any]:
+def run_graph(module: torch.fx.GraphModule, values: dict[Node, Any], translation: Translation) -> Sequence[Any]:
     for node in module.graph.nodes:
         if node.op == "call_function":
             values[node] = _MISSING
             with translation.at(_location(node)):
                 values[node] = _translate(node, values, translation)
         elif node.op == "get_attr":
-            values[node] = None
-    results: Any = torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+            stored = operator.attrgetter(node.target)(module)
+            values[node] = constant(stored) if isinstance(stored, torch.Tensor) else None
+    results: Any = torch.fx.map_arg(module.graph.output_node().args[0], values.get)
     return list(results)
 
 
@@ -189,7 +198,7 @@ def _translate(node: Node, values: dict[Node, Any], translation: Translation) ->
     args: Any = torch.fx.map_arg(node.args, values.__getitem__)
     if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
         inner = _subgraph(node)
-        return _run(inner, dict(zip(inner.graph.find_nodes(op="placeholder"), args[2:], strict=True)), translation)
+        return run_graph(inner, dict(zip(inner.graph.find_nodes(op="placeholder"), args[2:], strict=True)), translation)
     if (converter := CONVERTERS.get(_converter_name(node))) is None:
         raise UnsupportedError("not implemented")
     if any(values[operand] is _MISSING for operand in node.all_input_nodes):

@@ -36,7 +36,10 @@ CONVERTERS = Converters(
         x, _last(x, shape), w, float(np.finfo(x.dtype.widened.numpy).eps) if eps is None else eps
     ),
     group_norm=lambda x, groups, w=None, b=None, eps=1e-5, cudnn=True: ops.group_norm(x, groups, w, b, eps),
-    native_group_norm=lambda x, w, b, n, c, area, groups, eps: [ops.group_norm(x, groups, w, b, eps)],
+    native_group_norm=lambda x, w, b, n, c, area, groups, eps: [
+        ops.group_norm(x, groups, w, b, eps),
+        *(ops.squeeze(each, 2) for each in ops.moments(ops.reshape(x, [n, groups, c // groups * area]), [2], eps)),
+    ],
     _native_batch_norm_legit_no_training=lambda x, w, b, mean, var, momentum, eps: [
         ops.batch_norm(x, mean, var, w, b, eps)
     ],
@@ -151,6 +154,21 @@ def _attention(
     return ops.attention(query, key, value, mask, is_causal, scale, enable_gqa)
 
 
+@CONVERTERS.of("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu")
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, *settings: Any, attn_mask: Tensor | None = None, scale: Any = None
+) -> list[Tensor]:
+    dropout, is_causal, *_ = *settings, 0, False
+    return [_attention(query, key, value, attn_mask, dropout, bool(is_causal), scale, enable_gqa=True)]
+
+
+@CONVERTERS.of("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def _biased_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, keeps_sums: bool, *settings: Any, scale: Any = None
+) -> list[Tensor]:
+    return _flash_attention(query, key, value, *settings, attn_mask=bias, scale=scale)
+
+
 def _each(values: Any, count: int) -> list[Any]:
     """One setting for each spatial dimension."""
     listed = list(values) if isinstance(values, Sequence) else [values]
@@ -212,10 +230,21 @@ def _convolution(
 
 
 def _max_pool(
-    spatial: int, x: Tensor, size: Ints, stride: Ints = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    pooling: Callable[..., Tensor],
+    spatial: int,
+    x: Tensor,
+    size: Ints,
+    stride: Ints = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
 ) -> Tensor:
     windows = _windows(_each(size, spatial), stride or size, padding, dilation, ceil_mode)
-    return _batched(lambda batch: ops.max_pool(batch, windows), x, spatial)
+    return _batched(lambda batch: pooling(batch, windows), x, spatial)
+
+
+def _max_pool_with_indices(*arguments: Any) -> list[Tensor]:
+    return [_max_pool(pooling, *arguments) for pooling in (ops.max_pool, ops.max_pool_positions)]
 
 
 def _average_pool(
@@ -232,13 +261,9 @@ def _average_pool(
     return _batched(lambda batch: ops.average_pool(batch, windows, count_padding, divisor), x, spatial)
 
 
-def _first_of_pair(converter: Converter) -> Converter:
-    return lambda *args: [converter(*args)]
-
-
 for _count in (1, 2, 3):
-    CONVERTERS[f"max_pool{_count}d"] = functools.partial(_max_pool, _count)
-    CONVERTERS[f"max_pool{_count}d_with_indices"] = _first_of_pair(CONVERTERS[f"max_pool{_count}d"])
+    CONVERTERS[f"max_pool{_count}d"] = functools.partial(_max_pool, ops.max_pool, _count)
+    CONVERTERS[f"max_pool{_count}d_with_indices"] = functools.partial(_max_pool_with_indices, _count)
     CONVERTERS[f"avg_pool{_count}d"] = functools.partial(_average_pool, _count)
     CONVERTERS[f"adaptive_avg_pool{_count}d"] = CONVERTERS[f"_adaptive_avg_pool{_count}d"] = ops.adaptive_average_pool
 

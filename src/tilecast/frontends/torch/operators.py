@@ -69,15 +69,28 @@ ARITHMETIC: dict[str, f.Formula] = {
     "__and__": operator.and_,
     "__or__": operator.or_,
     "__xor__": operator.xor,
+    "__lshift__": f.shift_left,
+    "__rshift__": f.shift_right,
     "abs": abs,
+    "acos": f.acos,
+    "acosh": f.acosh,
+    "asin": f.asin,
+    "asinh": f.asinh,
+    "atan": f.atan,
+    "atan2": f.atan2,
+    "atanh": f.atanh,
     "bitwise_and": operator.and_,
+    "bitwise_left_shift": f.shift_left,
     "bitwise_not": operator.invert,
     "bitwise_or": operator.or_,
+    "bitwise_right_shift": f.shift_right,
     "bitwise_xor": operator.xor,
     "ceil": f.ceil,
     "clamp_max": f.minimum,
     "clamp_min": f.maximum,
+    "copysign": f.with_sign_of,
     "cos": f.cos,
+    "cosh": f.cosh,
     "erf": f.erf,
     "exp": f.exp,
     "expm1": f.expm1,
@@ -111,6 +124,7 @@ ARITHMETIC: dict[str, f.Formula] = {
     "sign": f.sign,
     "silu": f.silu,
     "sin": f.sin,
+    "sinh": f.sinh,
     "sqrt": f.sqrt,
     "square": lambda x: x * x,
     "tan": f.tan,
@@ -138,6 +152,7 @@ CONVERTERS.update(
     gelu=lambda x, approximate="none": ops.elementwise(lambda v: f.gelu(v, approximate), x),
     elu=lambda x, *settings: ops.elementwise(lambda v: f.elu(v, *settings), x),
     isnan=lambda x: ops.elementwise(f.is_nan, x),
+    signbit=lambda x: ops.elementwise(f.is_negative, x),
     isinf=lambda x: ops.elementwise(f.is_infinite, x),
 )
 
@@ -164,7 +179,17 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None, *, node: Node) -> Tenso
 # Making tensors. The importer converts every result to its recorded type, which is all that `to` does.
 
 
-@CONVERTERS.of("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "type_as")
+@CONVERTERS.of(
+    "alias",
+    "clone",
+    "contiguous",
+    "detach",
+    "lift_fresh_copy",
+    "to",
+    "_to_copy",
+    "type_as",
+    "prims.convert_element_type",
+)
 def _unchanged(x: Tensor, *_: Any, copy: bool = False) -> Tensor:
     return x
 

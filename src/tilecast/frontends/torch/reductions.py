@@ -74,6 +74,10 @@ CONVERTERS.update(
     argmin=_position_of("min"),
     max=_extreme("max", f.maximum),
     min=_extreme("min", f.minimum),
+    sort=lambda x, axis=-1, reverses=False, stable=True, dim=None, descending=False: ops.sort(
+        x, axis if dim is None else dim, reverses or descending
+    ),
+    topk=lambda x, count, dim=-1, largest=True, is_sorted=True: ops.sort(x, dim, largest, count),
     cumsum=lambda x, dim, *, node: ops.cumulative("sum", ops.cast(x, result_type(node)), dim),
     cumprod=lambda x, dim, *, node: ops.cumulative("product", ops.cast(x, result_type(node)), dim),
     linalg_vector_norm=lambda x, order=2, dims=None, keepdim=False, *, node: ops.vector_norm(

@@ -35,6 +35,7 @@ def _divide_sizes(on_sizes: f.Formula, in_general: f.Formula) -> f.Formula:
 
 _ON_NUMBERS: dict[str, f.Formula] = {
     **COMPARISONS,
+    "abs": abs,
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
