@@ -73,7 +73,7 @@ class Translation:
 
     @contextmanager
     def at(self, location: Location) -> Iterator[None]:
-        self._recording.location = location
+        outer, self._recording.location = self._recording.location, location
         try:
             yield
         except UnsupportedError as error:
@@ -81,6 +81,8 @@ class Translation:
             self._needed_inputs.append(error.inputs if isinstance(error, DataDependenceError) else frozenset())
         except InputError as error:
             raise InputError(f"{location}: {error}") from None
+        finally:
+            self._recording.location = outer
 
     def finish(self) -> None:
         lines = []

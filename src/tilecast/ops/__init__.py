@@ -12,6 +12,7 @@ from tilecast.ops.core import (
     known_values,
     normalize_axis,
     require_rank,
+    same_extent,
 )
 from tilecast.ops.indexing import Selection, advanced, along_axis, gather, scatter, take
 from tilecast.ops.linalg import attention, einsum, matmul
@@ -34,6 +35,7 @@ from tilecast.ops.reductions import (
     vector_norm,
 )
 from tilecast.ops.resize import Sampling, resize_axis
+from tilecast.ops.sampling import grid_sample
 from tilecast.ops.sorting import sort
 from tilecast.ops.views import (
     concatenate,
@@ -49,6 +51,7 @@ from tilecast.ops.views import (
     split,
     split_evenly,
     squeeze,
+    stack,
     swap_axes,
     tile,
     transpose,
@@ -63,5 +66,6 @@ from tilecast.ops.windows import (
     convolution,
     max_pool,
     max_pool_positions,
+    overlap_add,
     transposed_convolution,
 )

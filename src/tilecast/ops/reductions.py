@@ -106,8 +106,11 @@ def softmax(x: Tensor, axis: int, zero_if_masked: bool = False) -> Tensor:
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     wide = widened(x)
     shifted = elementwise(lambda v, top: v - top, wide, reduce("max", wide, [axis], keepdims=True))
-    total = reduce("sum", elementwise(formulas.exp, shifted), [axis], keepdims=True)
-    return cast(elementwise(lambda v, whole: v - formulas.log(whole), shifted, total), x.dtype)
+    # The peak's 1 is kept out of the sum, or else it would round away the log-probability of a near certainty.
+    peaks = reduce("sum", elementwise(lambda v: v.eq(0).to(v.dtype), shifted), [axis], keepdims=True)
+    rest = reduce("sum", elementwise(lambda v: select(v.eq(0), 0, formulas.exp(v)), shifted), [axis], keepdims=True)
+    offset = elementwise(lambda ties, others: formulas.log1p(ties - 1 + others), peaks, rest)
+    return cast(elementwise(lambda v, by: v - by, shifted, offset), x.dtype)
 
 
 def log_sum_exp(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:

@@ -36,7 +36,12 @@ class Sampling:
     rounding: str = "floor"
     cubic_slope: float = -0.75
 
-    def weight(self, distance: Expr) -> Expr:
+    def taps(self, centre: Expr) -> list[tuple[Expr, Expr]]:
+        """The whole positions that a value at `centre` is interpolated from, with their weights."""
+        near = [formulas.floor(centre) + step for step in (range(2) if self.mode == "linear" else range(-1, 3))]
+        return [(tap, self._weight(abs(centre - tap))) for tap in near]
+
+    def _weight(self, distance: Expr) -> Expr:
         if self.mode == "linear":
             return 1 - distance
         a = self.cubic_slope
@@ -71,8 +76,7 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: f
 
     def interpolate(*indices: Expr) -> Expr:
         centre, wide = source(indices[axis]), x.dtype.widened if x.dtype.is_float else F32
-        taps = [formulas.floor(centre) + step for step in (range(2) if sampling.mode == "linear" else range(-1, 3))]
-        terms = [read(indices, tap).to(wide) * sampling.weight(abs(centre - tap).to(wide)) for tap in taps]
+        terms = [read(indices, tap).to(wide) * weight.to(wide) for tap, weight in sampling.taps(centre)]
         return sum(terms[1:], terms[0]).to(x.dtype)
 
     return compute(shape, interpolate)

@@ -13,6 +13,7 @@ from tilecast.ir.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ops.core import as_value, broadcast_to, checked_shape, normalize_axis, require_rank, same_extent
 
 Item = TypeVar("Item")
+_PARTS_JOINED = 16
 
 
 def replaced(items: Sequence[Item], position: int, *new: Item) -> list[Item]:
@@ -168,6 +169,13 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         return value
 
     return compute(shape, element)
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    joined = [unsqueeze(x, axis) for x in parts]
+    while len(joined) > 1:  # In groups, since each element of a concatenation asks every part.
+        joined = [concatenate(joined[n : n + _PARTS_JOINED], axis) for n in range(0, len(joined), _PARTS_JOINED)]
+    return joined[0]
 
 
 def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:

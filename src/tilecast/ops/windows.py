@@ -12,7 +12,7 @@ from tilecast.ir.scalar import all_of, in_range, is_nan, maximum, minimum, selec
 from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
 from tilecast.ops.formulas import divide
 from tilecast.ops.reductions import mean, per_channel
-from tilecast.ops.views import flatten, padded_element
+from tilecast.ops.views import flatten, padded_element, reshape
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,24 @@ def transposed_convolution(
         return (total if bias is None else total + bias[channel].to(total.dtype)).to(x.dtype)
 
     return compute([x.shape[0], outputs * groups, *space], interleave)
+
+
+def overlap_add(x: Tensor, shape: Sequence[Expr], windows: Sequence[Window]) -> Tensor:
+    """The sum of the windows in `x`, which is [batch, channels * taps, steps], each at its place in `shape`."""
+    sizes, counts = [as_index(w.size) for w in windows], [w.count(n) for w, n in zip(windows, shape[2:], strict=True)]
+    columns = reshape(x, [*shape[:2], *sizes, *counts])
+
+    def element(n: Expr, channel: Expr, *at: Expr) -> Expr:
+        def term(*taps: Expr) -> Expr:
+            starts = [a + w.before - tap * w.dilation for a, w, tap in zip(at, windows, taps, strict=True)]
+            steps = [start // w.stride for start, w in zip(starts, windows, strict=True)]
+            hits = all_of((start % w.stride).eq(0) for start, w in zip(starts, windows, strict=True))
+            inside = hits & all_of(map(in_range, steps, counts))
+            return columns.element([n, channel, *taps, *steps], inside).to(x.dtype.widened)
+
+        return reduction.reduce("sum", sizes, term).to(x.dtype)
+
+    return compute(shape, element)
 
 
 def _pool(reducer: str, x: Tensor, windows: Sequence[Window]) -> Tensor:

@@ -1,16 +1,16 @@
 """Walking an ONNX model: its signature, its nodes, and the functions and branches that they expand to."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.onnx import layers, operators, quantized
+from tilecast.frontends.onnx import control, layers, operators, quantized, recurrent, signals
 from tilecast.frontends.onnx.tensors import TensorReader, element_type
 from tilecast.frontends.program import ModelFiles, Program, Translation, parameters_of
 from tilecast.ir.expr import size
@@ -19,6 +19,7 @@ from tilecast.ir.rewrite import postorder
 from tilecast.runtime.structure import Tree
 
 CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS
+CONVERTERS |= control.CONVERTERS | recurrent.CONVERTERS | signals.CONVERTERS
 OLDEST_OPSET = 7
 DEEPEST_NESTING = 64
 
@@ -83,6 +84,10 @@ def _input(value: onnx.ValueInfoProto) -> Input:
         raise type(error)(f"input '{value.name}': {error}") from None
 
 
+class _Incomplete(Exception):
+    """A subgraph has a node that is unsupported, and that has been noted."""
+
+
 class _Importer:
     def __init__(self, model: onnx.ModelProto, tensors: TensorReader, translation: Translation) -> None:
         self.translation = translation
@@ -125,33 +130,46 @@ class _Importer:
         if (function := self._functions.get((domain, node.op_type, node.overload))) is not None:
             return self._call(function, node, inputs, opsets, function.attribute_proto, None)
         version = min(opsets.get(domain, 1), onnx.defs.onnx_opset_version())
-        if domain or not onnx.defs.has(node.op_type, version):
+        if not onnx.defs.has(node.op_type, version, domain):
             raise UnsupportedError("unknown operation")
-        schema = onnx.defs.get_schema(node.op_type, version)
+        schema = onnx.defs.get_schema(node.op_type, version, domain)
         if (
-            version < OLDEST_OPSET
+            not domain
+            and version < OLDEST_OPSET
             and schema.since_version != onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version
         ):
             raise UnsupportedError(f"its form in opset {version} is not implemented; use opset {OLDEST_OPSET} or later")
         expands = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-        if node.op_type not in CONVERTERS and node.op_type != "If" and not expands:
+        has_converter = not domain and node.op_type in CONVERTERS
+        if not has_converter and not expands:
             raise UnsupportedError("not implemented")
         if any(name and value is None for name, value in zip(node.input, inputs, strict=True)):
             return ()
         _check_against_schema(node, inputs, schema)
-        if node.op_type == "If":
-            assert inputs[0] is not None
-            (taken,) = ops.known_values(inputs[0], "the condition")
-            branch = onnx.helper.get_node_attr_value(node, "then_branch" if taken else "else_branch")
-            return self.graph(branch, scope, opsets, given)
-        if node.op_type in CONVERTERS:
-            return self._convert(node, inputs, version)
+        if has_converter:
+            try:
+                return self._convert(node, inputs, version, partial(self._subgraph, scope, opsets, given))
+            except _Incomplete:
+                return ()
         defaults = [entry.default_value for entry in schema.attributes.values() if entry.default_value.name]
         return self._call(_definition(schema, node, inputs, version), node, inputs, opsets, defaults, location)
 
-    def _convert(self, node: onnx.NodeProto, inputs: list[Tensor | None], version: int) -> Sequence[Tensor]:
+    def _subgraph(
+        self, outer: Scope, opsets: Opsets, given: Attributes, graph: onnx.GraphProto, *inputs: Tensor
+    ) -> list[Tensor | None]:
+        if len(inputs) != len(graph.input):
+            raise InputError(f"its graph takes {len(graph.input)} inputs, but there are {len(inputs)}")
+        arguments: Scope = {value.name: x for value, x in zip(graph.input, inputs, strict=True)}
+        results = self.graph(graph, ChainMap(arguments, outer), opsets, given)
+        if None in results:
+            raise _Incomplete
+        return results
+
+    def _convert(
+        self, node: onnx.NodeProto, inputs: list[Tensor | None], version: int, run_graph: Callable[..., Any]
+    ) -> Sequence[Tensor]:
         converter = CONVERTERS[node.op_type]
-        options = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        options = {attribute.name: self._attribute(attribute, run_graph) for attribute in node.attribute}
         if "options" not in parameters_of(converter) and (unknown := options.keys() - parameters_of(converter)):
             raise UnsupportedError(f"the attribute '{min(unknown)}' is not implemented")
         context = {"opset": version, "outputs": len(node.output)}
@@ -162,8 +180,10 @@ class _Importer:
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         return results
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto, run_graph: Callable[..., Any]) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return partial(run_graph, value)
         if isinstance(value, onnx.TensorProto):
             return Constant(self._tensors.read(value))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -248,7 +268,7 @@ def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None],
                 raise InputError(f"its input {formal.name} is missing")
         elif f"tensor({onnx.TensorProto.DataType.Name(_type_code(x)).lower()})" not in formal.types:
             raise InputError(f"its input {formal.name} cannot be of type {x.dtype}")
-        elif bound.setdefault(formal.type_str, x).dtype is not x.dtype:
+        elif formal.is_homogeneous and bound.setdefault(formal.type_str, x).dtype is not x.dtype:
             raise InputError(
                 f"its inputs must be of one type, but they are {bound[formal.type_str].dtype} and {x.dtype}"
             )

@@ -1,16 +1,18 @@
 """ONNX's neural-network layers. Converters are called as described in `operators`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilecast import ops
+from tilecast.dtypes import I64
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.operators import Values, fixed, known, one_of
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir import index
-from tilecast.ir.expr import Expr, Size
-from tilecast.ir.graph import Tensor
+from tilecast.ir.expr import Expr, Size, const
+from tilecast.ir.graph import Tensor, compute
 from tilecast.ops import formulas as f
 from tilecast.ops.resize import COORDINATES, ROUNDINGS, scaled_length
 
@@ -18,6 +20,7 @@ CONVERTERS = Converters(
     MatMul=lambda a, b: ops.matmul(a, b),
     Einsum=lambda *operands, equation: ops.einsum(equation, operands),
     GlobalAveragePool=lambda x: ops.mean(x, range(2, x.rank), keepdims=True),
+    GlobalLpPool=lambda x, p=2: ops.vector_norm(x, p, range(2, x.rank), keepdims=True),
     GlobalMaxPool=lambda x: ops.reduce("max", x, range(2, x.rank), keepdims=True),
     InstanceNormalization=lambda x, scale, bias, epsilon=1e-5: ops.group_norm(x, x.shape[1], scale, bias, epsilon),
 )
@@ -108,8 +111,66 @@ def _max_pool(
     pads: Ints = None,
     storage_order: int = 0,
     strides: Ints = None,
+) -> list[Tensor]:
+    windows = _auto_padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    within, area = ops.max_pool_positions(x, windows, bool(storage_order)), index.product(x.shape[2:])
+    positions = compute(within.shape, lambda *i: within[i] + (index.ravel(i[:2], x.shape[:2]) * area).to(I64))
+    return [ops.max_pool(x, windows), positions]
+
+
+@CONVERTERS.of("MaxUnpool")
+def _max_unpool(
+    x: Tensor,
+    positions: Tensor,
+    output_shape: Values = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Tensor:
-    return ops.max_pool(x, _auto_padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode))
+    windows = _windows(x, kernel_shape, strides, None, pads)
+    space = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in zip(windows, x.shape[2:], strict=True)]
+    shape = [*x.shape[:2], *space]
+    zeros = ops.flatten(ops.full(shape, 0, x.dtype))
+    y = ops.reshape(ops.scatter(zeros, ops.advanced(zeros, [positions]), x), shape)
+    wanted = known(output_shape, "the shape") or shape
+    return ops.pad(y, [(0, want - have) for want, have in zip(wanted, shape, strict=True)])
+
+
+@CONVERTERS.of("LpPool")
+def _lp_pool(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = _auto_padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    powers = ops.elementwise(lambda v: f.power(abs(v), const(p, v.dtype)), ops.cast(x, x.dtype.widened))
+    totals = ops.average_pool(powers, windows, count_padding=True, divisor=1)
+    return ops.cast(ops.elementwise(lambda v: f.power(v, const(1 / p, v.dtype)), totals), x.dtype)
+
+
+@CONVERTERS.of("Col2Im")
+def _columns_to_image(
+    x: Tensor, image: Tensor, block: Tensor, dilations: Ints = None, pads: Ints = None, strides: Ints = None
+) -> Tensor:
+    ops.require_rank(x, 3, "the input")
+    space, sizes = known(image, "the image's shape"), fixed(block, "the block's shape")
+    like = ops.full([x.shape[0], x.shape[1] // math.prod(sizes), *space], 0, x.dtype)
+    return ops.overlap_add(x, like.shape, _windows(like, sizes, strides, dilations, pads))
+
+
+@CONVERTERS.of("GridSample")
+def _grid_sample(
+    x: Tensor, grid: Tensor, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
+    how = one_of(mode.removeprefix("bi"), ("nearest", "linear", "cubic"), "mode")
+    padding = one_of(padding_mode, ("zeros", "border", "reflection"), "padding mode")
+    return ops.grid_sample(x, grid, how, padding, bool(align_corners))
 
 
 @CONVERTERS.of("AveragePool")
@@ -136,7 +197,12 @@ def _softmax(operation: Callable[[Tensor, int], Tensor]) -> Converter:
     return convert
 
 
-CONVERTERS.update(Softmax=_softmax(ops.softmax), LogSoftmax=_softmax(ops.log_softmax))
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    best = ops.arg_extreme("max", x, axis, keepdims=True)
+    return compute(x.shape, lambda *i: best[i].eq(i[axis].to(I64)).to(x.dtype))
+
+
+CONVERTERS.update(Hardmax=_softmax(_hardmax), Softmax=_softmax(ops.softmax), LogSoftmax=_softmax(ops.log_softmax))
 
 
 def _from_axis(x: Tensor, axis: int) -> range:

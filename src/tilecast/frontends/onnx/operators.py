@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, F32, I64, INDEX, DType
+from tilecast.dtypes import BOOL, F32, F64, I64, INDEX, DType
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, Expr, as_index
 from tilecast.ir.graph import Constant, Tensor, compute
+from tilecast.ir.scalar import bitcast
 from tilecast.ops import formulas as f
 
 CONVERTERS = Converters()
@@ -73,6 +74,7 @@ FORMULAS: dict[str, f.Formula] = {
     "Equal": Expr.eq,
     "Erf": lambda x: f.erf(f.as_float(x)).to(x.dtype),
     "Exp": f.exp,
+    "Expm1": f.expm1,
     "Floor": f.floor,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
@@ -81,6 +83,7 @@ FORMULAS: dict[str, f.Formula] = {
     "Less": operator.lt,
     "LessOrEqual": operator.le,
     "Log": f.log,
+    "Log1p": f.log1p,
     "Max": _chained(f.maximum),
     "Mean": lambda *values: reduce(operator.add, values) / len(values),
     "Min": _chained(f.minimum),
@@ -111,6 +114,7 @@ CONVERTERS.update(
     Identity=lambda x: x,
     Pow=lambda x, y: ops.cast(ops.elementwise(f.power, x, ops.cast(y, y.dtype.widened)), x.dtype),
     Mod=lambda a, b, fmod=0: ops.elementwise(f.truncated_remainder if fmod else f.floored_remainder, a, b),
+    BitCast=lambda x, to: _reinterpreted(x, element_type(to)),
     BitShift=lambda x, count, direction: ops.elementwise(
         f.shift_left if one_of(direction, ("LEFT", "RIGHT"), "direction") == "LEFT" else f.shift_right, x, count
     ),
@@ -144,6 +148,56 @@ CONVERTERS.update(
 
 def _single(x: Tensor) -> Expr:
     return ops.reshape(x, [])[()]
+
+
+def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
+    if dtype.bits != x.dtype.bits:
+        raise InputError(f"{x.dtype} and {dtype} differ in width")
+    if BOOL in (x.dtype, dtype):
+        return ops.cast(x, dtype)
+    return compute(x.shape, lambda *i: bitcast(x[i], dtype))
+
+
+@CONVERTERS.of("EyeLike")
+def _eye_like(x: Tensor, dtype: int = 0, k: int = 0) -> Tensor:
+    ops.require_rank(x, 2, "the input")
+    return compute(x.shape, lambda row, column: column.eq(row + k).to(element_type(dtype) if dtype else x.dtype))
+
+
+@CONVERTERS.of("OneHot")
+def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
+    axis, (classes,) = ops.normalize_axis(axis, indices.rank + 1), known(ops.cast(depth, I64), "the depth")
+    off, on = (_single(ops.pick(values, 0, n)) for n in range(2))
+
+    def element(*i: Expr) -> Expr:
+        chosen = indices[ops.replaced(i, axis)].to(I64)
+        return f.select(chosen.eq(i[axis].to(I64)) | chosen.eq((i[axis] - classes).to(I64)), on, off)
+
+    return compute([*indices.shape[:axis], classes, *indices.shape[axis:]], element)
+
+
+@CONVERTERS.of("ReverseSequence")
+def _reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    ops.require_rank(lengths, 1, "the lengths")
+    ops.same_extent(lengths.shape[0], x.shape[ops.normalize_axis(batch_axis, x.rank)], "the batch and its lengths")
+
+    def source(*i: Expr) -> Expr:
+        length, time = lengths[i[batch_axis]], i[time_axis].to(I64)
+        return f.select(time < length, length - 1 - time, time)
+
+    return ops.gather(x, ops.along_axis(x, compute(x.shape, source), time_axis))
+
+
+@CONVERTERS.of("TensorScatter")
+def _write_to_cache(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    def place(*i: Expr) -> Expr:
+        position = i[axis].to(I64) + (ops.broadcast_to(starts, update.shape[:1])[i[0]] if starts else 0)
+        return f.floored_remainder(position, cache.shape[axis].to(I64)) if mode == "circular" else position
+
+    ops.normalize_axis(axis, update.rank)
+    return ops.scatter(cache, ops.along_axis(cache, compute(update.shape, place), axis, negative_wraps=False), update)
 
 
 @CONVERTERS.of("IsInf")
@@ -261,6 +315,10 @@ def _by_tuples(x: Tensor, indices: Tensor, batch_dims: int = 0) -> ops.Selection
 
 
 def _scatter(x: Tensor, selection: ops.Selection, updates: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean":
+        wide, one = ops.cast(x, F64 if x.dtype.is_float else I64), ops.full([], 1, I64)
+        counts = ops.cast(ops.scatter(ops.full(x.shape, 1, I64), selection, one, "sum"), wide.dtype)
+        return ops.cast(ops.elementwise(f.divide, ops.scatter(wide, selection, updates, "sum"), counts), x.dtype)
     combiners = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
     return ops.scatter(x, selection, updates, combiners[one_of(reduction, list(combiners), "reduction")])
 

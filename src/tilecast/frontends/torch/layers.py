@@ -292,3 +292,9 @@ def _interpolating(mode: Any) -> Converter:
 
 CONVERTERS.of("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(_interpolating("linear"))
 CONVERTERS.of("upsample_bicubic2d")(_interpolating("cubic"))
+
+
+@CONVERTERS.of("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    how: Any = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return ops.grid_sample(x, grid, how[0], how[1], align_corners)

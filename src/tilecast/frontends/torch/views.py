@@ -134,7 +134,7 @@ CONVERTERS.update(
     split_with_sizes=lambda x, lengths, dim=0: ops.split(x, dim, lengths),
     chunk=lambda x, count, dim=0, *, node: _split(x, index.ceildiv(x.shape[dim], count), dim, node=node),
     unbind=lambda x, dim=0, *, node: [ops.pick(x, dim, n) for n in range(len(node.meta["val"]))],
-    stack=lambda parts, dim=0, *, node: _cat([ops.unsqueeze(x, dim) for x in parts], dim, node=node),
+    stack=lambda parts, dim=0, *, node: ops.stack([ops.cast(x, result_type(node)) for x in parts], dim),
     repeat=lambda x, repeats: ops.tile(x, repeats),
     constant_pad_nd=lambda x, amounts, value=0: _pad(x, amounts, "constant", value),
     diagonal=lambda x, offset=0, first=0, second=1: ops.diagonal(x, offset, first, second),
