@@ -1,13 +1,10 @@
 """The ONNX front end against the standard's own node tests and against ONNX Runtime."""
 
-import warnings
-from functools import cache
-
 import numpy as np
 import onnx
+import onnx_nodes
 import onnxruntime
 import pytest
-from onnx.backend.test.loader import load_model_tests
 from support import categories, onnx_model
 
 import tilecast
@@ -15,32 +12,6 @@ from tilecast.frontends.onnx.importer import CONVERTERS
 
 RNG = np.random.default_rng(0)
 FROM_FUNCTION_BODIES = ["Attention", "Celu", "GroupNormalization", "RotaryEmbedding", "Selu", "Softsign", "Swish"]
-# The inputs from this position on give shapes or axes, and so become constants.
-STRUCTURAL = dict.fromkeys(["ConstantOfShape", "Range"], 0) | {
-    op: 1
-    for op in CONVERTERS
-    if op.startswith(("Reduce", "Cum"))
-    or op
-    in ("Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze", "Upsample")
-}
-KNOWN_DIFFERENCES = (
-    # These expect log-probabilities below the rounding of 1, where PyTorch gives 0 too.
-    "test_logsoftmax_small_log_probability",
-    # This counts what hangs over the padding's end, which ONNX Runtime and PyTorch do not.
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    # This expects the roundings of each step in f16, where the fused kernel stays in f32.
-    "test_attention_4d_causal_fp16",
-)
-
-
-@cache
-def node_tests():
-    with warnings.catch_warnings(action="ignore"):
-        return [case for case in load_model_tests(kind="node") if len(case.model.graph.node) == 1]
-
-
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
 def run_onnxruntime(model, *inputs):
@@ -50,26 +21,11 @@ def run_onnxruntime(model, *inputs):
 
 @pytest.mark.parametrize("op", sorted([*CONVERTERS, *FROM_FUNCTION_BODIES]))
 def test_the_standard_node_tests_pass_or_are_refused(op):
-    passed = 0
-    for case in node_tests():
-        if case.model.graph.node[0].op_type != op or case.name.startswith(KNOWN_DIFFERENCES):
-            continue
-        model, (inputs, outputs) = onnx.ModelProto.FromString(case.model.SerializeToString()), case.data_sets[0]
-        kept = STRUCTURAL.get(op, len(inputs))
-        for declared, value in list(zip(model.graph.input, inputs, strict=True))[kept:]:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(value), declared.name))
-        try:
-            module = tilecast.compile(model)
-        except tilecast.UnsupportedError:
-            continue
-        for actual, expected in zip(
-            module.run(list(map(as_array, inputs[:kept]))), map(as_array, outputs), strict=True
-        ):
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
-            rtol = 2**-6 if actual.dtype.name == "bfloat16" else case.rtol  # As onnx's own runner has it.
-            np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, case.atol, err_msg=case.name)
-        passed += 1
-    assert passed
+    nodes = {name: case.model.graph.node for name, case in onnx_nodes.cases().items()}
+    names = [name for name, (first, *others) in nodes.items() if first.op_type == op and not others]
+    outcomes = {name: onnx_nodes.outcome(name) for name in names}
+    assert not [(name, reason) for name, (verdict, reason) in outcomes.items() if verdict == "FAILED"]
+    assert ("passed", "") in outcomes.values()
 
 
 def normal(*shape):

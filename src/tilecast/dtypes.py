@@ -13,13 +13,13 @@ from tilecast.errors import UnsupportedError
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
-    kind: Literal["bool", "signed", "unsigned", "float", "index", "pointer"]
+    kind: Literal["bool", "signed", "unsigned", "float", "coded float", "coded integer", "index", "pointer"]
     bits: int  # As stored.
     numpy_name: str
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is BF16:
+        if self is BF16 or self.is_coded:
             import_module("ml_dtypes")  # Only now, since that takes longer than most modules take to load and run.
         return np.dtype(self.numpy_name)
 
@@ -36,6 +36,11 @@ class DType:
         return self.kind in ("signed", "unsigned")
 
     @cached_property
+    def is_coded(self) -> bool:
+        """Whether it is only stored and converted, with a byte for each value; see `ir.byte_codes`."""
+        return self.kind.startswith("coded")
+
+    @cached_property
     def widened(self) -> "DType":
         """The type that arithmetic runs in: narrow floats are only stored and converted."""
         return F32 if self.is_float and self.bytes < 4 else self
@@ -47,6 +52,10 @@ class DType:
             return -np.inf, np.inf
         if self is BOOL:
             return False, True
+        if self.is_coded:
+            library = import_module("ml_dtypes")
+            form = library.finfo(self.numpy) if self.kind == "coded float" else library.iinfo(self.numpy)
+            return float(form.min), float(form.max)
         return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
 
     def __repr__(self) -> str:
@@ -66,6 +75,11 @@ F16 = DType("f16", "float", 16, "float16")
 BF16 = DType("bf16", "float", 16, "bfloat16")
 F32 = DType("f32", "float", 32, "float32")
 F64 = DType("f64", "float", 64, "float64")
+CODED = (
+    *(DType(f"f8{form}", "coded float", 8, f"float8_{form}") for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")),
+    DType("f4e2m1fn", "coded float", 8, "float4_e2m1fn"),
+    *(DType(f"{sign}i{bits}", "coded integer", 8, f"{sign}int{bits}") for sign in ("", "u") for bits in (2, 4)),
+)
 
 # Sizes and positions. Unlike i64 they never wrap, so the compiler may reason about their bounds.
 INDEX = DType("index", "index", 64, "int64")
@@ -74,7 +88,7 @@ POINTER = DType("ptr", "pointer", 64, "uint64")
 # A precision that f32 values are rounded to. No tensor has this type.
 TF32 = DType("tf32", "float", 32, "float32")
 
-BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
+BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, *CODED)}
 _BY_NUMPY_NAME = {t.numpy_name: t for t in BY_NAME.values()}
 
 

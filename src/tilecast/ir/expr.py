@@ -227,6 +227,8 @@ def const(value: Any, dtype: DType = INDEX) -> Expr:
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return intern("const", dtype, (), float(dtype.numpy.type(float(value))))
+    if dtype.is_coded:  # What is kept is the code.
+        return intern("const", dtype, (), int(np.asarray(float(value)).astype(dtype.numpy).view(np.uint8)))
     least = int(dtype.limits[0])
     return intern("const", dtype, (), (int(value) - least) % 2**dtype.bits + least)
 

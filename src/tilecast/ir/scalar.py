@@ -167,6 +167,10 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
 def cast(x: Expr, dtype: DType) -> Expr:
     if x.dtype is dtype:
         return x
+    if x.dtype.is_coded or dtype.is_coded:
+        from tilecast.ir.byte_codes import decode, encode  # They are written in this file's operations.
+
+        return cast(decode(x), dtype) if x.dtype.is_coded else encode(x, dtype)
     if dtype is BOOL:
         return x.ne(0)
     if x.op == "const" and (dtype.is_float or math.isfinite(x.attr)):

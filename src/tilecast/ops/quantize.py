@@ -1,24 +1,28 @@
 """Affine quantisation: a real number is (integer - zero) * scale. `scale` and `zero` broadcast against the data."""
 
-from tilecast.dtypes import I32, DType
+from tilecast.dtypes import F32, I32, DType
 from tilecast.ir.expr import Expr
 from tilecast.ir.graph import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.core import elementwise
 
 
-def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """Round to the nearest, ties to even, and saturate to the type of `zero`."""
+def quantize(x: Tensor, scale: Tensor, zero: Tensor, saturates: bool = True) -> Tensor:
+    """Round to the nearest, ties to even, and saturate to the type of `zero`. Only floats can do without that."""
     dtype: DType = zero.dtype
 
     def formula(value: Expr, step: Expr, origin: Expr) -> Expr:
-        return f.clamp(f.round_to_even(value.to(step.dtype) / step) + origin.to(step.dtype), *dtype.limits).to(dtype)
+        steps, offset = value.to(step.dtype) / step, origin.to(step.dtype)
+        if dtype.kind != "coded float":
+            return f.clamp(f.round_to_even(steps) + offset, *dtype.limits).to(dtype)
+        return (f.clamp(steps + offset, *dtype.limits) if saturates else steps + offset).to(dtype)
 
     return elementwise(formula, x, scale, zero)
 
 
 def _centred(value: Expr, origin: Expr) -> Expr:
-    return value.to(I32) - origin.to(I32)
+    wide = F32 if value.dtype.kind == "coded float" else I32
+    return value.to(wide) - origin.to(wide)
 
 
 def centre(x: Tensor, zero: Tensor) -> Tensor:

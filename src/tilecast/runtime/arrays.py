@@ -15,6 +15,7 @@ from tilecast.runtime.abi import ALIGNMENT
 Array = NDArray[Any]
 
 _SMALLEST_ALIGNED = 2**16  # Elements.
+_USER_DEFINED = 2  # What `isbuiltin` is for the types of ml_dtypes.
 
 
 def is_torch(value: Any) -> bool:
@@ -33,11 +34,11 @@ def torch_to_numpy(tensor: Any) -> Array:
 
 def _numpy_to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
-    return (
-        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype.kind == "V"
-        else torch.from_numpy(array)
-    )
+    if array.dtype.isbuiltin != _USER_DEFINED:
+        return torch.from_numpy(array)
+    if not hasattr(torch, array.dtype.name):
+        raise InputError(f"a result is of type {array.dtype}, which torch lacks; pass NumPy arrays")
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 def to_numpy(value: Any, name: str, may_copy: bool = False) -> Array:

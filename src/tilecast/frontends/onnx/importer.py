@@ -22,6 +22,9 @@ CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS
 CONVERTERS |= control.CONVERTERS | recurrent.CONVERTERS | signals.CONVERTERS
 OLDEST_OPSET = 7
 DEEPEST_NESTING = 64
+# These convert values or only move them, which is all that can be done with those of 8-bit floats and smaller types.
+_ON_CODED_TYPES = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "If", "Loop", "Scan", "Identity", "Shape"}
+_ON_CODED_TYPES |= {"Size", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Gather", "TensorScatter"}
 
 # A value is None when the node that makes it is unsupported.
 Scope = MutableMapping[str, Tensor | None]
@@ -169,6 +172,8 @@ class _Importer:
         self, node: onnx.NodeProto, inputs: list[Tensor | None], version: int, run_graph: Callable[..., Any]
     ) -> Sequence[Tensor]:
         converter = CONVERTERS[node.op_type]
+        if node.op_type not in _ON_CODED_TYPES and (coded := [x.dtype for x in inputs if x and x.dtype.is_coded]):
+            raise UnsupportedError(f"not implemented for the type {coded[0]}")
         options = {attribute.name: self._attribute(attribute, run_graph) for attribute in node.attribute}
         if "options" not in parameters_of(converter) and (unknown := options.keys() - parameters_of(converter)):
             raise UnsupportedError(f"the attribute '{min(unknown)}' is not implemented")

@@ -130,11 +130,9 @@ def _max_unpool(
 ) -> Tensor:
     windows = _windows(x, kernel_shape, strides, None, pads)
     space = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in zip(windows, x.shape[2:], strict=True)]
-    shape = [*x.shape[:2], *space]
+    shape = known(output_shape, "the shape") or [*x.shape[:2], *space]
     zeros = ops.flatten(ops.full(shape, 0, x.dtype))
-    y = ops.reshape(ops.scatter(zeros, ops.advanced(zeros, [positions]), x), shape)
-    wanted = known(output_shape, "the shape") or shape
-    return ops.pad(y, [(0, want - have) for want, have in zip(wanted, shape, strict=True)])
+    return ops.reshape(ops.scatter(zeros, ops.advanced(zeros, [positions]), x), shape)
 
 
 @CONVERTERS.of("LpPool")

@@ -122,9 +122,9 @@ CONVERTERS.update(
     Gelu=lambda x, approximate="none": ops.elementwise(lambda v: f.gelu(v, approximate), x),
     HardSigmoid=lambda x, alpha=0.2, beta=0.5: ops.elementwise(lambda v: f.hard_sigmoid(v, alpha, beta), x),
     LeakyRelu=lambda x, alpha=0.01: ops.elementwise(lambda v: f.leaky_relu(v, alpha), x),
-    # The other attributes concern 8-bit floats, which are refused by type.
-    Cast=lambda x, to, saturate=1, round_mode="up": ops.cast(x, element_type(to)),
-    CastLike=lambda x, like, saturate=1, round_mode="up": ops.cast(x, like.dtype),
+    # The rounding mode concerns E8M0, which is refused by type.
+    Cast=lambda x, to, saturate=1, round_mode="up": _cast(x, element_type(to), saturate),
+    CastLike=lambda x, like, saturate=1, round_mode="up": _cast(x, like.dtype, saturate),
     Shape=lambda x, start=0, end=None: ops.from_sizes(x.shape[start:end]),
     Size=lambda x: ops.full([], x.size, I64),
     Concat=lambda *parts, axis: ops.concatenate(parts, axis),
@@ -148,6 +148,12 @@ CONVERTERS.update(
 
 def _single(x: Tensor) -> Expr:
     return ops.reshape(x, [])[()]
+
+
+def _cast(x: Tensor, dtype: DType, saturates: int) -> Tensor:
+    if saturates and dtype.kind == "coded float" and x.dtype is not dtype:
+        x = ops.elementwise(lambda v: f.clamp(v, *dtype.limits), ops.cast(x, F32))
+    return ops.cast(x, dtype)
 
 
 def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
@@ -317,8 +323,9 @@ def _by_tuples(x: Tensor, indices: Tensor, batch_dims: int = 0) -> ops.Selection
 def _scatter(x: Tensor, selection: ops.Selection, updates: Tensor, reduction: str) -> Tensor:
     if reduction == "mean":
         wide, one = ops.cast(x, F64 if x.dtype.is_float else I64), ops.full([], 1, I64)
+        divide = f.divide if x.dtype.is_float else f.floored_divide
         counts = ops.cast(ops.scatter(ops.full(x.shape, 1, I64), selection, one, "sum"), wide.dtype)
-        return ops.cast(ops.elementwise(f.divide, ops.scatter(wide, selection, updates, "sum"), counts), x.dtype)
+        return ops.cast(ops.elementwise(divide, ops.scatter(wide, selection, updates, "sum"), counts), x.dtype)
     combiners = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
     return ops.scatter(x, selection, updates, combiners[one_of(reduction, list(combiners), "reduction")])
 

@@ -41,7 +41,7 @@ def _quantize(
     saturate: int = 1,
 ) -> Tensor:
     dtype = element_type(output_dtype) if output_dtype else U8
-    return ops.quantize(x, _along(x, scale, axis, block_size), _along(x, zero, axis, block_size, dtype))
+    return ops.quantize(x, _along(x, scale, axis, block_size), _along(x, zero, axis, block_size, dtype), bool(saturate))
 
 
 @CONVERTERS.of("DequantizeLinear")

@@ -14,6 +14,7 @@ from tilecast.frontends.program import ModelFiles
 from tilecast.runtime.machine import Bytes
 
 _NEEDLE_BYTES = 256
+_VALUES_IN_A_BYTE = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
 
 
 def element_type(code: int) -> dtypes.DType:
@@ -31,6 +32,9 @@ class TensorReader:
     def read(self, proto: onnx.TensorProto) -> NDArray[Any]:
         dtype = element_type(proto.data_type).numpy
         try:
+            if proto.data_location == onnx.TensorProto.EXTERNAL and dtype.name in _VALUES_IN_A_BYTE:
+                packed = self._external(proto, -(-math.prod(proto.dims) // _VALUES_IN_A_BYTE[dtype.name]))
+                proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed.tobytes())
             if proto.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(proto, math.prod(proto.dims) * dtype.itemsize).view(dtype).reshape(proto.dims)
             return onnx.numpy_helper.to_array(proto)

@@ -28,7 +28,9 @@ MAY_ALIAS = frozenset({"dropout", "feature_dropout", "type_as", "_unsafe_view", 
 
 
 def element_type(dtype: torch.dtype) -> DType:
-    return dtypes.from_numpy_name(str(dtype).removeprefix("torch."))
+    if (ours := dtypes.from_numpy_name(str(dtype).removeprefix("torch."))).is_coded:
+        raise UnsupportedError(f"the element type {dtype} is not supported in PyTorch models")
+    return ours
 
 
 def result_type(node: Node) -> DType:
