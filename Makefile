@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-pretrained test-slow bench gpu-report record-instructions
+.PHONY: demo test lint test-pretrained test-slow test-onnx test-opinfo bench gpu-report record-instructions
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/make_model.py build/demo
@@ -26,11 +26,17 @@ test-pretrained: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
 
+test-onnx: $(VENV)/.dev
+	$(BIN)/python conformance/onnx_nodes.py $(ARGS)
+
+test-opinfo: $(VENV)/.dev
+	$(BIN)/python conformance/torch_ops.py $(ARGS)
+
 # These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
 GPU_PYTHON ?= $(PYTHON)
 ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
 GPU_TESTS = tests/test_gpu_*.py tests/test_sparsity.py tests/test_cuda_runtime.py tests/test_random_graphs.py \
-	tests/test_sorting.py tests/test_torch_compile.py
+	tests/test_byte_codes.py tests/test_sorting.py tests/test_torch_compile.py
 SECTIONS ?= tests gemm sparse attention models
 
 gpu-report:

@@ -138,3 +138,43 @@ def test_a_long_chain_needs_no_recursion():
     steps = " ".join(f"v{n + 1} = {'Neg' if n % 2 else 'Tanh' if n % 500 == 0 else 'Abs'}(v{n})" for n in range(3000))
     model, x = onnx_model(f"(float[5] v0) => (float[5] v3000) {{ {steps} }}"), normal(5)
     np.testing.assert_allclose(tilecast.compile(model)(x), *run_onnxruntime(model, x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op", "gates", "attributes"),
+    [
+        ("RNN", 1, "clip = 0.7"),
+        ("GRU", 3, "clip = 9.0"),
+        ("GRU", 3, "linear_before_reset = 1"),
+        ("LSTM", 4, "clip = 9.0"),
+    ],
+)
+def test_recurrent_layers_on_sequences_of_several_lengths(op, gates, attributes, direction):
+    ways, more = 1 + (direction == "bidirectional"), ", first, p" * (op == "LSTM")
+    weights = {"w": normal(ways, gates * 6, 5), "r": normal(ways, gates * 6, 6) / 3, "b": normal(ways, gates * 12)}
+    body = f'y, h = {op}<hidden_size = 6, direction = "{direction}", {attributes}>(x, w, r, b, lengths, first{more})'
+    signature = (
+        f"(float[19, n, 5] x, int32[n] lengths, float[{ways}, n, 6] first) => (float[?,?,?,?] y, float[?,?,?] h)"
+    )
+    model = onnx_model(f"{signature} {{ {body} }}", **weights, p=normal(ways, 18) / 3)
+    inputs = normal(19, 3, 5), np.array([19, 1, 7], np.int32), normal(ways, 3, 6)
+    for actual, expected in zip(tilecast.compile(model)(*inputs), run_onnxruntime(model, *inputs), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_a_loop_of_a_dynamic_length_is_refused():
+    model = onnx_model("(float[t, 1, 2] x) => (float[t, 1, 1, 2] y) { y = RNN(x, w, w) }", w=normal(1, 2, 2))
+    with pytest.raises(tilecast.UnsupportedError, match="RNN at node 'y': a loop is unrolled"):
+        tilecast.compile(model)
+
+
+def test_the_back_end_follows_the_values_that_give_shapes():
+    model = onnx_model("(float[2, 6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
+    prepared, x = tilecast.onnx_backend.prepare(model), normal(2, 6)
+    for shape in (3, 4), (12, 1), (3, 4):
+        np.testing.assert_array_equal(prepared.run({"shape": np.array(shape), "x": x}).y, x.reshape(shape))
+    with pytest.raises(tilecast.InputError, match="takes the inputs"):
+        prepared.run([x])
+    assert tilecast.onnx_backend.supports_device("CPU")
+    assert not tilecast.onnx_backend.supports_device("CUDA:99")

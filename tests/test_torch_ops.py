@@ -239,3 +239,36 @@ def test_a_norm_keeps_its_digits_when_the_mean_is_large():
     x, norm = randn(4, 300) + 1e4, nn.LayerNorm(300)
     module = check(norm, x, tolerance=2e-3)
     assert (module(x) - norm.double()(x.double())).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize("how", ["sum", "prod", "mean", "amax", "amin"])
+def test_scatter_reduce(how, include_self):
+    for x in X, WHOLE:
+        check(lambda x, ids: x.scatter_reduce(1, ids, x + 1, how, include_self=include_self), x, randint(0, 4, 3, 4, 7))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_grid_sample(mode, padding):
+    check(
+        lambda x, grid: [F.grid_sample(x, grid, mode, padding, a) for a in (False, True)], IMAGE, randn(2, 5, 9, 2) * 2
+    )
+
+
+def test_positions_of_pooled_maxima():
+    ties = IMAGE.round().masked_fill(IMAGE > 1.5, math.nan).masked_fill(IMAGE < 0, -math.inf)
+    check(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), ties)
+
+
+def test_strided_views_masked_scatters_and_distances():
+    check(lambda x, y: (x.as_strided((4, 3), (7, 2), 5), x.masked_scatter(x > 0, y), torch.cdist(x, y, 1)), X, Y)
+
+
+def test_a_range_of_integers_converts_its_bounds_first():
+    check(lambda x: x + torch.arange(0, 3.5, dtype=torch.int64), WHOLE[0, 0, :3])
+
+
+def test_log_probabilities_below_the_rounding_of_1_are_kept():
+    result = check(lambda x: x.log_softmax(0), x := torch.tensor([0.0, -20.0, -30.0]))(x)
+    assert result[0].item() == pytest.approx(-math.exp(-20) - math.exp(-30), rel=1e-5, abs=0)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from tilecast import dtypes, ops
-from tilecast.dtypes import BOOL, F64, DType
+from tilecast.dtypes import BOOL, F64, I64, DType
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import Expr
@@ -199,6 +199,8 @@ def _unchanged(x: Tensor, *_: Any, copy: bool = False) -> Tensor:
 @CONVERTERS.of("arange")
 def _arange(*bounds: Any, node: Node) -> Tensor:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if result_type(node) is I64:  # The bounds are converted first, which decides the length.
+        start, stop, step = (int(x) if isinstance(x, float) else x for x in (start, stop, step))
     return ops.arange(start, stop, step, result_type(node))
 
 

@@ -1,5 +1,6 @@
 """ATen's reductions. Converters are called as described in `operators`."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -78,6 +79,9 @@ CONVERTERS.update(
         x, axis if dim is None else dim, reverses or descending
     ),
     topk=lambda x, count, dim=-1, largest=True, is_sorted=True: ops.sort(x, dim, largest, count),
+    _cdist_forward=lambda a, b, order, mode: ops.vector_norm(
+        ops.elementwise(operator.sub, ops.unsqueeze(a, -2), ops.unsqueeze(b, -3)), order, [-1]
+    ),
     cumsum=lambda x, dim, *, node: ops.cumulative("sum", ops.cast(x, result_type(node)), dim),
     cumprod=lambda x, dim, *, node: ops.cumulative("product", ops.cast(x, result_type(node)), dim),
     linalg_vector_norm=lambda x, order=2, dims=None, keepdim=False, *, node: ops.vector_norm(

@@ -14,8 +14,8 @@ from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converters
 from tilecast.frontends.torch.operators import Dims, as_operand, dimensions, result_type
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, Size, as_index
-from tilecast.ir.graph import Tensor, require
+from tilecast.ir.expr import ONE, Expr, Size, as_index
+from tilecast.ir.graph import Tensor, compute, require
 from tilecast.ops import formulas as f
 
 CONVERTERS = Converters()
@@ -97,14 +97,51 @@ def _scatter(x: Tensor, dim: int, ids: Tensor, source: Any, reduce: str | None =
     for axis in range(updates.rank):
         require(ids.shape[axis] <= updates.shape[axis], "the source is smaller than the indices")
         updates = ops.narrow(updates, axis, 0, ids.shape[axis])
-    combine = {None: "replace", "add": "sum", "multiply": "product"}[reduce]
+    combine = {None: "replace", "add": "sum", "multiply": "product", "max": "max", "min": "min"}[reduce]
     return ops.scatter(x, ops.along_axis(x, ids, dim, negative_wraps=False), updates, combine)
+
+
+@CONVERTERS.of("scatter_reduce")
+def _scatter_reduce(x: Tensor, dim: int, ids: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+    if ids.size.value == 0:
+        return x
+    how = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
+    neutral = {"add": 0, "multiply": 1, "max": x.dtype.limits[0], "min": x.dtype.limits[1]}[how]
+    totals = _scatter(x if include_self else _scatter(x, dim, ids, neutral), dim, ids, source, how)
+    if reduce != "mean":
+        return totals
+    counts = _scatter(ops.full(x.shape, int(include_self), dtypes.I64), dim, ids, 1, "add")
+    divide = f.divide if x.dtype.is_float else f.floored_divide
+    return ops.elementwise(lambda total, count: divide(total, f.maximum(count, 1).to(total.dtype)), totals, counts)
 
 
 @CONVERTERS.of("select_scatter")
 def _select_scatter(x: Tensor, update: Tensor, dim: int, position: Size) -> Tensor:
     start = f.select(as_index(position) < 0, position + x.shape[dim], position)
     return ops.update_slice(x, ops.unsqueeze(ops.cast(update, x.dtype), dim), dim, start, start + 1)
+
+
+@CONVERTERS.of("as_strided")
+def _as_strided(x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None, *, node: Node) -> Tensor:
+    example = node.all_input_nodes[0].meta["val"]
+    if not example.is_contiguous() or example.storage_offset() != 0:
+        raise UnsupportedError("its operand must be row-major, and begin where its memory does")
+
+    def place(at: Sequence[Size]) -> Expr:
+        return sum((i * stride for i, stride in zip(at, strides, strict=True)), as_index(offset or 0))
+
+    is_empty = index.product(shape).eq(0)
+    require(is_empty | (place([extent - 1 for extent in shape]) < x.size), "it reads past the end of its operand")
+    return compute(shape, lambda *at: ops.flatten(x)[place(at)])
+
+
+@CONVERTERS.of("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    chosen = ops.broadcast_to(mask, ops.broadcast_shapes(x.shape, mask.shape))
+    counts = ops.reshape(ops.cumulative("sum", ops.cast(ops.flatten(chosen), dtypes.I64), 0), chosen.shape)
+    # With one element in front, a count is a position, even where nothing has been chosen.
+    values = ops.take(ops.pad(ops.flatten(source), [(1, 0)]), counts, 0)
+    return ops.elementwise(f.select, chosen, values, x)
 
 
 @CONVERTERS.of("diff")

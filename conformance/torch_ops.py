@@ -1,0 +1,95 @@
+"""PyTorch's OpInfo samples in f32 and int64, beside eager PyTorch: `torch_ops.py [WORD...] [--samples N]`.
+
+An op counts if its samples export to core ATen and are deterministic, and it passes if all those drawn do.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import random
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import tilecast
+
+OPS = {op.full_name: op for op in op_db if "empty" not in op.name}  # Those give memory as they find it.
+VERDICTS = ("not counted", "passed", "refused", "FAILED")  # An op has the last one that any of its samples has.
+
+
+class Sample(torch.nn.Module):
+    def __init__(self, op, sample):
+        super().__init__()
+        leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+        self.inputs = lambda: tuple(x.detach().clone() for x in leaves if isinstance(x, torch.Tensor))
+        fixed = [... if isinstance(x, torch.Tensor) else (x,) for x in leaves]
+
+        def call(tensors):
+            first, args, kwargs = spec.unflatten([next(tensors) if x is ... else x[0] for x in fixed])
+            return pytree.tree_leaves(op.op(first, *args, **kwargs))
+
+        self.call = call
+
+    def forward(self, *tensors):
+        return self.call(iter(tensors))
+
+
+def is_core(program) -> bool:
+    tags = [node.target.tags for node in program.run_decompositions().graph.nodes if hasattr(node.target, "tags")]
+    return all(torch.Tag.core in each and torch.Tag.nondeterministic_seeded not in each for each in tags)
+
+
+def sample_outcome(sample: Sample) -> tuple[str, str]:
+    try:
+        expected, program = sample(*sample.inputs()), torch.export.export(sample, sample.inputs())
+        counts = is_core(program)
+    except Exception:
+        return "not counted", ""
+    try:
+        results = tilecast.compile(program, threads=1)(*sample.inputs())
+        results = [
+            torch.as_tensor(y) if torch.is_tensor(want) else y for y, want in zip(results, expected, strict=True)
+        ]
+        torch.testing.assert_close(results, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
+    except tilecast.UnsupportedError as error:
+        return ("refused", str(error).splitlines()[:2][-1].strip()) if counts else ("not counted", "")
+    except Exception as error:
+        return "FAILED", " ".join(f"{type(error).__name__}: {error}".split())[:250]
+    return "passed" if counts else "not counted", ""
+
+
+def outcome(name: str, count: int) -> tuple[str, str]:
+    op, outcomes = OPS[name], [("not counted", "")]
+    for dtype in torch.float32, torch.int64:
+        samples = list(op.sample_inputs("cpu", dtype)) if dtype in op.supported_dtypes("cpu") else []
+        drawn = random.Random(f"{name} {dtype}").sample(samples, min(count, len(samples)))
+        outcomes += [sample_outcome(Sample(op, sample)) for sample in drawn]
+    return max(outcomes, key=lambda each: VERDICTS.index(each[0]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--samples", type=int, default=2, help="how many to draw for each op and type")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable()
+    torch.set_num_threads(1)
+    names, counts = [name for name in OPS if any(word in name for word in options.words)], Counter()
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+        outcomes = pool.map(partial(outcome, count=options.samples), names)
+        for name, (verdict, reason) in zip(names, outcomes, strict=True):
+            counts[verdict] += 1
+            if reason:
+                print(f"{verdict} {name}: {reason}", flush=True)
+    print(f"of {len(names)} ops: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
+    return counts["FAILED"] > 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
