@@ -34,6 +34,7 @@ class Sample(torch.nn.Module):
             return pytree.tree_leaves(op.op(first, *args, **kwargs))
 
         self.call = call
+        self.has_free_ties = op.name == "topk" and not sample.input.is_floating_point()  # Their order is not specified.
 
     def forward(self, *tensors):
         return self.call(iter(tensors))
@@ -55,6 +56,8 @@ def sample_outcome(sample: Sample) -> tuple[str, str]:
         results = [
             torch.as_tensor(y) if torch.is_tensor(want) else y for y, want in zip(results, expected, strict=True)
         ]
+        if sample.has_free_ties:
+            results, expected = results[:1], expected[:1]
         torch.testing.assert_close(results, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
     except tilecast.UnsupportedError as error:
         return ("refused", str(error).splitlines()[:2][-1].strip()) if counts else ("not counted", "")

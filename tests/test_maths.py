@@ -119,3 +119,8 @@ def test_folded_constants_equal_the_same_computation_at_run_time():
     at_run_time, folded = module(weights)
     assert module.dispatches[-1].name.endswith("copy_5x37_f32")
     assert torch.equal(at_run_time, folded)
+
+
+def test_whole_powers_of_whole_numbers_are_exact_in_f64():
+    a, b = torch.cartesian_prod(torch.arange(-20.0, 21), torch.arange(9.0)).double().T
+    assert torch.equal(run(torch.pow, a, b), (a.long() ** b.long()).double())

@@ -140,6 +140,8 @@ def power(x: Expr, y: Expr) -> Expr:
     # In f64, since exp magnifies the error of its argument.
     magnitude = exp(y.to(F64) * log(abs(x).to(F64))).to(x.dtype)
     whole = apply("floor", y).eq(y)
+    if x.dtype is F64:  # Whole powers of whole numbers are often converted to integers, where 4.99… would give 4.
+        magnitude = select(whole & (y > 0) & apply("floor", x).eq(x), apply("round", magnitude), magnitude)
     odd = whole & apply("floor", y * 0.5).ne(y * 0.5)
     negative = bitcast(x, _format(x.dtype)[0]) < 0
     signed = select((x < 0) & (x > -math.inf) & ~whole, math.nan, select(negative & odd, -magnitude, magnitude))

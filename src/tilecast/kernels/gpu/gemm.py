@@ -34,7 +34,6 @@ from tilecast.tiles.gpu.shared import SharedTile
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads
 from tilecast.tiles.gpu.windows import Window
 
-SPARSE_LAG = False
 CANDIDATES = 12
 BAND_ROWS = 2048  # Jobs cover a band of this many rows column by column, so that what they read stays in L2.
 SPARE_REGISTERS = 56  # For addresses and the epilogue.
@@ -270,7 +269,7 @@ class GemmKernel(StagedKernel):
         if self.atom.is_async:
             results.fetch()
         # One step's products run while the next step's are issued, unless those need a register for metadata.
-        lags = self.atom.is_async and (not self.is_sparse or SPARSE_LAG)
+        lags = self.atom.is_async and not self.is_sparse
         previous = code.local(ZERO)
 
         def multiply(step: Expr) -> None:
