@@ -102,7 +102,8 @@ class _Computation(torch.nn.Module):
         self.place = max(self.homes, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
         self.importer = partial(import_traced, graph, results=results)
         self.options = _options_for(self.place) | dict(options)
-        self.frozen: list[tuple[torch.Tensor, int, int]] = []
+        self.frozen: list[torch.Tensor] = []  # Kept, so that no other tensor gets their addresses.
+        self.states: list[tuple[int, int]] = []
         self.module = self._compile({}) if results and not self.weights else None
 
     def _compile(self, frozen: Mapping[Node, torch.Tensor]) -> tuple[Module, list[int]]:
@@ -113,14 +114,12 @@ class _Computation(torch.nn.Module):
     def forward(self, *arguments: Any) -> Sequence[torch.Tensor]:
         if not self.homes:
             return ()
+        states = [_state(arguments[n]) for n in self.weights]
         if self.module is None:
-            self.frozen = [(arguments[n], *_state(arguments[n])) for n in self.weights]
+            self.frozen, self.states = [arguments[n].detach() for n in self.weights], states
             self.module = self._compile({self.placeholders[n]: arguments[n] for n in self.weights})
-        elif any(
-            _state(arguments[n]) != tuple(state) for n, (_, *state) in zip(self.weights, self.frozen, strict=True)
-        ):
-            # What has changed once will change again.
-            self.module, self.weights, self.frozen = self._compile({}), [], []
+        elif states != self.states:  # What has changed once will change again.
+            self.module, self.weights, self.frozen, self.states = self._compile({}), [], [], []
         module, passed = self.module
         carrier = torch.empty([0, *(arguments[n] for n in self.numbers)], dtype=torch.uint8, device=self.place)
         results = module(carrier, *[arguments[n] for n in passed])
