@@ -157,3 +157,10 @@ def test_progress_shows_on_a_terminal_only():
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
     assert b"Compiling: reading the model" in os.read(ours, 65536)
+
+
+def test_values_of_an_8_bit_float(tilecast):
+    onnx.save(onnx_model("(float8e5m2[2] x) => (float8e5m2[2] y) { y = Identity(x) }"), "narrow.onnx")
+    assert tilecast("run narrow.onnx --input 2xf8e5m2=1.5,nan --output @y.npy")[0] == 0
+    assert tilecast("run narrow.onnx --input @y.npy --expected_output @y.npy")[0] == 0
+    assert tilecast("run narrow.onnx --input @y.npy")[1] == "result[0]: 2xf8e5m2=1.5 nan\n"

@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from tilecast.files import refusing_os_errors, replacing
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.signature import TensorSpec
 
-_LITERAL = re.compile(r"\s*((?:\d+x)*)([a-z]+\d*)\s*(?:=(.*))?", re.DOTALL)
+_LITERAL = re.compile(r"\s*((?:\d+x)*)([a-z][a-z\d]*)\s*(?:=(.*))?", re.DOTALL)
 _TYPES = dtypes.BY_NAME | {f"s{name}": dtype for name, dtype in dtypes.BY_NAME.items() if dtype.kind == "signed"}
 _MOST_SHOWN = 1024
 
@@ -27,11 +28,15 @@ def read_values(texts: Sequence[str], specs: Sequence[TensorSpec], role: str) ->
     if len(arrays) != len(specs):
         listed = ", ".join(f"{spec.name}: {spec}" for spec in specs)
         raise InputError(f"the model has {len(specs)} {role}s ({listed}), but {len(arrays)} were given")
-    # An .npy file cannot say that it holds bf16, only that its elements have two bytes.
     return [
-        array.view(spec.dtype.numpy) if array.dtype == "V2" and spec.dtype is dtypes.BF16 else array
+        array.view(spec.dtype.numpy) if array.dtype == _in_files(spec.dtype) else array
         for array, spec in zip(arrays, specs, strict=True)
     ]
+
+
+def _in_files(dtype: dtypes.DType) -> np.dtype[Any]:
+    """Of a type that NumPy lacks, an .npy file can say only how many bytes an element has."""
+    return np.dtype(f"V{dtype.bytes}") if dtype is dtypes.BF16 or dtype.is_coded else dtype.numpy
 
 
 def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Array]:
@@ -69,7 +74,7 @@ def _parse(text: str) -> Array:
             with refusing_os_errors("read", contents[1:]):
                 return np.fromfile(contents[1:], dtype.numpy).reshape(shape)
         words = re.findall(r"[^\s,\[\]]+", contents.replace("true", "1").replace("false", "0"))
-        numbers = np.array([float(word) if dtype.is_float else int(word) for word in words], dtype.numpy)
+        numbers = np.array([float(word) if "float" in dtype.kind else int(word) for word in words], dtype.numpy)
         if len(numbers) not in (1, math.prod(shape)):
             raise InputError(f"{text!r} has {len(numbers)} elements, but its shape needs {math.prod(shape)}")
         return np.resize(numbers, shape)
@@ -93,7 +98,7 @@ def write_values(destinations: Sequence[str], arrays: Sequence[Array], specs: Se
         with replacing(destinations[0].removeprefix("@")) as file, zipfile.ZipFile(file, "w") as archive:
             for array, spec in zip(arrays, specs, strict=True):
                 with archive.open(f"{spec.name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+                    np.save(member, array.view(_in_files(spec.dtype)))
         return
     if len(destinations) != len(arrays):
         raise InputError(f"the model has {len(arrays)} outputs, but --output was given {len(destinations)} times")
@@ -102,7 +107,7 @@ def write_values(destinations: Sequence[str], arrays: Sequence[Array], specs: Se
             print(f"result[{position}]: {show_value(array)}")
         elif destination:
             with replacing(destination.removeprefix("@")) as file:
-                np.save(file, array)
+                np.save(file, array.view(_in_files(specs[position].dtype)))
 
 
 def difference(actual: Array, expected: Array, tolerance: float | None) -> str | None:
@@ -110,7 +115,7 @@ def difference(actual: Array, expected: Array, tolerance: float | None) -> str |
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"it is {actual.dtype}{list(actual.shape)}, but {expected.dtype}{list(expected.shape)} was expected"
     agrees = actual == expected
-    if dtypes.from_numpy_name(actual.dtype.name).is_float:
+    if "float" in dtypes.from_numpy_name(actual.dtype.name).kind:
         slack = tolerance if tolerance is not None else 1e-4 if actual.itemsize >= 4 else 1e-2
         agrees = np.isclose(actual.astype(np.float64), expected.astype(np.float64), slack, slack, equal_nan=True)
     if agrees.all():
