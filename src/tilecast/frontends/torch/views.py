@@ -128,7 +128,7 @@ def _as_strided(x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offse
         raise UnsupportedError("its operand must be row-major, and begin where its memory does")
 
     def place(at: Sequence[Size]) -> Expr:
-        return sum((i * stride for i, stride in zip(at, strides, strict=True)), as_index(offset or 0))
+        return as_index(sum((i * stride for i, stride in zip(at, strides, strict=True)), offset or 0))
 
     is_empty = index.product(shape).eq(0)
     require(is_empty | (place([extent - 1 for extent in shape]) < x.size), "it reads past the end of its operand")
