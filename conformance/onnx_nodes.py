@@ -4,17 +4,15 @@ Words choose the cases whose names contain them. It fails if a case is neither p
 """
 
 import argparse
-import multiprocessing
 import re
 import warnings
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from tally import tally
 
 import tilecast
 from tilecast import onnx_backend
@@ -75,14 +73,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", default=[""])
     words = parser.parse_args().words
-    names, counts = [name for name in cases() if any(word in name for word in words)], Counter()
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
-        for name, (verdict, reason) in zip(names, pool.map(outcome, names, chunksize=8), strict=True):
-            counts[verdict] += 1
-            if reason:
-                print(f"{verdict} {name}: {reason}", flush=True)
-    print(f"of {len(names)} cases: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
-    return counts["FAILED"] > 0
+    return tally(outcome, [name for name in cases() if any(word in name for word in words)], "cases")
 
 
 if __name__ == "__main__":

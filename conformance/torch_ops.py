@@ -5,14 +5,12 @@ An op counts if its samples export to core ATen and are deterministic, and it pa
 
 import argparse
 import logging
-import multiprocessing
 import random
 import warnings
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
+from tally import tally
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -83,15 +81,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(1)
-    names, counts = [name for name in OPS if any(word in name for word in options.words)], Counter()
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
-        outcomes = pool.map(partial(outcome, count=options.samples), names)
-        for name, (verdict, reason) in zip(names, outcomes, strict=True):
-            counts[verdict] += 1
-            if reason:
-                print(f"{verdict} {name}: {reason}", flush=True)
-    print(f"of {len(names)} ops: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
-    return counts["FAILED"] > 0
+    names = [name for name in OPS if any(word in name for word in options.words)]
+    return tally(partial(outcome, count=options.samples), names, "ops")
 
 
 if __name__ == "__main__":

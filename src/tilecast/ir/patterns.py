@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilecast.ir.expr import Expr
 from tilecast.ir.reduction import SOFTMAX_REDUCERS, axes_of, operands_of, reducer_of
-from tilecast.ir.rewrite import find
+from tilecast.ir.rewrite import estimate, find
 
 
 def without_casts(value: Expr) -> Expr:
@@ -91,3 +91,8 @@ class AttentionParts:
         queries = tuple(a for a in axes if a in query.free and a not in key.free and a not in value.free)
         depth = tuple(a for a in axes if a in value.free and a not in score.free)
         return cls(score, dots[0], query, key, value, keys, queries, depth) if queries and depth else None
+
+    def queries_and_batch(self, axes: Collection[Expr]) -> tuple[Expr, list[Expr]]:
+        """The axis that kernels cut into blocks of queries, and the result axes that are neither it nor depth."""
+        longest = max(self.queries, key=lambda a: estimate(a.extent))
+        return longest, [a for a in axes if a is not longest and a not in self.depth]

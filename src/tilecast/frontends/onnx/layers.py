@@ -111,8 +111,12 @@ def _max_pool(
     pads: Ints = None,
     storage_order: int = 0,
     strides: Ints = None,
+    *,
+    outputs: int,
 ) -> list[Tensor]:
     windows = _auto_padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    if outputs == 1:
+        return [ops.max_pool(x, windows)]
     within, area = ops.max_pool_positions(x, windows, bool(storage_order)), index.product(x.shape[2:])
     positions = compute(within.shape, lambda *i: within[i] + (index.ravel(i[:2], x.shape[:2]) * area).to(I64))
     return [ops.max_pool(x, windows), positions]

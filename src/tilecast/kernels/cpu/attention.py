@@ -24,7 +24,7 @@ from tilecast.ir.reduction import (
     reduce_lanes,
     reducer_of,
 )
-from tilecast.ir.rewrite import estimate, find, masked, substitute
+from tilecast.ir.rewrite import find, masked, substitute
 from tilecast.ir.scalar import all_of, load, maximum, multiply_add, select
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.cpu.base import CpuKernel
@@ -102,8 +102,7 @@ class AttentionKernel(CpuKernel):
         parts = None if attention is None else AttentionParts.of(nest.axes, attention)
         assert attention is not None and parts is not None
         self.attention, self.parts, self.keys, self.width = attention, parts, parts.keys, cpu.lanes(F32)
-        self.queries = max(parts.queries, key=lambda a: estimate(a.extent))
-        self.batch = [a for a in nest.axes if a is not self.queries and a not in parts.depth]
+        self.queries, self.batch = parts.queries_and_batch(nest.axes)
         depth = axis("depth", extent_of(parts.dot))
         key, query = (substitute(x, flattened(axes_of(parts.dot), depth)) for x in (parts.key, parts.query))
         self.dot = Product.of(cpu, key, query, depth)

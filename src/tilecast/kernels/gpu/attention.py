@@ -60,8 +60,7 @@ class AttentionKernel(StagedKernel):
         parts = None if attention is None else AttentionParts.of(nest.axes, attention)
         assert attention is not None and parts is not None
         self.reducer, self.keys = reducer_of(attention), parts.keys
-        self.queries = max(parts.queries, key=lambda a: estimate(a.extent))
-        self.batch = [a for a in nest.axes if a is not self.queries and a not in parts.depth]
+        self.queries, self.batch = parts.queries_and_batch(nest.axes)
         self.depth, self.column = (
             axis("depth", extent_of(parts.dot)),
             axis("column", index.product(extents(parts.depth))),
