@@ -25,6 +25,7 @@ from tilecast.errors import InputError, UnsupportedError
 from tilecast.ir import complex_numbers, index
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, const, intern, late_size
 from tilecast.ir.patterns import is_read
+from tilecast.ir.reduction import scan_as_reduction
 from tilecast.ir.rewrite import find, masked, postorder, substitute, walk
 from tilecast.ir.scalar import OPERATIONS, select
 from tilecast.ir.steps import Requirement, Step
@@ -187,7 +188,8 @@ class Compute(Tensor):
 
     def at(self, indices: Sequence[Expr], mask: Expr = TRUE) -> Expr:
         """The formula of the element at `indices`."""
-        value = masked(substitute(self.body, dict(zip(self.axes, indices, strict=True))), mask)
+        body = scan_as_reduction(self.body) if self.body.op == "scan" else self.body
+        value = masked(substitute(body, dict(zip(self.axes, indices, strict=True))), mask)
         return value if is_read(value) else select(mask, value, 0)
 
     def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:

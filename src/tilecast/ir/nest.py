@@ -85,8 +85,9 @@ def _divisions(value: Expr) -> list[Expr]:
 def split_axes(axes: Sequence[Expr], value: Expr, least_innermost: int = 1) -> tuple[list[Expr], Expr]:
     """Where `value` divides an axis by a factor of its extent, use two axes instead, which undoes a reshape."""
     axes = list(axes)
+    scanned = value.args[1] if value.op == "scan" else None  # A scan runs along one axis, which must stay whole.
     while True:
-        for whole, divisor in (node.args for node in _divisions(value)):
+        for whole, divisor in (node.args for node in _divisions(value) if node.args[0] is not scanned):
             count = index.exact_quotient(whole.extent, divisor) if whole in axes and index.is_size(divisor) else None
             if count is not None and (whole is not axes[-1] or divisor.high >= least_innermost):
                 outer, inner = axis(f"{whole.attr}o", count), axis(f"{whole.attr}i", divisor)

@@ -122,5 +122,14 @@ def scan(reducer: str, term: Expr, axis: Expr) -> Expr:
     return intern("scan", term.dtype, (term, axis), reducer)
 
 
+def scan_as_reduction(running: Expr) -> Expr:
+    """One element of a scan on its own. Unlike the scan, it holds whatever is put in place of the axis."""
+    term, along = running.args
+    start = REDUCERS[running.attr].start(term.dtype)
+    return reduce(
+        running.attr, [along.extent], lambda k: scalar.select(k <= along, substitute(term, {along: k}), start)
+    )
+
+
 def reduce_lanes(reducer: str, vector: Expr) -> Expr:
     return intern("reduce_lanes", vector.dtype, (vector,), REDUCERS[reducer].op)
