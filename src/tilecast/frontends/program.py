@@ -59,6 +59,8 @@ class Program:
     # For `tilecast run --compare`: what the source's values became, by name; and the program that torch can run.
     values: Mapping[str, Any] = field(default_factory=dict)
     source: Any = None
+    layouts: tuple[dict[str, Any], ...] = ()  # Of the inputs whose memory it addresses; see `runtime.aliasing`.
+    overridable: tuple[str, ...] = ()  # Inputs with a default. Each is a constant, unless it was asked for as an input.
 
 
 Model = dict[str, Program]  # The entry functions by name. A module's own calls go to the first.
@@ -132,10 +134,13 @@ class Translation:
         self._needed_inputs: list[frozenset[str]] = []
 
     @contextmanager
-    def at(self, location: Location) -> Iterator[None]:
+    def at(self, location: Location, passing: type[Exception] = Incomplete) -> Iterator[None]:
+        """`passing` is an error that the caller deals with."""
         outer, self._recording.location = self._recording.location, location
         try:
             yield
+        except passing:
+            raise
         except UnsupportedError as error:
             self._unsupported.setdefault((location.op, str(error)), {})[location] = None
             self._needed_inputs.append(error.inputs if isinstance(error, DataDependenceError) else frozenset())

@@ -1,7 +1,7 @@
 """Tensor operations in the manner of NumPy. Their meaning lives here; front ends only translate names."""
 
 from tilecast.ops.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
-from tilecast.ops.control import branch, holds_throughout, loop, opaque, scan, truth
+from tilecast.ops.control import branch, loop, opaque, scan, truth
 from tilecast.ops.core import (
     arange,
     as_value,

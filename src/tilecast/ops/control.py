@@ -33,8 +33,22 @@ Value = Tensor | Expr  # What a loop carries. An expression is an index, which t
 FIRST_CAPACITY = 64  # Rows that a loop makes room for when it cannot know how many it will give.
 
 
+class RanksDiffer(UnsupportedError):
+    """A rank hangs on `condition`. Where `truth` knows that condition, the same operation succeeds."""
+
+    def __init__(self, message: str, condition: Expr, usually: Expr) -> None:
+        super().__init__(message)
+        self.condition = condition
+        self.usually = usually  # The condition or its opposite, whichever keeps more dimensions.
+
+
 def truth(condition: Tensor | Expr) -> Expr:
-    return condition if isinstance(condition, Expr) else evaluated(reshape(condition, [])[()]).to(BOOL)
+    """A constant, if a requirement or an enclosing branch has settled it."""
+    holds = condition if isinstance(condition, Expr) else evaluated(reshape(condition, [])[()]).to(BOOL)
+    known = current_recording().known
+    if holds in known:
+        return TRUE
+    return FALSE if ~holds in known else holds
 
 
 @contextmanager
@@ -126,17 +140,19 @@ def branch(condition: Tensor | Expr, if_true: Body, if_false: Body) -> list[Tens
     current.consulted.append(holds)
     sides: list[list[Step]] = []
     valid: list[tuple[list[Step], Sequence[Tensor], dict[State, Tensor]]] = []
-    for body in (if_true, if_false):
+    for body, premise in (if_true, holds), (if_false, ~holds):
         with _scope() as steps:
             sides.append(steps)
+            current.known[premise] = TRUE
             try:
                 valid.append((steps, body(), current.states))
             except InputError as error:
-                if body is if_false and not valid:
+                if premise is not holds and not valid:
                     raise
                 steps[:] = [Requirement(FALSE, message=literally(str(error)))]
     changed = _changed(current.states, *(states for _, _, states in valid))
     given = [[*values, *_held(changed, states)] for _, values, states in valid]
+    _require_equal_ranks(given[0], given[-1], holds)
     own = {target for steps in sides for step in steps for target in step.targets}  # Not known outside the branch.
     varying = [
         [differs or not own.isdisjoint(extent.free) for differs, extent in zip(row, x.shape, strict=True)]
@@ -148,6 +164,14 @@ def branch(condition: Tensor | Expr, if_true: Body, if_false: Body) -> list[Tens
     captured = _captured([*sides[0], *sides[1]], first_serial)
     current.steps += [When(choice.ne(0), captured), *sides[0], End(), When(choice.eq(0)), *sides[1], End()]
     return _keep_states(changed, results)
+
+
+def _require_equal_ranks(if_true: Sequence[Tensor], if_false: Sequence[Tensor], holds: Expr) -> None:
+    for a, b in zip(if_true, if_false, strict=False):
+        if a.rank != b.rank:
+            shapes = f"{show_shape(a.shape)} and {show_shape(b.shape)}"
+            message = f"the results of the branches must have one rank, but their shapes are {shapes}"
+            raise RanksDiffer(message, holds, holds if a.rank > b.rank else ~holds)
 
 
 def loop(
@@ -189,15 +213,6 @@ def loop(
     start = Assignment(TRUE, **_pairs(carried, first, varying))
     current.steps += [start, Repeat(TRUE, _captured(steps, first_serial), start.targets), *steps, End()]
     return _keep_states(states, results)
-
-
-def holds_throughout(condition: Callable[..., Tensor], like: Sequence[Value]) -> bool:
-    """Whether a condition is true of any values of these types and ranks."""
-    with _scope():
-        unknown = (
-            current_recording().new_size() if isinstance(x, Expr) else _variable_like(x, [False] * x.rank) for x in like
-        )
-        return truth(condition(*unknown)) is TRUE
 
 
 def scan(

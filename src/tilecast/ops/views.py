@@ -7,13 +7,14 @@ from typing import Literal, TypeVar
 from tilecast.errors import InputError
 from tilecast.ir import complex_numbers, index
 from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, const, is_late
-from tilecast.ir.graph import Tensor, check_rank, compute, require
+from tilecast.ir.graph import MOST_ELEMENTS, Tensor, check_rank, compute, require
 from tilecast.ir.printing import show_shape
 from tilecast.ir.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ops.core import as_value, broadcast_to, checked_shape, normalize_axis, require_rank, same_extent, settled
 
 Item = TypeVar("Item")
 _PARTS_JOINED = 16
+_LONGEST_PLAIN_STEP = 2**20
 
 
 def replaced(items: Sequence[Item], position: int, *new: Item) -> list[Item]:
@@ -28,7 +29,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if len(unknown) == 1:
         rest = index.product(replaced(extents, unknown[0]))
         extents[unknown[0]] = x.size // rest
-    elif any(is_late(extent) and extent.low < 0 for extent in extents):
+    elif any((is_late(extent) or extent.op == "select") and extent.low < 0 for extent in extents):
         rest = index.product(select(extent.eq(-1), 1, extent) for extent in extents)
         extents = [select(extent.eq(-1), x.size // maximum(rest, 1), extent) for extent in extents]
     target = checked_shape(extents)
@@ -110,6 +111,14 @@ def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> T
     return compute(shape, lambda *i: x[replaced(i, axis, start + step * i[axis])])
 
 
+def _tamed(step: Size, extent: Expr) -> Expr:
+    """A step that takes the same elements, and whose multiples cannot overflow."""
+    step = as_index(step)
+    if max(-step.low, step.high) <= _LONGEST_PLAIN_STEP:
+        return step
+    return settled(clamp(step, -maximum(extent, 1), maximum(extent, 1)))
+
+
 def slice_range(extent: Expr, start: Size | None, stop: Size | None, step: Size) -> tuple[Expr, Expr]:
     """The first position and the length of a slice, by Python's rules."""
     require(as_index(step).ne(0), "a slice's step cannot be 0")
@@ -120,18 +129,18 @@ def slice_range(extent: Expr, start: Size | None, stop: Size | None, step: Size)
         if position is None:
             return default
         value = as_index(position).value or 0
-        if abs(value) >= 2**31 - 1 and extent.value is None:  # How exporters spell "to the end".
+        if abs(value) > MOST_ELEMENTS:  # How exporters spell "to the end".
             return high if value > 0 else low
         return clamp(_from_end(position, extent), low, high)
 
     first, last = bound(start, select(forwards, low, high)), bound(stop, select(forwards, high, low))
-    length = index.ceildiv(select(forwards, last - first, first - last), abs(clamp(step, -(2**62), 2**62)))
+    length = index.ceildiv(select(forwards, last - first, first - last), abs(_tamed(step, extent)))
     return settled(first), settled(maximum(length, 0))
 
 
 def slice_axis(x: Tensor, axis: int, start: Size | None, stop: Size | None, step: Size = 1) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    return narrow(x, axis, *slice_range(x.shape[axis], start, stop, step), step)
+    return narrow(x, axis, *slice_range(x.shape[axis], start, stop, step), _tamed(step, x.shape[axis]))
 
 
 def update_slice(x: Tensor, update: Tensor, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Tensor:
@@ -139,11 +148,12 @@ def update_slice(x: Tensor, update: Tensor, axis: int, start: Size | None, stop:
     axis = normalize_axis(axis, x.rank)
     first, length = slice_range(x.shape[axis], start, stop, step)
     update = broadcast_to(update, replaced(x.shape, axis, length))
+    stride = _tamed(step, x.shape[axis])
 
     def element(*indices: Expr) -> Expr:
         distance = indices[axis] - first
-        inside = in_range(distance // step, length) & (distance % step).eq(0)
-        return select(inside, update.element(replaced(indices, axis, distance // step), inside), x[indices])
+        inside = in_range(distance // stride, length) & (distance % stride).eq(0)
+        return select(inside, update.element(replaced(indices, axis, distance // stride), inside), x[indices])
 
     return compute(x.shape, element)
 

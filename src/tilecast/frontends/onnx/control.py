@@ -2,33 +2,58 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 from tilecast import ops
 from tilecast.dtypes import BOOL, I64
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.operators import known
 from tilecast.frontends.program import Converters
-from tilecast.ir.expr import TRUE, Expr, const
+from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.graph import Tensor
 from tilecast.ops.control import Body
 
 CONVERTERS = Converters(If=lambda condition, then_branch, else_branch: ops.branch(condition, then_branch, else_branch))
 
 
+@dataclass(frozen=True)
+class Subgraph:
+    run: Body
+    ranks: Sequence[int | None]  # Those that it declares for its inputs.
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.run(*inputs)
+
+
+class _MayStop(Exception):
+    """A loop's condition is not true in every turn."""
+
+
 @CONVERTERS.of("Loop")
-def _loop(count: Tensor | None, condition: Tensor | None, *carried: Tensor, body: Body) -> list[Tensor]:
-    def turn(step: Expr, goes_on: Tensor, *state: Tensor) -> list[Tensor]:
-        following, *results = body(ops.full([], step, I64), goes_on, *state)
+def _loop(
+    count: Tensor | None = None, condition: Tensor | None = None, *carried: Tensor, body: Subgraph
+) -> list[Tensor]:
+    """As in ONNX Runtime, the body's condition counts even where the node has none to start with."""
+    counter_shape, condition_shape = ([1] if rank else [] for rank in [*body.ranks, 0, 0][:2])
+    steps = None if count is None else known(ops.reshape(count, []), "the trip count")[0]
+    always = ops.full([], True, BOOL)
+
+    def turn(step: Expr, _: Tensor, *state: Tensor) -> list[Tensor]:
+        following, *results = body(ops.full(counter_shape, step, I64), ops.reshape(always, condition_shape), *state)
         return [ops.reshape(following, []), *results]
 
-    steps, always = None if count is None else known(count, "the trip count")[0], ops.full([], True, BOOL)
-    # Exporters spell a counted loop with a condition that stays true.
-    if condition is None or (
-        ops.truth(condition) is TRUE
-        and ops.holds_throughout(lambda *state: turn(state[0], always, *state[1:])[0], [const(0), *carried])
-    ):
-        return ops.scan(steps, carried, lambda step, *state: turn(step, always, *state)[1:])
-    return ops.scan(steps, [ops.reshape(condition, []), *carried], turn, lambda goes_on, *_: goes_on)[1:]
+    def counted_turn(step: Expr, *state: Tensor) -> list[Tensor]:
+        following, *results = turn(step, always, *state)
+        if ops.truth(following) is not TRUE:
+            raise _MayStop
+        return results
+
+    first = ops.reshape(condition or always, [])
+    if ops.truth(first) is TRUE:  # Exporters spell a counted loop with a condition that stays true.
+        with suppress(_MayStop):
+            return ops.scan(steps, carried, counted_turn)
+    return ops.scan(steps, [first, *carried], turn, lambda goes_on, *_: goes_on)[1:]
 
 
 @CONVERTERS.of("Scan")

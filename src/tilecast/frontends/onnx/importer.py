@@ -1,7 +1,7 @@
 """Walking an ONNX model: its signature, its nodes, and the functions and branches that they expand to."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.onnx import control, layers, operators, quantized, recurrent, selection, signals
+from tilecast.frontends.onnx import control, layers, operators, quantized, recurrent, selection, shapes, signals
 from tilecast.frontends.onnx.checks import as_input_errors, check_against_schema, check_graph, check_with_onnx
-from tilecast.frontends.onnx.tensors import TensorReader, element_type, type_of
+from tilecast.frontends.onnx.ranks import Ranks, Scope, Walk, uses
+from tilecast.frontends.onnx.signature import Signature, overridable_names
+from tilecast.frontends.onnx.tensors import TensorReader, type_of
 from tilecast.frontends.program import (
     Boundary,
     Incomplete,
@@ -22,38 +24,47 @@ from tilecast.frontends.program import (
     constant_of,
     parameters_of,
 )
-from tilecast.ir.expr import size
 from tilecast.ir.graph import Location, Tensor, recording
 from tilecast.ir.rewrite import postorder
+from tilecast.ops.control import RanksDiffer
 
-CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS
+CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS | shapes.CONVERTERS
 CONVERTERS |= control.CONVERTERS | recurrent.CONVERTERS | selection.CONVERTERS | signals.CONVERTERS
 OLDEST_OPSET = 7
 # These convert values or only move them, which is all that can be done with those of 8-bit floats and smaller types.
 _ON_CODED_TYPES = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "If", "Loop", "Scan", "Identity", "Shape"}
 _ON_CODED_TYPES |= {"Size", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Gather", "TensorScatter"}
 
-# A value is None when the node that makes it is unsupported.
-Scope = MutableMapping[str, Tensor | None]
+# ONNX Runtime had these before the standard did, and takes them in any opset: their later names and first opsets.
+_ADOPTED = {
+    "DynamicSlice": ("Slice", 10),
+    "LayerNormalization": ("LayerNormalization", 17),
+    "SimplifiedLayerNormalization": ("RMSNormalization", 23),
+    "ThresholdedRelu": ("ThresholdedRelu", 10),
+}
+
 Opsets = Mapping[str, int]
 Attributes = Mapping[str, onnx.AttributeProto]
 
 
-def import_onnx(source: Path | onnx.ModelProto, files: ModelFiles) -> Program:
+def import_onnx(source: Path | onnx.ModelProto, files: ModelFiles, overridden: Collection[str] = ()) -> Program:
+    """`overridden` are inputs with a default that are to be ordinary inputs. They come after the others."""
     path = source if isinstance(source, Path) else None
     model = _read_model(source, files) if isinstance(source, Path) else source
     if not model.graph.output:
         raise InputError(f"{path or 'the model'} is not an ONNX model with outputs")
-    opsets = _opsets(model.opset_import)
-    stored = {tensor.name for tensor in model.graph.initializer}
-    with recording() as recorded:
-        importer, boundary = _Importer(model, TensorReader(path, files), Translation(recorded)), Boundary()
-        inputs: Scope = {value.name: _input(boundary, value) for value in model.graph.input if value.name not in stored}
-        importer.external = _weights_of(model.graph) if files.keeps_names else set()
-        outputs = importer.graph(model.graph, inputs, opsets, {})
-        importer.translation.finish()
-        names = [value.name for value in model.graph.output]
-        return boundary.program([y for y in outputs if y is not None], names, values=importer.values)
+    importer = _Importer(model, TensorReader(path, files), _weights_of(model.graph) if files.keeps_names else set())
+    signature = Signature(model, overridden)
+    if not signature.is_settled:
+        try:
+            importer.program(signature, is_trial=True)
+        except (_Settled, InputError, UnsupportedError):  # What the names promise may be what the model needs.
+            signature.trust_names()
+    return importer.program(signature)
+
+
+class _Settled(Exception):
+    """Ends a trial that has nothing more to show."""
 
 
 def _weights_of(graph: onnx.GraphProto) -> set[str]:
@@ -85,67 +96,113 @@ def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def _input(boundary: Boundary, value: onnx.ValueInfoProto) -> Tensor:
-    declared = value.type.tensor_type
-    if not value.type.HasField("tensor_type") or not declared.HasField("shape"):
-        raise UnsupportedError(f"input '{value.name}' must be a tensor of known rank")
-    shape = [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else size(dim.dim_param if dim.dim_param not in ("", "?", "None") else f"{value.name}_dim{position}")
-        for position, dim in enumerate(declared.shape.dim)
-    ]
-    try:
-        return boundary.input(value.name, shape, element_type(declared.elem_type))
-    except (InputError, UnsupportedError) as error:
-        raise type(error)(f"input '{value.name}': {error}") from None
+def _declared_ranks(values: Iterable[onnx.ValueInfoProto]) -> Ranks:
+    types = {value.name: value.type.tensor_type for value in values}
+    return {name: len(each.shape.dim) if each.HasField("shape") else None for name, each in types.items()}
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, translation: Translation) -> None:
-        self.translation = translation
+    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, external: set[str]) -> None:
+        self._model = model
         self._tensors = tensors
+        self._external = external
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         check_graph(model.graph, self._functions, _callee)
-        self._depth = 0
-        self.external: set[str] = set()
-        self.values: Scope = {}  # Those of the main graph.
+        self._weights: dict[str, Tensor] = {}  # Those of the main graph, which are read once for all translations.
 
-    def graph(self, graph: onnx.GraphProto, outer: Scope, opsets: Opsets, given: Attributes) -> list[Tensor | None]:
-        scope: Scope = ChainMap({}, outer)
-        read = self._tensors.read if self._depth else self._tensors.read_in_place
+    def program(self, signature: Signature, is_trial: bool = False) -> Program:
+        """A trial tells the signature what the model requires of its sizes."""
+        graph, opsets = self._model.graph, _opsets(self._model.opset_import)
+        with recording() as recorded:
+            self._translation = Translation(recorded)
+            boundary = Boundary()
+            inputs = signature.inputs(boundary)
+            scope: Scope = {**self._initializers(graph, self._weight), **inputs}
+            steps, seen = recorded.steps, 0
+
+            def translate(node: onnx.NodeProto, scope: Scope) -> None:
+                self._translate(opsets, {}, None, results, node, scope)
+                if is_trial:
+                    learn()
+
+            def learn() -> None:
+                nonlocal seen
+                signature.learn(steps[seen:])
+                seen = len(steps)
+                if signature.is_settled:
+                    raise _Settled
+
+            results = _declared_ranks(graph.output)
+            Walk(translate, results, is_outermost=True).run(in_dependency_order(graph.node), scope)
+            outputs = [_look_up(scope, value.name) for value in graph.output]
+            self._translation.finish()
+            if is_trial:
+                learn()
+            return boundary.program(
+                [y for y in outputs if y is not None],
+                [value.name for value in graph.output],
+                values=scope,
+                overridable=overridable_names(self._model),
+            )
+
+    def _weight(self, tensor: onnx.TensorProto) -> Tensor:
+        if tensor.name not in self._weights:
+            names = [tensor.name] if tensor.name in self._external else []
+            self._weights[tensor.name] = constant_of(self._tensors.read_in_place(tensor), names)
+        return self._weights[tensor.name]
+
+    def _initializers(self, graph: onnx.GraphProto, read: Callable[[onnx.TensorProto], Tensor]) -> Scope:
+        scope: Scope = {}
         for tensor in graph.initializer:
             scope[tensor.name] = None
-            with self.translation.at(Location("initializer", tensor.name)):
-                scope[tensor.name] = constant_of(read(tensor), [tensor.name] * (tensor.name in self.external))
-        self._nodes(graph.node, scope, opsets, given, None)
-        if not self._depth:
-            self.values = scope
-        return [_look_up(scope, value.name) for value in graph.output]
+            with self._translation.at(Location("initializer", tensor.name)):
+                scope[tensor.name] = read(tensor)
+        return scope
 
     def _nodes(
-        self, nodes: Sequence[onnx.NodeProto], scope: Scope, opsets: Opsets, given: Attributes, within: Location | None
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        results: Ranks,
+        scope: Scope,
+        opsets: Opsets,
+        given: Attributes,
+        within: Location | None,
     ) -> None:
-        """Translate `nodes`. Those that spell out a standard op count as that op, which is `within`."""
-        self._depth += 1
-        for node in in_dependency_order(nodes):
-            op = ".".join(filter(None, (_domain(node.domain), node.op_type)))
-            location = within or Location(op, node.name or next(iter(node.output), ""))
-            results: Sequence[Tensor | None] = ()
-            with self.translation.at(location):
-                results = self._node(_with_attributes(node, given), scope, opsets, given, location)
-            scope.update(dict.fromkeys(filter(None, node.output)))
-            scope.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
-        self._depth -= 1
+        """Those of a subgraph or a function. Nodes that spell out a standard op count as that op, which is `within`."""
+        translate = partial(self._translate, opsets, given, within, ())
+        Walk(translate, results, is_outermost=False).run(in_dependency_order(nodes), scope)
+
+    def _translate(
+        self,
+        opsets: Opsets,
+        given: Attributes,
+        within: Location | None,
+        outputs: Collection[str],
+        node: onnx.NodeProto,
+        scope: Scope,
+    ) -> None:
+        """`outputs` are the model's, if the node is in the main graph."""
+        op = ".".join(filter(None, (_domain(node.domain), node.op_type)))
+        location = within or Location(op, node.name or next(iter(node.output), ""))
+        is_output = any(name in outputs for name in node.output)
+        results: Sequence[Tensor | None] = ()
+        with self._translation.at(location, passing=RanksDiffer):
+            results = self._node(_with_attributes(node, given), scope, opsets, given, location, is_output)
+        scope.update(dict.fromkeys(filter(None, node.output)))
+        scope.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
 
     def _node(
-        self, node: onnx.NodeProto, scope: Scope, opsets: Opsets, given: Attributes, location: Location
+        self, node: onnx.NodeProto, scope: Scope, opsets: Opsets, given: Attributes, location: Location, is_output: bool
     ) -> Sequence[Tensor | None]:
         domain = _domain(node.domain)
         inputs = [_look_up(scope, name) if name else None for name in node.input]
         if (function := self._functions.get(_callee(node))) is not None:
             return self._call(function, node, inputs, opsets, function.attribute_proto, None)
         version = min(opsets.get(domain, 1), onnx.defs.onnx_opset_version())
+        if not domain and node.op_type in _ADOPTED:
+            node = _copied(node)
+            node.op_type, first_version = _ADOPTED[node.op_type]
+            version = max(version, first_version)
         if not onnx.defs.has(node.op_type, version, domain):
             raise UnsupportedError("unknown operation")
         schema = onnx.defs.get_schema(node.op_type, version, domain)
@@ -164,7 +221,8 @@ class _Importer:
         check_against_schema(node, inputs, schema)
         if has_converter:
             try:
-                return self._convert(node, inputs, version, partial(self._subgraph, scope, opsets, given))
+                context = {"opset": version, "outputs": len(node.output), "is_output": is_output}
+                return self._convert(node, inputs, context, partial(self._subgraph, scope, opsets, given))
             except Incomplete:
                 return ()
             except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError):
@@ -178,14 +236,21 @@ class _Importer:
     ) -> list[Tensor | None]:
         if len(inputs) != len(graph.input):
             raise InputError(f"its graph takes {len(graph.input)} inputs, but there are {len(inputs)}")
-        arguments: Scope = {value.name: x for value, x in zip(graph.input, inputs, strict=True)}
-        results = self.graph(graph, ChainMap(arguments, outer), opsets, given)
+        arguments = {value.name: x for value, x in zip(graph.input, inputs, strict=True)}
+        stored = self._initializers(graph, lambda tensor: constant_of(self._tensors.read(tensor)))
+        scope: Scope = ChainMap({**arguments, **stored}, outer)
+        self._nodes(graph.node, _declared_ranks(graph.output), scope, opsets, given, None)
+        results = [_look_up(scope, value.name) for value in graph.output]
         if None in results:
             raise Incomplete
         return results
 
     def _convert(
-        self, node: onnx.NodeProto, inputs: list[Tensor | None], version: int, run_graph: Callable[..., Any]
+        self,
+        node: onnx.NodeProto,
+        inputs: list[Tensor | None],
+        context: Mapping[str, int],
+        run_graph: Callable[..., Any],
     ) -> Sequence[Tensor]:
         converter = CONVERTERS[node.op_type]
         if node.op_type not in _ON_CODED_TYPES and (coded := [x.dtype for x in inputs if x and x.dtype.is_coded]):
@@ -193,7 +258,6 @@ class _Importer:
         options = {attribute.name: self._attribute(attribute, run_graph) for attribute in node.attribute}
         if "options" not in parameters_of(converter) and (unknown := options.keys() - parameters_of(converter)):
             raise UnsupportedError(f"the attribute '{min(unknown)}' is not implemented")
-        context = {"opset": version, "outputs": len(node.output)}
         options |= {name: value for name, value in context.items() if name in parameters_of(converter)}
         made = converter(*inputs, **options)
         results = [made] if isinstance(made, Tensor) else made
@@ -204,7 +268,7 @@ class _Importer:
     def _attribute(self, attribute: onnx.AttributeProto, run_graph: Callable[..., Any]) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return partial(run_graph, value)
+            return control.Subgraph(partial(run_graph, value), list(_declared_ranks(value.input).values()))
         if isinstance(value, onnx.TensorProto):
             return constant_of(self._tensors.read(value))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -222,7 +286,9 @@ class _Importer:
         absent = set(function.input) - scope.keys()
         body = [_without_inputs(inner, absent) for inner in function.node]
         given = {attribute.name: attribute for attribute in (*defaults, *node.attribute)}
-        self._nodes(body, scope, {**opsets, **_opsets(function.opset_import)}, given, within)
+        self._nodes(
+            body, dict.fromkeys(function.output), scope, {**opsets, **_opsets(function.opset_import)}, given, within
+        )
         return [scope.get(name) for name in function.output]
 
 
@@ -236,15 +302,8 @@ def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]
     """The standard asks for this order, but graph editors do not always keep it."""
     listed = list(nodes)
     makers = {name: position for position, node in enumerate(listed) for name in node.output if name}
-    order = postorder(range(len(listed)), lambda position: [makers[x] for x in _uses(listed[position]) if x in makers])
+    order = postorder(range(len(listed)), lambda position: [makers[x] for x in uses(listed[position]) if x in makers])
     return [listed[position] for position in order]
-
-
-def _uses(node: onnx.NodeProto) -> list[str]:
-    """A node's graphs may use values from around it."""
-    graphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-    inner = (name for graph in graphs for each in graph.node for name in _uses(each))
-    return [*node.input, *inner, *(value.name for graph in graphs for value in graph.output)]
 
 
 def _copied(node: onnx.NodeProto) -> onnx.NodeProto:

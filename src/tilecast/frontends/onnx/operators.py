@@ -2,7 +2,8 @@
 
 A converter takes a node's inputs by position and its attributes by name, so a parameter such as `axes`,
 which later opsets turned from an attribute into an input, is one parameter here. A converter that has a
-parameter `opset` or `outputs` is given the opset's version or the node's number of outputs.
+parameter `opset` or `outputs` is given the opset's version or the node's number of outputs, and one with `is_output`
+whether the node gives an output of the model.
 """
 
 import math
@@ -18,8 +19,7 @@ from tilecast.dtypes import BOOL, F32, I32, I64, INDEX, DType
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, as_index, is_late
+from tilecast.ir.expr import Expr
 from tilecast.ir.graph import Constant, Tensor, compute
 from tilecast.ir.scalar import bitcast
 from tilecast.ops import formulas as f
@@ -271,67 +271,6 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
     read = numbers if start.dtype.is_float else known
     first, stop, step = (read(ops.reshape(x, []), "a range's bounds")[0] for x in (start, limit, delta))
     return ops.arange(first, stop, step, start.dtype)
-
-
-@CONVERTERS.of("Reshape")
-def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
-    extents = known(shape, "the new shape")
-    for n, extent in enumerate(map(as_index, extents[: 0 if allowzero else x.rank])):
-        if extent.value == 0 or is_late(extent):
-            extents[n] = f.select(extent.eq(0), x.shape[n], extent)
-    return ops.reshape(x, extents)
-
-
-@CONVERTERS.of("Flatten")
-def _flatten(x: Tensor, axis: int = 1) -> Tensor:
-    return ops.reshape(x, [index.product(x.shape[:axis]), index.product(x.shape[axis:])])
-
-
-@CONVERTERS.of("Squeeze")
-def _squeeze(x: Tensor, axes: Values = None) -> Tensor:
-    if axes is None and any(extent.value is None for extent in x.shape):
-        raise UnsupportedError("with no axes given, the rank of its result would depend on dynamic dimensions")
-    units = [axis for axis, extent in enumerate(x.shape) if extent is ONE]
-    return ops.squeeze(x, *(units if axes is None else fixed(axes, "the axes")))
-
-
-@CONVERTERS.of("Expand")
-def _expand(x: Tensor, shape: Tensor) -> Tensor:
-    return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, [as_index(e) for e in known(shape, "the shape")]))
-
-
-@CONVERTERS.of("Slice")
-def _slice(x: Tensor, starts: Values, ends: Values, axes: Values = None, steps: Values = None) -> Tensor:
-    firsts, lasts = known(starts, "a slice's start"), known(ends, "a slice's end")
-    along, strides = fixed(axes, "the axes") or range(len(firsts)), known(steps, "the steps") or [1] * len(firsts)
-    if not len(firsts) == len(lasts) == len(along) == len(strides):
-        raise InputError("starts, ends, axes and steps differ in length")
-    for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
-        # Unlike in Python, a backward slice that starts before the first element still takes that one.
-        extent = x.shape[ops.normalize_axis(axis, x.rank)]
-        x = ops.slice_axis(x, axis, f.select(as_index(step) < 0, f.maximum(first, -extent), first), last, step)
-    return x
-
-
-@CONVERTERS.of("Split")
-def _split(x: Tensor, split: Values = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Tensor]:
-    if split is not None:
-        return ops.split(x, axis, known(split, "the lengths"))
-    return ops.split_evenly(x, axis, outputs, index.ceildiv(x.shape[ops.normalize_axis(axis, x.rank)], outputs))
-
-
-@CONVERTERS.of("Pad")
-def _pad(
-    x: Tensor, pads: Values, value: Tensor | float | None = None, axes: Values = None, mode: str = "constant"
-) -> Tensor:
-    amounts = known(pads, "the padding")
-    padded = [ops.normalize_axis(axis, x.rank) for axis in fixed(axes, "the axes") or range(x.rank)]
-    if len(amounts) != 2 * len(padded):
-        raise InputError(f"{len(padded)} axes need {2 * len(padded)} pads, but there are {len(amounts)}")
-    widths = {axis: (amounts[n], amounts[n + len(padded)]) for n, axis in enumerate(padded)}
-    fill = single(value) if isinstance(value, Tensor) else value or 0
-    how = one_of(mode, ("constant", "edge", "reflect", "wrap"), "mode")
-    return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], how, fill, cuts_first=how != "constant")
 
 
 def _by_tuples(x: Tensor, indices: Tensor, batch_dims: int = 0) -> ops.Selection:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import I32, U8, DType
+from tilecast.dtypes import F32, I32, U8, DType
 from tilecast.frontends.onnx.layers import convolve
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converters
@@ -48,8 +48,10 @@ def _quantize(
 def _dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    scale = ops.cast(scale, F32) if dtype is not scale.dtype else scale
     real = ops.dequantize(x, _along(x, scale, axis, block_size), _along(x, zero, axis, block_size))
-    return ops.cast(real, element_type(output_dtype)) if output_dtype else real
+    return ops.cast(real, dtype)
 
 
 @CONVERTERS.of("MatMulInteger")

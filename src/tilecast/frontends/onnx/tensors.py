@@ -34,6 +34,24 @@ def type_of(x: Tensor | None) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(type_code(x), [e.value for e in x.shape]) if x else onnx.TypeProto()
 
 
+def _lies_beside(data: Path, model: Path) -> bool:
+    """Whether `data` is in the model's folder, or is a link from there to where a model cache keeps its files."""
+    folder, target = model.parent.resolve(), Path(os.path.realpath(data))
+    if target.is_relative_to(folder):
+        return True
+    is_linked = Path(os.path.realpath(data.parent)).is_relative_to(folder) and data.is_symlink()
+    return is_linked and any(map(target.is_relative_to, [model.resolve().parent, *_hub_stores(folder)]))
+
+
+def _hub_stores(folder: Path) -> list[Path]:
+    """In Hugging Face's cache, CACHE/REPOSITORY/snapshots/… links into REPOSITORY/blobs, and that into CACHE/blobs."""
+    repository = next((parent.parent for parent in folder.parents if parent.name == "snapshots"), None)
+    if repository is None or "--" not in repository.name:
+        return []
+    shared = repository.parent / "blobs"
+    return [repository / "blobs", *([shared] if (shared / ".huggingface-shared-blobs").is_file() else [])]
+
+
 class TensorReader:
     def __init__(self, model_path: Path | None, files: ModelFiles) -> None:
         self._path, self._files = model_path, files
@@ -74,13 +92,8 @@ class TensorReader:
                 f"tensor '{proto.name}' is stored in '{location}'; pass the model's path, so that it is found"
             )
         path = self._path.parent / location
-        if path.absolute() not in self._files:
-            # Model caches link a model and its data into one shared folder, so the model's real folder counts too.
-            folders = self._path.parent.resolve(), self._path.resolve().parent
-            if not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
-                raise InputError(
-                    f"the external data '{location}' of tensor '{proto.name}' lies outside the model's folder"
-                )
+        if path.absolute() not in self._files and not _lies_beside(path, self._path):
+            raise InputError(f"the external data '{location}' of tensor '{proto.name}' lies outside the model's folder")
         file = self._files.map(path, f"read the external data of tensor '{proto.name}' from")
         data = file[offset:][: min(int(fields.get("length", needed)), needed)] if offset >= 0 else file[:0]
         if len(data) != needed:

@@ -1,0 +1,147 @@
+"""A model's inputs: which of them a call must give, and which of their dynamic dimensions are one size.
+
+The standard says that dimensions of one name are equal, and code that knows so is faster. But exporters also give one
+name to sizes that have nothing in common, and ONNX Runtime never looks. So a model with a repeated name is first
+translated with a size for each dimension. Those of one name become one size if the model's requirements compare them:
+
+    Add(a[n], b[n])       requires that they are equal, or broadcast      a[n], b[n]
+    Concat(a[n], b[n])    requires nothing                                a[n], b[b_dim0]
+"""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx
+
+from tilecast.dtypes import INDEX
+from tilecast.errors import InputError, UnsupportedError
+from tilecast.frontends.onnx.tensors import element_type
+from tilecast.frontends.program import Boundary
+from tilecast.ir import index
+from tilecast.ir.expr import ONE, ZERO, Expr, size
+from tilecast.ir.graph import Tensor
+from tilecast.ir.rewrite import find, substitute
+from tilecast.ir.steps import Repeat, Requirement, Step
+
+_FIRST_WITH_DEFAULTS = 4  # Before this version of the format, every initializer had to be listed as an input.
+_PLACEHOLDERS = {"", "?", "*", "-1", "none"}
+
+
+def overridable_names(model: onnx.ModelProto) -> tuple[str, ...]:
+    """The inputs that have an initializer as their default."""
+    if model.ir_version < _FIRST_WITH_DEFAULTS:
+        return ()
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return tuple(value.name for value in model.graph.input if value.name in stored)
+
+
+class Signature:
+    """The inputs that a call must give, and after them the `overridden` ones."""
+
+    def __init__(self, model: onnx.ModelProto, overridden: Collection[str]) -> None:
+        if unknown := set(overridden).difference(overridable_names(model)):
+            raise InputError(f"the model has no input '{min(unknown)}' with a default")
+        stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._values = [value for value in model.graph.input if value.name not in stored]
+        self._values += [value for value in model.graph.input if value.name in overridden]
+        self._shapes: list[list[Expr | int]] = []
+        self._named: dict[Expr, Expr] = {}  # For each dimension's own size, the size that its name stands for.
+        self._taken = {dim.dim_param for value in self._values for dim in value.type.tensor_type.shape.dim}
+        for value in self._values:
+            self._shapes.append(self._shape(value, stored.get(value.name)))
+        self._merged = {own: own for own in self._named}
+        self._equalities: dict[Expr, None] = {}  # Differences that are compared with 0.
+
+    def _shape(self, value: onnx.ValueInfoProto, default: onnx.TensorProto | None) -> list[Expr | int]:
+        declared = value.type.tensor_type
+        if declared.HasField("shape"):
+            return [self._extent(dim, f"{value.name}_dim{n}") for n, dim in enumerate(declared.shape.dim)]
+        if default is None:
+            raise UnsupportedError(f"input '{value.name}' must be a tensor of known rank")
+        return list(default.dims)
+
+    def _extent(self, dim: onnx.TensorShapeProto.Dimension, spare_name: str) -> Expr | int:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        while spare_name in self._taken:
+            spare_name += "_"
+        self._taken.add(spare_name)
+        named = size(spare_name if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param)
+        own = size(spare_name) if named in self._named else named
+        self._named[own] = named
+        return own
+
+    def inputs(self, boundary: Boundary) -> dict[str, Tensor]:
+        """With the sizes that have been merged so far."""
+        tensors = {}
+        for value, shape in zip(self._values, self._shapes, strict=True):
+            extents = [self._merged[extent] if isinstance(extent, Expr) else extent for extent in shape]
+            try:
+                tensors[value.name] = boundary.input(
+                    value.name, extents, element_type(value.type.tensor_type.elem_type)
+                )
+            except (InputError, UnsupportedError) as error:
+                raise type(error)(f"input '{value.name}': {error}") from None
+        return tensors
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether each name is one size, so that nothing is left to learn."""
+        return self._merged == self._named
+
+    def trust_names(self) -> None:
+        self._merged = dict(self._named)
+
+    def learn(self, steps: Sequence[Step]) -> None:
+        """Merge the dimensions of one name that these steps, or earlier ones, compare."""
+        found = (substitute(difference, self._merged) for difference in _equalities_in(steps))
+        new = [difference for difference in found if difference.value is None and difference not in self._equalities]
+        self._equalities.update(dict.fromkeys(new))
+        goes_on = bool(new)
+        while goes_on:
+            goes_on = self._merge(_equal_sizes(self._equalities)) or self._merge(self._cancelling())
+
+    def _cancelling(self) -> list[Collection[Expr]]:
+        """The sizes in an equality such as a // 2 = b // 2, which the names would make true."""
+        return next(([x.free] for x in self._equalities if substitute(x, self._named) is ZERO), [])
+
+    def _merge(self, groups: Iterable[Collection[Expr]]) -> bool:
+        """Within each group, the first dimension of a name takes the others' place. Says whether any did."""
+        replacements: dict[Expr, Expr] = {}
+        for group in groups:
+            firsts: dict[Expr, Expr] = {}
+            for own in filter(group.__contains__, self._named):
+                if (first := firsts.setdefault(self._named[own], own)) is not own:
+                    replacements[own] = first
+        if replacements:
+            self._merged = {own: replacements.get(now, now) for own, now in self._merged.items()}
+            remaining = (substitute(difference, replacements) for difference in self._equalities)
+            self._equalities = dict.fromkeys(difference for difference in remaining if difference.value is None)
+        return bool(replacements)
+
+
+def _equalities_in(steps: Sequence[Step]) -> list[Expr]:
+    differences = []
+    for step in steps:
+        if isinstance(step, Requirement):
+            differences += [test.args[0] for test in find(step.condition, "eq") if test.args[0].dtype is INDEX]
+    for start, step in itertools.pairwise(steps):
+        if isinstance(step, Repeat):  # The sizes that a loop carries stand for those that it starts with.
+            pairs = zip(start.targets, start.values, strict=True)
+            differences += [target - value for target, value in pairs if isinstance(target, Expr)]
+    return [difference for difference in differences if not difference.reads_memory]
+
+
+def _equal_sizes(differences: Iterable[Expr]) -> list[set[Expr]]:
+    """Sets of expressions that are equal. From a + c = d and b + c = d it follows that a, b and d - c are one."""
+    sets: dict[Expr, set[Expr]] = {}
+    for difference in differences:
+        for unknown in difference.free:
+            slope = index.stride(difference, unknown)
+            if slope is None or abs(slope) is not ONE:
+                continue
+            solution = unknown - difference * slope
+            if solution.value is None:  # Broadcasting compares every size with 1.
+                joined = sets.get(unknown, {unknown}) | sets.get(solution, {solution})
+                sets.update(dict.fromkeys(joined, joined))
+    return list({id(members): members for members in sets.values()}.values())
