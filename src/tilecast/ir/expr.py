@@ -38,6 +38,7 @@ UNBOUNDED = (-math.inf, math.inf)
 class Expr:
     __slots__ = (
         "__weakref__",
+        "answers",
         "args",
         "attr",
         "dtype",
@@ -61,6 +62,7 @@ class Expr:
     high: float
     order: int  # A hash of the structure that every process agrees on, to sort terms by.
     terms: dict[tuple[Expr, ...], int] | None  # The polynomial that an index spells, once asked for.
+    answers: dict[tuple[Any, ...], Any] | None  # To questions that `index` has asked about it.
     reads_memory: bool
     volatile: bool  # Whether it reads something that the kernel changes.
 
@@ -186,6 +188,7 @@ def intern(
     node = Expr()
     node.op, node.dtype, node.args, node.attr, node.terms = op, dtype, args, attr, None
     node.low, node.high = bounds
+    node.answers = None
     node.reads_memory, node.volatile, node.order = (
         reads_memory,
         attr[1] if op == "variable" else volatile,

@@ -11,14 +11,38 @@ Divisors are sizes, and so positive wherever the result is used.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce, wraps
+from typing import Any, TypeVar, cast
 
 from tilecast.dtypes import BOOL, INDEX
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, const, intern
 
 Monomial = tuple[Expr, ...]
 Polynomial = dict[Monomial, int]
+Question = TypeVar("Question", bound=Callable[..., Any])
+
+_LARGEST_DIVISOR = 2**56  # Two divisions become one only while that is far from overflowing.
+
+
+def remembered(question: Question) -> Question:
+    """Nested divisions ask the same about their operands again and again, which would take exponential time.
+
+    The answers live in the expression that they are about, and so no longer than it.
+    """
+
+    @wraps(question)
+    def ask(x: Expr, *others: Any) -> Any:
+        if x.op == "const":
+            return question(x, *others)
+        if x.answers is None:
+            x.answers = {}
+        key = question, *others
+        if key not in x.answers:
+            x.answers[key] = question(x, *others)
+        return x.answers[key]
+
+    return cast(Question, ask)
 
 
 def terms(x: Expr) -> Polynomial:
@@ -180,6 +204,7 @@ def exact_quotient(x: Expr, divisor: Expr) -> Expr | None:
     return quotient if rest is ZERO else None
 
 
+@remembered
 def floordiv(x: Expr, divisor: Expr) -> Expr:
     if divisor.high <= 1:
         return x
@@ -188,7 +213,7 @@ def floordiv(x: Expr, divisor: Expr) -> Expr:
         return quotient
     if rest.value == -1:
         return sub(quotient, ONE)
-    if rest.op == "floordiv":
+    if rest.op == "floordiv" and max(rest.args[1].low, 1) * max(divisor.low, 1) <= _LARGEST_DIVISOR:
         return add(quotient, floordiv(rest.args[0], mul(rest.args[1], divisor)))
     if rest.op == "mod" and (period := exact_quotient(rest.args[1], divisor)) is not None:
         return add(quotient, mod(floordiv(rest.args[0], divisor), period))
@@ -200,6 +225,7 @@ def floordiv(x: Expr, divisor: Expr) -> Expr:
     return add(quotient, const(low) if low == high else intern("floordiv", INDEX, (rest, divisor), None, (low, high)))
 
 
+@remembered
 def mod(x: Expr, divisor: Expr) -> Expr:
     if divisor.high <= 1:
         return ZERO
@@ -276,6 +302,7 @@ def within(x: Expr, extent: Expr) -> bool:
     return x.high < extent.low or is_nonnegative(sub(sub(extent, x), ONE))
 
 
+@remembered
 def is_nonnegative(x: Expr) -> bool:
     """Whether x >= 0 is certain, whatever the dynamic sizes are."""
     if x.low >= 0 or x.high < 0:
@@ -285,12 +312,28 @@ def is_nonnegative(x: Expr) -> bool:
             rest = sub(x, mul(const(coefficient), monomial[0]))
             if any(add(rest, mul(const(coefficient), arg)).low >= 0 for arg in monomial[0].args):
                 return True
+    if is_size(x):
+        return _survives_rounding(x)
     if all(v.op != "size" and v.high < math.inf and (v.op != "axis" or v.extent.op == "const") for v in x.free):
         return False  # With nothing dynamic, the numeric bounds were the best there are.
     least = extreme(x, -1)
     return least is not None and least.low >= 0
 
 
+def _survives_rounding(x: Expr) -> bool:
+    """Whether x >= 0 follows from n - (d - 1) <= d*(n // d) <= n. So the padding of a SAME window has a known sign."""
+    for monomial, coefficient in terms(x).items():
+        if len(monomial) == 1 and monomial[0].op == "floordiv":
+            n, divisor = monomial[0].args
+            if divisor.value and coefficient % divisor.value == 0:
+                worst = sub(n, sub(divisor, ONE)) if coefficient > 0 else n
+                rest = sub(x, mul(const(coefficient), monomial[0]))
+                if add(rest, mul(const(coefficient // divisor.value), worst)).low >= 0:
+                    return True
+    return False
+
+
+@remembered
 def extreme(x: Expr, direction: int) -> Expr | None:
     """A bound on `x` in terms of sizes alone: from above for direction 1, from below for -1."""
     total: Polynomial = {}
@@ -320,6 +363,7 @@ def _atom_extreme(atom: Expr, direction: int) -> Expr | None:
     return None if math.isinf(end) else const(end)
 
 
+@remembered
 def is_size(x: Expr) -> bool:
     """Whether `x` is fixed once the dynamic dimensions are."""
     match x.op:

@@ -11,6 +11,8 @@ Node = TypeVar("Node")
 # Stands in for every dynamic dimension wherever a heuristic needs a number.
 TYPICAL_SIZE = 128
 
+_READS = ("element", "load")
+
 
 def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """Every node of a DAG once, each after its children."""
@@ -37,7 +39,13 @@ def walk(*roots: Expr) -> list[Expr]:
 
 def find(root: Expr, op: str) -> list[Expr]:
     """The subexpressions with this op, inner ones first."""
-    return [node for node in walk(root) if node.op == op]
+    nodes = _towards_reads(root) if op in _READS else walk(root)
+    return [node for node in nodes if node.op == op]
+
+
+def _towards_reads(root: Expr) -> list[Expr]:
+    """Like `walk`, but it leaves out what reads no memory, such as the long formula of a size."""
+    return postorder([root], lambda node: [arg for arg in node.args if arg.reads_memory and node.op not in VARIABLES])
 
 
 def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
@@ -93,13 +101,15 @@ def substitute(root: Expr, replacements: Mapping[Expr, Size]) -> Expr:
 
 def masked(root: Expr, mask: Expr, depending_on: Expr | None = None) -> Expr:
     """`root`, reading no memory where `mask` fails. Only reads that depend on the given variable are changed."""
-
-    def restrict(node: Expr) -> Expr:
-        if node.op in ("element", "load") and (depending_on is None or depending_on in node.free):
-            return rebuild(node, (*node.args[:-1], node.args[-1] & mask))
-        return node
-
-    return root if mask is TRUE else transform(root, restrict)
+    if mask is TRUE:
+        return root
+    done: dict[Expr, Expr] = {}
+    for node in _towards_reads(root):
+        new = _rebuilt(node, done)
+        if new.op in _READS and (depending_on is None or depending_on in new.free):
+            new = rebuild(new, (*new.args[:-1], new.args[-1] & mask))
+        done[node] = new
+    return done[root]
 
 
 def cost(root: Expr) -> int:
@@ -110,7 +120,11 @@ def cost(root: Expr) -> int:
 
 def estimate(size: Size) -> int:
     """A size's value for typical dynamic dimensions."""
-    size = as_index(size)
+    return _estimate(as_index(size))
+
+
+@index.remembered
+def _estimate(size: Expr) -> int:
     if size.op != "const":
         size = substitute(size, {v: int(min(max(TYPICAL_SIZE, v.low), v.high)) for v in size.free})
     return TYPICAL_SIZE if size.value is None else int(size.value)

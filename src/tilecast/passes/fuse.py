@@ -17,10 +17,11 @@ from tilecast.ir.graph import Compute, Graph, Tensor, inlined, stored
 from tilecast.ir.nest import extents, split_axes
 from tilecast.ir.patterns import axes_in, is_contraction
 from tilecast.ir.reduction import axes_of, is_scatter, stands_alone
-from tilecast.ir.rewrite import cost, estimate, find
+from tilecast.ir.rewrite import cost, estimate, find, postorder
 
 LARGEST_GROUP = 96
 MOST_READS_OF_ONE_TENSOR = 8
+MOST_DIVISIONS = 32  # In the indices of a read. Past that a copy is quicker, both to run and to compile.
 # Instructions for each element that are better recomputed than stored. Rows may afford one exp.
 RECOMPUTE_BUDGET, ROW_RECOMPUTE_BUDGET = 6, 28
 # A row operation runs its rows in parallel, so one with few rows must be small.
@@ -73,6 +74,12 @@ def _is_gather(read: Expr) -> bool:
     return any(position.reads_memory for position in read.args)
 
 
+def _is_tangled(read: Expr) -> bool:
+    """Whether a long chain of views lies behind the read."""
+    moving = postorder([read], lambda node: [arg for arg in node.args if axes_in(arg)])
+    return sum(node.op in ("floordiv", "mod") for node in moving) > MOST_DIVISIONS
+
+
 class _Group:
     def __init__(self, root: Compute, facts: _Facts, is_trial: bool = False) -> None:
         self.root, self.facts, self.is_trial = root, facts, is_trial
@@ -115,7 +122,7 @@ class _Group:
             return False
         is_private = all(user in self.members for user in self.facts.users[producer])
         is_factor = any(read.free & self.contracted for read in reads)
-        if not is_private or is_factor or len(reads) > MOST_READS_OF_ONE_TENSOR:
+        if not is_private or is_factor or len(reads) > MOST_READS_OF_ONE_TENSOR or any(map(_is_tangled, reads)):
             return False
         if producer in self.facts.epilogues:
             is_second_anchor = producer.reductions and self.contracted
