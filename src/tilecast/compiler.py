@@ -147,7 +147,7 @@ class Compilation:
             "fuse_attention": partial(fuse_attention, target=target, rounding=rounding),
             "store_narrow": is_gpu and store_narrow,
             "merge_siblings": is_gpu and not lays_out_weights and merge_siblings,
-            "split_reductions": split_reductions,
+            "split_reductions": partial(split_reductions, splits_contractions=is_gpu),
             "convert_operands": partial(convert_operands, target=target, rounding=rounding),
             "use_quick_gates": is_gpu and use_quick_gates,
             "choose_layouts": partial(choose_layouts, pads_channels=is_gpu),

@@ -14,6 +14,9 @@ from tilecast.ir import complex_numbers, index, scalar
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, const, fresh_axis, intern
 from tilecast.ir.rewrite import substitute
 
+# The most terms that are gathered one by one in their own type. Equal terms, the worst case, then lose 3e-6 in f32.
+LONGEST_RUN = 256
+
 
 @dataclass(frozen=True)
 class Reducer:

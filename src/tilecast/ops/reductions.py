@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tilecast.dtypes import BOOL, I64
+from tilecast.dtypes import BOOL, F64, I64, DType
 from tilecast.errors import InputError
 from tilecast.ir import index, reduction
 from tilecast.ir.expr import ONE, Expr, as_index, const
@@ -24,15 +24,22 @@ def widened(x: Tensor) -> Tensor:
     return cast(x, x.dtype.widened)
 
 
+def _accumulated_in(reducer: str, x: Tensor, terms: Expr) -> DType:
+    """Kernels keep the digits of a long sum. In a product every rounding counts, in any order, so it takes f64."""
+    is_long_product = reducer == "product" and x.dtype.is_float and terms.high > reduction.LONGEST_RUN
+    return F64 if is_long_product else x.dtype.widened
+
+
 def reduce(reducer: str, x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """`reducer` is "sum", "product", "max" or "min"."""
     reduced = _normalized(x, axes)
     shown = [axis for axis in range(x.rank) if keepdims or axis not in reduced]
+    wide = _accumulated_in(reducer, x, count(x, axes))
 
     def element(*outer: Expr) -> Expr:
         def term(*inner: Expr) -> Expr:
             positions = dict(zip(shown, outer, strict=True)) | dict(zip(reduced, inner, strict=True))
-            return x[[positions[axis] for axis in range(x.rank)]].to(x.dtype.widened)
+            return x[[positions[axis] for axis in range(x.rank)]].to(wide)
 
         return reduction.reduce(reducer, [x.shape[axis] for axis in reduced], term).to(x.dtype)
 
@@ -91,7 +98,8 @@ def cumulative(reducer: str, x: Tensor, axis: int) -> Tensor:
     if not x.rank or x.shape[axis] is ONE:
         return x
     along = axes_for(x.shape)[axis]
-    running = compute(x.shape, lambda *i: reduction.scan(reducer, x[i].to(x.dtype.widened), along))
+    wide = _accumulated_in(reducer, x, along.extent)
+    running = compute(x.shape, lambda *i: reduction.scan(reducer, x[i].to(wide), along))
     return cast(running, x.dtype)
 
 

@@ -227,9 +227,7 @@ class AttentionKernel(CpuKernel):
         height, depth = self.schedule.tile_rows, self.dot.depth
         with code.loop(index.ceildiv(block.count, height)) as n:
             for rows in tile_rows(code, block.first + n * height, self.keys.extent, height):
-                tile = RegisterTile(
-                    code, lane(self.width), len(rows), len(self.lanes), lambda *_: const(0, F32), self.dot.step
-                )
+                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, self.dot.step)
                 for k in unrolled_steps(code, depth.extent, self.schedule.unroll):
                     numbers = [substitute(self.dot.number, block.at | {depth: k, self.keys: row}) for row in rows]
                     tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
@@ -249,31 +247,30 @@ class AttentionKernel(CpuKernel):
     def _exponentiate(
         self, code: Builder, block: _Block, shifts: list[Expr], decays: list[Expr], totals: list[Expr]
     ) -> None:
-        for total, decay in zip(totals, decays, strict=True):
-            code.assign(total, total * decay)
+        # A block's sums start from zero, here and for the values, so that a long row of keys loses few digits.
+        sums = [code.local(const(0, F32), lane(self.width)) for _ in totals]
         with code.loop(block.count) as key:
             if self.keys.extent.high > self.schedule.block_keys:
                 self._prefetch_key(code, block.at, block.first + self.schedule.block_keys + key)
-            for lanes, shift, total in zip(self.lanes, shifts, totals, strict=True):
+            for lanes, shift, total in zip(self.lanes, shifts, sums, strict=True):
                 weight = code.let(exp_of_nonpositive(block.scores.get(key, lanes) - shift))
                 block.scores.put(code, key, lanes, weight)
                 code.assign(total, total + weight)
+        for total, decay, own in zip(totals, decays, sums, strict=True):
+            code.assign(total, multiply_add(total, decay, own))
 
     def _multiply_values(self, code: Builder, block: _Block, results: _Rows, decays: list[Expr]) -> None:
         height = self.schedule.tile_rows
         with code.loop(index.ceildiv(self.column.extent, height)) as n:
             for rows in tile_rows(code, n * height, self.column.extent, height):
-
-                def so_far(row: int, vector: int) -> Expr:
-                    return results.get(n * height + row, self.lanes[vector], block.first > 0) * decays[vector]
-
-                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), so_far, multiply_add)
+                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, multiply_add)
                 for key in unrolled_steps(code, block.count, self.schedule.unroll):
                     at = block.at | {self.keys: block.first + key}
                     numbers = [substitute(self.value, at | {self.column: row}) for row in rows]
                     tile.multiply_add(numbers, [block.scores.get(key, lanes) for lanes in self.lanes])
                 for row, vector, total in tile:
-                    results.put(code, n * height + row, self.lanes[vector], total)
+                    place = n * height + row, self.lanes[vector]
+                    results.put(code, *place, multiply_add(results.get(*place, block.first > 0), decays[vector], total))
 
     def _store_results(
         self, code: Builder, at: Bindings, query_block: Expr, results: _Rows, totals: list[Expr]

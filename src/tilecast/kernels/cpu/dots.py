@@ -7,15 +7,17 @@ a vector has lanes, and one tree of shuffles adds up all of their vectors.
 from dataclasses import dataclass
 
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, const, lane
+from tilecast.ir.expr import ONE, ZERO, Expr, const, lane
 from tilecast.ir.kernel import Builder, shuffle
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed
 from tilecast.ir.patterns import without_casts
+from tilecast.ir.reduction import LONGEST_RUN, REDUCERS
 from tilecast.ir.rewrite import estimate, substitute
 from tilecast.ir.scalar import minimum, multiply_add
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.totals import Span, Total, runs
 from tilecast.tiles.vectors import block_length, evaluate, prefetch, vector_steps
 
 MOST_ROWS, TASK_ELEMENTS, LONGEST_PREFETCHED = 8, 2**14, 256
@@ -64,8 +66,17 @@ class DotKernel(CpuKernel):
 
     def _dots(self, code: Builder, at: dict[Expr, Expr], columns: list[Expr]) -> Expr:
         c, width = self.c, self.schedule.lanes
+        if c.depth.extent.high <= LONGEST_RUN * width:
+            return self._dots_of_run(code, at, columns, Span(ZERO, c.depth.extent))
+        total = Total(code, REDUCERS["sum"], c.total.dtype, lane(width), c.depth.extent.high)
+        with runs(code, [total], [c.depth.extent], LONGEST_RUN * width) as (run,):
+            total.add(self._dots_of_run(code, at, columns, run))
+        return code.let(total.value())
+
+    def _dots_of_run(self, code: Builder, at: dict[Expr, Expr], columns: list[Expr], run: Span) -> Expr:
+        c, width = self.c, self.schedule.lanes
         sums = [code.local(const(0, c.total.dtype), lane(width)) for _ in columns]
-        for (step,) in vector_steps(code, c.depth.extent, width):
+        for (step,) in vector_steps(code, run.length, width, start=run.start):
             here = at | {c.depth: step.position}
             left = code.let(evaluate(c.left, here, step.mask))
             for total, column in zip(sums, columns, strict=True):

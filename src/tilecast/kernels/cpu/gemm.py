@@ -18,10 +18,11 @@ from functools import partial
 
 from tilecast.dtypes import I8
 from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, lane
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, lane
 from tilecast.ir.kernel import ZEROS, Builder
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of
 from tilecast.ir.patterns import without_casts
+from tilecast.ir.reduction import LONGEST_RUN
 from tilecast.ir.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.kernels.base import Chooser
@@ -32,6 +33,7 @@ from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product
 from tilecast.tiles.cpu.registers import RegisterTile, tile_rows, unrolled_steps
 from tilecast.tiles.cpu.transpose import for_each_vector
+from tilecast.tiles.totals import carried
 from tilecast.tiles.vectors import CACHE_LINE, Step, block_length, evaluate, prefetch, vector_steps
 
 TASKS_PER_THREAD = 6  # Enough that stealing evens out a slow core.
@@ -125,6 +127,8 @@ class GemmKernel(CpuKernel):
         depth_blocks = maximum(index.ceildiv(self.depth.extent, s.block_depth), 1)
         is_one_block = tap_blocks is ONE and depth_blocks is ONE
         sums = self.scratch((s.tile_rows if is_one_block else s.block_rows) * s.tile_columns, c.total.dtype)
+        is_long = c.total.dtype.is_float and (tap_blocks * depth_blocks).high > LONGEST_RUN
+        earlier = self.scratch(s.block_rows * s.tile_columns, c.total.dtype) if is_long else None
         with code.loop(tap_blocks) as tap_block, code.loop(depth_blocks) as depth_block:
             block = _Block(
                 batch,
@@ -150,6 +154,9 @@ class GemmKernel(CpuKernel):
                     self._prefetch_for_epilogue(code, block, first_row)
                 for rows in tile_rows(code, first_row, c.m.extent, s.tile_rows):
                     self._multiply(code, block, tile, rows, right, own)
+                if earlier is not None:
+                    place = advance(earlier, tile * s.tile_rows * s.tile_columns, c.total.dtype)
+                    self._carry(code, tap_block * depth_blocks + depth_block, is_last, own, place)
                 with code.when(is_last):
                     self._epilogue(code, block, first_row, own)
 
@@ -182,10 +189,8 @@ class GemmKernel(CpuKernel):
         c, s, lanes = self.c, self.schedule, lane(self.width)
         columns = [first + lanes for first in range(0, s.tile_columns, self.width)]
 
-        def so_far(row: int, vector: int) -> Expr:
-            return load(sums, row * s.tile_columns + columns[vector], c.total.dtype, block.first_tap + block.start > 0)
-
-        registers = RegisterTile(code, lanes, len(rows), len(columns), so_far, self.product.step)
+        # Each block starts from zero, so that its terms are not rounded to the last place of all before it.
+        registers = RegisterTile(code, lanes, len(rows), len(columns), c.total.dtype, self.product.step)
         # The task's tiles divide the next block between them, and each step asks for a line or a few of it.
         steps, step_bytes = block.taps * block.depth, s.tile_columns * self.right.dtype.bytes
         lines = math.ceil(step_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch
@@ -205,8 +210,22 @@ class GemmKernel(CpuKernel):
                         code.effect("prefetch", advance(ahead, step * pace + line * CACHE_LINE, I8))
                 numbers = [substitute(left, {self.depth: k}) for left in lefts]
                 registers.multiply_add(numbers, [vector.to(self.left.dtype) for vector in vectors])
+        has_sums = block.first_tap + block.start > 0
         for row, vector, total in registers:
-            code.store(sums, row * s.tile_columns + columns[vector], total)
+            place = row * s.tile_columns + columns[vector]
+            code.store(sums, place, total if has_sums is FALSE else total + load(sums, place, c.total.dtype, has_sums))
+
+    def _carry(self, code: Builder, number: Expr, is_last: Expr, sums: Expr, earlier: Expr) -> None:
+        """After each run of blocks, move a tile's `sums` to `earlier`, and at the end back. See `tiles.totals`."""
+        s = self.schedule
+        dtype = self.c.total.dtype
+        has_earlier = number >= LONGEST_RUN
+        with code.when((number % LONGEST_RUN).eq(LONGEST_RUN - 1) | (is_last & has_earlier)):
+            for (step,) in vector_steps(code, s.tile_rows * s.tile_columns, self.width):
+                before = load(earlier, step.position, dtype, has_earlier)
+                whole, lost = carried(code, before, load(sums, step.position, dtype))
+                code.store(earlier, step.position, whole)
+                code.store(sums, step.position, select(is_last, whole, lost))
 
     def _left_run(self, code: Builder, at: dict[Expr, Expr]) -> Expr:
         """One row of the left operand as a function of depth. In a convolution's padding, it is a row of zeros."""

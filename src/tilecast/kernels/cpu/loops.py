@@ -9,7 +9,7 @@ from tilecast.ir import index
 from tilecast.ir.expr import TRUE, Expr, Size, as_index, const, lane
 from tilecast.ir.kernel import Builder, shuffle
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
-from tilecast.ir.reduction import REDUCERS, reduce_lanes
+from tilecast.ir.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
 from tilecast.ir.rewrite import cost, estimate, substitute, walk
 from tilecast.ir.scalar import load, maximum, select
 from tilecast.kernels.cpu.base import CpuKernel
@@ -17,6 +17,7 @@ from tilecast.kernels.cpu.loop_schedule import INDEPENDENT_SUMS, TASK_COST, Loop
 from tilecast.kernels.rows import Reduction, Rows
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.transpose import for_each_vector
+from tilecast.tiles.totals import Span, Total, runs, span_loops
 from tilecast.tiles.vectors import Step, block_length, evaluate, nested_loops, vector_steps
 
 # In instructions. Below the first, a loop's own overhead shows; from the second on, latency hides behind the work.
@@ -104,23 +105,30 @@ class LoopKernel(CpuKernel):
         lanes = lane(self.width)
         for reduction in self.rows.reductions:
             reducer = REDUCERS[reduction.reducer]
-            for at, _ in points:
-                at[reduction.result] = code.local(reducer.start(reduction.term.dtype), lanes)
-            for inner in _loops_with_short_end_unrolled(code, reduction.axes):
-                for at, mask in points:
-                    total = at[reduction.result]
-                    code.assign(total, reducer.step(total, evaluate(reduction.term, at | inner, mask)))
+            totals = [Total(code, reducer, reduction.term.dtype, lanes, reduction.extent.high) for _ in points]
+            with runs(code, totals, extents(reduction.axes), LONGEST_RUN) as spans:
+                for inner in _loops_with_short_end_unrolled(code, reduction.axes, spans):
+                    for total, (at, mask) in zip(totals, points, strict=True):
+                        total.add(evaluate(reduction.term, at | inner, mask))
+            for total, (at, _) in zip(totals, points, strict=True):
+                at[reduction.result] = code.let(total.value())
         self._emit_inner_loops(code, points, lanes)
 
     def _emit_inner_loops(self, code: Builder, points: Sequence[Point], lanes: Expr | None) -> None:
-        value = self.rows.value
-        scanner = REDUCERS[value.attr] if self.rows.is_scan else None
-        results = [code.local(scanner.start(value.dtype), lanes) if scanner else value for _ in points]
+        if self.rows.is_scan:
+            self._scan_across(code, points, lanes)
+            return
         with nested_loops(code, self.rows.inner) as inner:
-            for result, (at, mask) in zip(results, points, strict=True):
-                if scanner:
-                    code.assign(result, scanner.step(result, evaluate(value.args[0], at | inner, mask)))
-                self._store(code, result, at | inner, mask)
+            for at, mask in points:
+                self._store(code, self.rows.value, at | inner, mask)
+
+    def _scan_across(self, code: Builder, points: Sequence[Point], lanes: Expr | None) -> None:
+        term, along = self.rows.value.args
+        totals = [Total(code, REDUCERS[self.rows.value.attr], term.dtype, lanes, along.extent.high) for _ in points]
+        with runs(code, totals, [along.extent], LONGEST_RUN) as spans, span_loops(code, [along], spans) as inner:
+            for total, (at, mask) in zip(totals, points, strict=True):
+                total.add(evaluate(term, at | inner, mask))
+                self._store(code, total.value(), at | inner, mask)
 
     def _emit_along(self, code: Builder, at: Bindings) -> None:
         value, inner = self.rows.value, self.rows.inner
@@ -143,16 +151,18 @@ class LoopKernel(CpuKernel):
     def _scan_along(self, code: Builder, at: Bindings) -> None:
         """Within a vector, each shift doubles the span that a lane covers."""
         (term, along), reducer, width = self.rows.value.args, REDUCERS[self.rows.value.attr], self.width
-        start, so_far = reducer.start(term.dtype), code.local(reducer.start(term.dtype), lane(width))
-        for (step,) in vector_steps(code, along.extent, width):
-            point = at | {along: step.position}
-            spans = code.let(code.local(select(step.mask, evaluate(term, point, step.mask), start), lane(width)))
-            for distance in (1 << bit for bit in range(width.bit_length() - 1)):
-                spans = code.let(
-                    reducer.step(spans, shuffle(start, spans, range(width - distance, 2 * width - distance)))
-                )
-            self._store(code, code.let(reducer.step(so_far, spans)), point, step.mask)
-            code.assign(so_far, reducer.step(so_far, shuffle(spans, spans, [width - 1] * width)))
+        start = reducer.start(term.dtype)
+        total = Total(code, reducer, term.dtype, lane(width), along.extent.high / width)
+        with runs(code, [total], [along.extent], LONGEST_RUN * width) as (run,):
+            for (step,) in vector_steps(code, run.length, width, start=run.start):
+                point = at | {along: step.position}
+                terms = code.local(select(step.mask, evaluate(term, point, step.mask), start), lane(width))
+                prefixes = code.let(terms)
+                for distance in (1 << bit for bit in range(width.bit_length() - 1)):
+                    shifted = shuffle(start, prefixes, range(width - distance, 2 * width - distance))
+                    prefixes = code.let(reducer.step(prefixes, shifted))
+                self._store(code, code.let(total.value(prefixes)), point, step.mask)
+                total.add(shuffle(prefixes, prefixes, [width - 1] * width))
 
     def _term_worth_keeping(self, reduction: Reduction) -> Expr | None:
         """A softmax's weights wait in the result for their sum, rather than being computed twice."""
@@ -166,20 +176,23 @@ class LoopKernel(CpuKernel):
         reducer, along = REDUCERS[reduction.reducer], self.scheduler.best_axis(reduction)
         start = reducer.start(reduction.term.dtype)
         wanted = INDEPENDENT_SUMS if cost(reduction.term) < HEAVY else 2
-        totals = [
-            code.local(start, lane(self.width)) for _ in range(int(min(wanted, max(along.extent.high / self.width, 1))))
-        ]
-        with nested_loops(code, [a for a in reduction.axes if a is not along]) as others:
-            for steps in vector_steps(code, along.extent, self.width, len(totals)):
+        count = int(min(wanted, max(along.extent.high / self.width, 1)))
+        others = [a for a in reduction.axes if a is not along]
+        sizes = [*extents(others), along.extent]
+        terms = index.product([*extents(others), index.ceildiv(along.extent, count * self.width)]).high
+        totals = [Total(code, reducer, start.dtype, lane(self.width), terms) for _ in range(count)]
+        longest = LONGEST_RUN * int(max(min(count * self.width, along.extent.high), 1))
+        with runs(code, totals, sizes, longest) as (*spans, run), span_loops(code, others, spans) as outer:
+            for steps in vector_steps(code, run.length, self.width, count, run.start):
                 for total, step in zip(totals, steps, strict=False):
-                    point = at | others | {along: step.position}
+                    point = at | outer | {along: step.position}
                     term = evaluate(reduction.term, point, step.mask)
                     if keeps_terms:
                         term = code.let(term)
                         place = {a: point[own] for a, own in zip(self.rows.inner, reduction.axes, strict=True)}
                         self._store(code, term, at | place, step.mask)
-                    code.assign(total, reducer.step(total, select(step.mask, term, start)))
-        return code.let(reduce_lanes(reduction.reducer, reduce(reducer.step, totals)))
+                    total.add(select(step.mask, term, start))
+        return code.let(reduce_lanes(reduction.reducer, reduce(reducer.step, (total.value() for total in totals))))
 
 
 def _window_groups(extent: Expr, longest: int) -> list[tuple[Size, Size, int]]:
@@ -192,8 +205,9 @@ def _window_groups(extent: Expr, longest: int) -> list[tuple[Size, Size, int]]:
     return [(0, int(groups > 1), length), (length, groups - 2, length), (last, 1, extent.value - last)]
 
 
-def _loops_with_short_end_unrolled(code: Builder, axes: Sequence[Expr]) -> Iterator[Bindings]:
+def _loops_with_short_end_unrolled(code: Builder, axes: Sequence[Expr], spans: Sequence[Span]) -> Iterator[Bindings]:
     short = [a for a in axes[-1:] if is_short(a)]
-    with nested_loops(code, axes[: len(axes) - len(short)]) as outer:
+    looped = len(axes) - len(short)
+    with span_loops(code, axes[:looped], spans[:looped]) as outer:
         for n in range(index.product(extents(short)).value):
             yield outer | flattened(short, const(n))

@@ -14,12 +14,13 @@ from tilecast.ir.expr import ZERO, Expr, const, lane
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest
 from tilecast.ir.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES
-from tilecast.ir.reduction import reduce_lanes
+from tilecast.ir.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
 from tilecast.ir.rewrite import find, substitute
 from tilecast.ir.scalar import advance, bitcast, load, minimum, multiply_add
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.totals import Total, runs
 from tilecast.tiles.vectors import CACHE_LINE, evaluate, vector_steps
 
 MOST_ROWS, LONGEST_SUM = 3, 2**16
@@ -99,7 +100,8 @@ class MatvecKernel(CpuKernel):
     def _sum(self, code: Builder, columns: list[Expr], data: Expr) -> dict[tuple[int, int], Expr]:
         c, s = self.c, self.schedule
         sums = {
-            place: [code.local(const(0, F32), lane(self.width)) for _ in range(s.chains)] for place in self._places()
+            place: [Total(code, REDUCERS["sum"], F32, lane(self.width), self.depth / s.chains) for _ in range(s.chains)]
+            for place in self._places()
         }
 
         def steps(first: Expr, count: int) -> None:
@@ -107,16 +109,15 @@ class MatvecKernel(CpuKernel):
             for n in range(count):
                 weights = [code.let(substitute(c.right, {c.n: column, c.depth: first + n})) for column in columns]
                 for (row, vector), chains in sums.items():
-                    total = chains[n % s.chains]
-                    code.assign(
-                        total, multiply_add(load(data, row * self.depth + first + n, F32), weights[vector], total)
-                    )
+                    chains[n % s.chains].add(load(data, row * self.depth + first + n, F32) * weights[vector])
 
-        with code.loop(self.depth // 8) as turn:
-            steps(turn * 8, 8)
+        totals = [total for chains in sums.values() for total in chains]
+        turns = const(self.depth // 8)
+        with runs(code, totals, [turns], LONGEST_RUN * s.chains // 8) as (run,), code.loop(run.length) as turn:
+            steps((run.start + turn) * 8, 8)
         if self.depth % 8:
             steps(const(self.depth // 8 * 8), self.depth % 8)
-        return {place: sum(chains[1:], chains[0]) for place, chains in sums.items()}
+        return {place: reduce(Expr.__add__, (total.value() for total in chains)) for place, chains in sums.items()}
 
     def _sum_nibbles(
         self, code: Builder, columns: list[Expr], data: Expr, offsets: Expr

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.dtypes import DType
+from tilecast.ir.expr import Expr, Size, as_index, const
 from tilecast.ir.kernel import Builder
 from tilecast.ir.rewrite import estimate
 from tilecast.ir.scalar import minimum
@@ -88,11 +89,11 @@ class RegisterTile:
         lanes: Expr,
         rows: int,
         vectors: int,
-        initial: Callable[[int, int], Expr],
+        dtype: DType,
         step: Callable[[Expr, Expr, Expr], Expr],
     ) -> None:
         self._code, self._step = code, step
-        self.sums = [[code.local(initial(row, vector), lanes) for vector in range(vectors)] for row in range(rows)]
+        self.sums = [[code.local(const(0, dtype), lanes) for _ in range(vectors)] for _ in range(rows)]
 
     def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr]) -> None:
         vectors = [self._code.let(vector) for vector in vectors]
