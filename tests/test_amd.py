@@ -24,7 +24,7 @@ from tilecast.ir.expr import axis
 from tilecast.ir.rewrite import substitute
 from tilecast.llvm import amdgpu, workers
 from tilecast.llvm.code_object import link_code_object
-from tilecast.llvm.elf import Elf
+from tilecast.runtime.elf import Elf
 from tilecast.targets import find_target, layouts
 from tilecast.targets.gpu import GPUS, amd_version
 from tilecast.targets.layouts import RotateRows, XorSwizzle

@@ -4,10 +4,12 @@ It has three segments, in which addresses equal file offsets: what is read, what
 """
 
 from tilecast.errors import InternalError
-from tilecast.llvm import elf, elf_writer
-from tilecast.llvm.elf import ALLOCATED, EXECUTABLE, WRITABLE, Elf, Section
+from tilecast.llvm import elf_writer
 from tilecast.llvm.elf_writer import LOAD, READ, RUN, WRITE, DynamicTables, ElfWriter, Segment
 from tilecast.llvm.relocations import relocate
+from tilecast.runtime import elf
+from tilecast.runtime.elf import ALLOCATED, EXECUTABLE, WRITABLE, Elf, Section
+from tilecast.runtime.gpu.symbol_table import with_symbol_table
 
 _PAGE, _SEGMENTS = 4096, 6
 
@@ -36,7 +38,7 @@ def link_code_object(relocatable: bytes) -> bytes:
         relocate(bodies[home], offset, source.machine, kind, address(symbol) + addend, place)
     out.size += -out.size % _PAGE
     dynamic = tables.add_directory()
-    return b"".join(out.finish(elf_writer.SHARED_OBJECT, _segments(out.sections, dynamic)))
+    return with_symbol_table(b"".join(out.finish(elf_writer.SHARED_OBJECT, _segments(out.sections, dynamic))))
 
 
 def _segments(sections: list[Section], dynamic: Section) -> list[Segment]:

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tilecast.llvm import elf
-from tilecast.llvm.elf import ALLOCATED, WRITABLE, Elf, Section, Symbol
+from tilecast.runtime import elf
+from tilecast.runtime.elf import ALLOCATED, WRITABLE, Elf, Section, Symbol
 
 Buffer = bytes | bytearray | memoryview
 

@@ -13,6 +13,7 @@ from typing import Any
 from tilecast.errors import DeviceError
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.gpu.device import Device, KernelCode, Launch, Measurement, Owned, Parameters
+from tilecast.runtime.gpu.symbol_table import with_symbol_table
 from tilecast.runtime.machine import address_of, bytes_at
 
 _OUT = POINTER(c_void_p)
@@ -96,6 +97,8 @@ class HipDevice(Device):
         chip = re.search(rb"gfx[0-9a-f]{3,}(?=[:\0])", properties.raw)
         self.name, self.chip = name.value.decode(), chip[0].decode() if chip else "chip that HIP does not name"
         self.units = library.result(c_int, "hipDeviceGetAttribute", _COMPUTE_UNITS, number)
+        if re.fullmatch(r"gfx\w{4}", self.chip):  # From gfx10 on HIP counts workgroup processors, of two units each.
+            self.units *= 2
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -123,7 +126,7 @@ class HipDevice(Device):
         self._hip.call("hipMemcpyWithStream", address_of(array), address, array.nbytes, _TO_HOST, stream)
 
     def load(self, code: KernelCode) -> tuple[int, Owned]:
-        module = self._own(self._unload, "hipModuleLoadData", code.binary)
+        module = self._own(self._unload, "hipModuleLoadData", with_symbol_table(code.binary))
         return self._hip.result(c_void_p, "hipModuleGetFunction", module.handle, code.name.encode()), module
 
     def _unload(self, module: int) -> None:
