@@ -11,15 +11,18 @@ from tilecast.ir.expr import TRUE, Expr, const
 from tilecast.ir.graph import Graph, Location, Tensor, positions_for, stored
 from tilecast.ir.rewrite import transform
 from tilecast.ir.scalar import select
+from tilecast.passes.refused_updates import withhold_refused_updates
 
 
 def add_verdict(graph: Graph) -> Graph:
     """A new first output holds the number of the requirement that failed, or 0, and then its message's values."""
     if not graph.is_straight:
         return replace(graph, steps=tuple(step.map(_stored_for_the_host) for step in graph.steps))
-    checked = [(n, requirement) for n, requirement in enumerate(graph.steps, 1) if requirement.operands]
-    if not checked:
+    if not any(requirement.operands for requirement in graph.steps):
         return graph
+    if graph.updates:
+        graph = withhold_refused_updates(graph, _stored_alone)
+    checked = [(n, requirement) for n, requirement in enumerate(graph.steps, 1) if requirement.operands]
     shape = [1 + max(len(requirement.values) for _, requirement in checked)]
     (word,), value = positions_for(shape), const(0, I64)
     for number, requirement in reversed(checked):
@@ -40,6 +43,10 @@ def _for_the_host(shape: list[int], value: Expr) -> Tensor:
 def _stored_for_the_host(value: Expr | Tensor) -> Expr | Tensor:
     if isinstance(value, Tensor) or not value.reads_memory:
         return value
+    return _stored_alone(value)
+
+
+def _stored_alone(value: Expr) -> Expr:
     return _for_the_host([], value.to(I64))[()].to(value.dtype)
 
 

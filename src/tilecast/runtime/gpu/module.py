@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from tilecast.runtime.executable import HostCode
 from tilecast.runtime.gpu import device_number, open_device
 from tilecast.runtime.gpu.device import Measurement
 from tilecast.runtime.gpu.program import Program, Region, Residence
+from tilecast.runtime.lazy import lazy
 from tilecast.runtime.module import Module, Plan, Restructure, Shared
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.state import StateMemory
@@ -32,12 +32,12 @@ class GpuShared(Shared):
         number = device_number(self._driver, device)
         self.device = "emulator" if number is None else f"{self._driver}:{number}"
 
-    @cached_property
+    @lazy
     def residence(self) -> Residence:
         """Opened at the first call, so that a module can be saved and inspected where there is no GPU."""
         return Residence(self.archive, open_device(self._driver, self._device, self.archive.manifest["target"]))
 
-    @cached_property
+    @lazy
     def state(self) -> StateMemory:
         return self.residence.state
 
@@ -49,11 +49,11 @@ class GpuModule(Module):
         super().__init__(shared, manifest)
         self.device = shared.device
 
-    @cached_property
+    @lazy
     def _host_code(self) -> HostCode:
         return HostCode(self._archive)
 
-    @cached_property
+    @lazy
     def _program(self) -> Program:
         return Program(self._archive, self._shared.residence, self._host_code)
 
@@ -93,6 +93,8 @@ class GpuModule(Module):
                 addresses.append(queue.buffer(Region.ARGUMENTS + number, x.nbytes))
                 if number < len(operands):
                     device.upload(addresses[-1], x, stream)
+            if like is not None and np.ndarray in map(type, operands) and not device.is_capturing(stream):
+                device.synchronize(stream)  # Pinned memory is still being read, and the caller may change it.
             outcome = action(queue, plan, addresses[: len(operands)], addresses[len(operands) :])
             if like is None:
                 for y, address in zip(results, addresses[len(operands) :], strict=True):
@@ -136,7 +138,7 @@ def _likeness(x: Any) -> Array:
 def _as_kernels_read_it(x: Any) -> Any:
     if type(x) is np.ndarray:
         return dense(x)
-    is_ready = x.is_contiguous() and not x.data_ptr() % _ALIGNMENT and not x.is_neg()
+    is_ready = x.is_contiguous() and not x.data_ptr() % _ALIGNMENT and not x.is_neg() and not x.is_conj()
     return x if is_ready else x.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
 
 
