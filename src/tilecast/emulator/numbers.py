@@ -35,7 +35,7 @@ def saturated(x: Array, dtype: np.dtype[np.integer]) -> Array:
 
 
 def flushed(x: Array) -> Array:
-    return np.where(abs(x) < np.finfo(x.dtype).tiny, x * 0, x)
+    return np.where(abs(x) < ml_dtypes.finfo(x.dtype).tiny, x * x.dtype.type(0), x)
 
 
 def leading_zeros(x: Array) -> Array:

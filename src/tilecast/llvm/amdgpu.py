@@ -1,7 +1,11 @@
 """GPU kernels as LLVM modules for AMD's chips."""
 
-from tilecast.dtypes import F32
-from tilecast.ir.kernel import Effect
+import math
+
+from tilecast.dtypes import F32, INDEX
+from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.kernel import Effect, GpuFunction
+from tilecast.ir.rewrite import postorder
 from tilecast.llvm.gpu import GpuEmitter
 from tilecast.llvm.text import Value
 from tilecast.llvm.workers import Machine
@@ -9,7 +13,8 @@ from tilecast.targets.gpu import MOST_ORDINARY_SUMS, Gpu
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
-_BUFFER_BYTES = 2**31 - 1  # A lane whose offset is beyond this transfers zeros.
+# A lane whose offset is this or more transfers zeros. Any 16-bit tensor with 32-bit indices is smaller.
+_BUFFER_BYTES = 2**32 - 2**24
 _BUFFER_FLAGS = 0x27000  # Plain 32-bit data, on gfx9.
 _LARGEST_COUNT = 63
 
@@ -18,11 +23,22 @@ def machine(gpu: Gpu) -> Machine:
     return Machine(TRIPLE, gpu.name)
 
 
+def _may_be_negated(term: Expr) -> bool:
+    """LLVM rewrites `0.0 + -x * y` as `0.0 - x * y`. It also sees what a variable stands for."""
+    nodes = postorder([term], lambda node: () if node.op == "load" else node.args)
+    floats = (node for node in nodes if node.dtype.is_float)
+    return any(x.op in ("neg", "variable") or (x.op == "const" and math.copysign(1, x.attr) < 0) for x in floats)
+
+
 class AmdgpuEmitter(GpuEmitter):
     EXP2, RECIPROCAL = "llvm.amdgcn.exp2.f32", "llvm.amdgcn.rcp.f32"
     # LLVM would wait for every transfer before each read of LDS. Told that they never meet, it leaves the waits to us.
     shared_access = ", !noalias !1"
     _transfers = False
+
+    def __init__(self, function: GpuFunction, gpu: Gpu) -> None:
+        super().__init__(function, gpu)
+        self._data: dict[Expr, bool] = {}
 
     def module(self) -> str:
         self.out.stack_space = 5
@@ -49,6 +65,39 @@ class AmdgpuEmitter(GpuEmitter):
             '!llvm.module.flags = !{!4}\n!4 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
         ]
         return "\n".join(lines) + "\n"
+
+    def _arithmetic(self, node: Expr, args: list[Value]) -> Value:
+        """LLVM selects `0.0 - x` as a negated operand of whatever uses it, which is -0.0 at 0. So zeros are hidden."""
+        if node.op in ("add", "sub") and node.dtype.is_float:
+            for n, term in enumerate(node.args):
+                is_minuend = node.op == "sub" and n == 0
+                if self._may_fold_to_zero(term) and (is_minuend or _may_be_negated(node.args[1 - n])):
+                    args[n] = self._opaque(args[n])
+        return super()._arithmetic(node, args)
+
+    def _opaque(self, x: Value) -> Value:
+        return self.out.pure(x.element, x.width, f'call {x.type} asm "", "=v,0"({x}) nounwind willreturn memory(none)')
+
+    def _may_fold_to_zero(self, term: Expr) -> bool:
+        if term.op == "select":
+            return any(map(self._may_fold_to_zero, term.args[1:]))
+        return term.attr == 0 if term.op == "const" else not self._is_data(term)
+
+    def _is_data(self, root: Expr) -> bool:
+        """Whether LLVM cannot know it. It may know positions, masks, sides of selects, and what variables start as."""
+        is_data = self._data
+        for node in postorder([root], lambda node: () if node in is_data or node.op == "load" else node.args):
+            if node in is_data:
+                continue
+            if node.op == "load":
+                is_data[node] = node.args[2] is TRUE
+            elif node.op == "variable":
+                is_data[node] = node not in self.slots
+            elif node.op == "select":
+                is_data[node] = all(is_data[side] for side in node.args[1:])
+            else:
+                is_data[node] = node.dtype is not INDEX and any(is_data[operand] for operand in node.args)
+        return is_data[root]
 
     def _do_thread(self, effect: Effect) -> list[Value]:
         return [self._as_index(self._call("i32", "llvm.amdgcn.workitem.id.x"))]
@@ -102,7 +151,7 @@ class AmdgpuEmitter(GpuEmitter):
             0,
             f"call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1({base}, i16 0, {size}, i32 {_BUFFER_FLAGS})",
         )
-        offset = out.select(is_real, self._as_word(offset), Value("i32", 0, str(-_BUFFER_BYTES - 1)))
+        offset = out.select(is_real, self._as_word(offset), Value("i32", 0, str(_BUFFER_BYTES - 2**32)))
         arguments = f"{buffer}, {destination}, i32 {effect.detail}, {offset}, i32 0, i32 0, i32 0"
         out.line(f"call void @llvm.amdgcn.raw.ptr.buffer.load.lds({arguments}), !alias.scope !1")
 

@@ -32,6 +32,10 @@ class Gpu:
             return amd_version(self.name)
         return divmod(int(self.name.removeprefix("sm_").removesuffix("a")), 10)
 
+    @property
+    def driver(self) -> str:
+        return "cuda" if self.vendor == "nvidia" else "hip"
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks one unit can hold. `registers` are a thread's."""
         reserved = KIB if self.vendor == "nvidia" else 0
@@ -70,8 +74,9 @@ GPUS = {
         _chip(_NVIDIA, "sm_86", 99, 82, 512),
         _chip(_NVIDIA, "sm_89", 99, 128, 512),
         _chip(_NVIDIA, "sm_90a", 227, 132, 2048, "wgmma", "early_launch"),
+        _chip(_NVIDIA, "sm_100a", 227, 148, 1024, "early_launch"),
         _chip(_NVIDIA, "sm_120a", 99, 170, 512, "early_launch"),
-        _chip(_CDNA, "gfx90a", 64, 104, 512, "mfma_int8_k16"),
+        _chip(_CDNA, "gfx90a", 64, 104, 512, "mfma_int8_k16", "mfma_flushes_subnormals"),
         _chip(_CDNA, "gfx942", 64, 304, 1024, "mfma_int8_k32", "preload"),
         _chip(_CDNA, "gfx950", 160, 256, 2048, "mfma_deep", "preload", "dma", "transposing_read", "bf16_rounding"),
         _chip(_RDNA, "gfx1100", 64, 96, 256, "wmma_replicated"),
@@ -87,6 +92,7 @@ PRODUCTS = {
         "sm_86": {"a10": 72, "rtx3090": 82},
         "sm_89": {"l4": 58, "l40s": 142, "rtx4090": 128},
         "sm_90a": {"sm_90": 132, "h100": 132, "h200": 132},
+        "sm_100a": {"sm_100": 148, "b200": 148},
         "sm_120a": {"sm_120": 170, "rtx5090": 170},
         "gfx90a": {"mi210": 104, "mi250": 104, "mi250x": 110},
         "gfx942": {"mi300a": 228, "mi300x": 304, "mi325x": 304},

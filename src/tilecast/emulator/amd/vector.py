@@ -84,6 +84,24 @@ def _short_product(s: Statement, name: str, kind: str, bits: str) -> Instruction
     return _computed(s, function, [TYPES[kind if bits == "24" else kind[0] + bits]] * 2 + [TYPES[kind]])
 
 
+def _dot(s: Statement, accumulates: str, total: str, signs: str, bits: str) -> Instruction:
+    """Of the integers that two words hold. With `iu`, neg_lo says which of them are signed."""
+    s.allow("neg_lo", "clamp")
+    is_signed = s.flags("neg_lo") if signs == "iu" else [signs == "i"] * 2
+    addend = s.operands[0 if accumulates else 3]
+    starts = np.arange(0, 32, int(bits))
+
+    def fields(m: AmdMachine, n: int) -> Array:
+        word = m.get(s.operands[1 + n], TYPES["i32" if is_signed[n] else "u32"])
+        return bit_field(word[..., None], starts, np.array(int(bits))).astype(np.int64)
+
+    def execute(m: AmdMachine) -> None:
+        result = (fields(m, 0) * fields(m, 1)).sum(-1) + m.get(addend, TYPES[total])
+        m.set(s.operands[0], saturated(result, TYPES[total]) if "clamp" in s.options else result.astype(U32))
+
+    return s.does(execute)
+
+
 def _logic(s: Statement, kind: str) -> Instruction:
     """The option is the truth table of three operands."""
     rows = [row for row in range(8) if int(s.options.get("bitop3", "0"), 0) >> row & 1]
@@ -232,6 +250,7 @@ DECODERS: Decoders = (
     (r"v_(add|addc|sub|subb|subrev|subbrev)_co_u32", _with_carry),
     (r"v_mad_(\w64)_(\w32)", _long_product),
     (r"v_(mul|mad|mul_hi)_(\w32)_\w(24|16)", _short_product),
+    (r"v_dot\d(c?)_([iu]32)_(iu|i|u)(4|8|16)", _dot),
     (r"v_bitop3_(b\d\d)", _logic),
     (r"v_div_scale_(f\d\d)", _scale_for_division),
     (r"v_(?:fma|mad)_mix(lo|hi|)_f\d\d", _mixed),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from tilecast.dtypes import F32
+from tilecast.dtypes import F16, F32
 from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, axis, const
 from tilecast.ir.kernel import elements, lanes_for, rearranged, words
 from tilecast.ir.reduction import SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_NAN
@@ -22,6 +22,7 @@ from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, acro
 
 MOST_QUERY_REGISTERS = 32
 _FIRST_TURN = FIRST_BARRIER + 4  # The named barriers by which groups of waves take turns.
+_F16_SUBNORMAL_BITS = 10
 _larger = partial(apply, "max_number")  # A NaN reaches the total regardless.
 
 
@@ -181,6 +182,8 @@ class OnlineSoftmax:
     def _softmax(self, step: Expr) -> None:
         """Turn the scores into weights, and note by how much earlier ones have decayed."""
         code, factor = self.code, self.plan.score.scale * math.log2(math.e)
+        # Where the product would flush small weights, all are made larger. The total is too, so that cancels.
+        is_lifted = self.plan.atom.operand is F16 and self.threads.gpu.has("mfma_flushes_subnormals")
         self._mask(step)
         scores = [elements(code.let(total)) for total in self.scores.accumulators]
         by_row = [
@@ -197,9 +200,13 @@ class OnlineSoftmax:
             code.assign(decay, apply("exp2", (earlier - shift) * factor))
             for part, n in own:
                 if self.plan.score.value is DOT:
-                    part[n] = apply("exp2", multiply_add(part[n], factor, shift * -factor))
+                    offset = multiply_add(shift, -factor, _F16_SUBNORMAL_BITS) if is_lifted else shift * -factor
+                    exponent = multiply_add(part[n], factor, offset)
+                elif is_lifted:
+                    exponent = multiply_add(part[n] - shift, factor, _F16_SUBNORMAL_BITS)
                 else:  # A mask of the least float must not overflow before it cancels.
-                    part[n] = apply("exp2", (part[n] - shift) * factor)
+                    exponent = (part[n] - shift) * factor
+                part[n] = apply("exp2", exponent)
             code.assign(total, multiply_add(total, decay, _in_two_chains(Expr.__add__, [part[n] for part, n in own])))
         for total, part in zip(self.scores.accumulators, scores, strict=True):
             self.code.assign(total, rearranged(part))
