@@ -93,5 +93,18 @@ def test_collectives_need_a_process_group(tmp_path):
         tilecast.compile(tmp_path / "model.mlir")(randn(4, 6))
 
 
+@pytest.mark.parametrize("backend", [None, "cuda:gloo"])
+def test_the_hosts_tensors_get_a_back_end_that_takes_them(backend, tmp_path, monkeypatch):
+    """torch names the first "undefined". The second has none for the host, as is usual where there is NCCL."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        summed = as_module(lambda x: collectives.all_reduce(x.neg(), "sum", dist.group.WORLD) + 1)
+        for options in ({}, {"target": "gfx950", "device": "emulator"}):
+            assert_same(tilecast.compile(summed, (randn(5),), **options)(randn(5)), 1 - randn(5))
+    finally:
+        dist.destroy_process_group()
+
+
 if __name__ == "__main__":
     be_a_rank(int(sys.argv[1]), Path(sys.argv[2]))

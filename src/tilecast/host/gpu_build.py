@@ -80,7 +80,7 @@ class GpuBuild(Build):
         self._asked: list[Expr] = []
         self._late_answers: dict[Dispatch, dict[int, Expr]] = {}
         described = {
-            "driver": "cuda" if self.target.vendor == "nvidia" else "hip",
+            "driver": self.target.driver,
             "kernels": [
                 {
                     "name": self.kernel_names[kernel],
@@ -131,12 +131,12 @@ class GpuBuild(Build):
         ]
         blocks = self._quantity(kernel.tasks)
         self._late_answers[dispatch] = self.host.late_answers(self._asked)
-        return {
-            "kernel": kernels.index(kernel),
-            "blocks": blocks,
-            "arguments": [*arguments, [Region.ZEROS, 0]],
-            "maps": maps,
-        }
+        arguments.append([Region.ZEROS, 0])
+        launch = {"kernel": kernels.index(kernel), "blocks": blocks, "arguments": arguments, "maps": maps}
+        if kernel.takes_first_block:
+            arguments.append([Region.NONE, 0])
+            launch["takes_first_block"] = True
+        return launch
 
     def finish(self) -> Archive:
         code, described = bytearray(), self.manifest["gpu"]

@@ -24,23 +24,33 @@ def distributed() -> Any:
     return library
 
 
-def _own_group(groups: Sequence[Sequence[int]]) -> Any:
+def backends() -> dict[str, str]:
+    """Those of the world, by the type of device. Its own name says nothing if it was left to torch to choose."""
+    return dict(pair.split(":") for pair in distributed().get_backend_config().split(","))
+
+
+def _own_group(groups: Sequence[Sequence[int]], device_type: str) -> Any:
+    """A world with NCCL alone takes no tensors of the host's, so those get a group with gloo."""
     library = distributed()
     own = next((list(ranks) for ranks in groups if library.get_rank() in ranks), None)
     size = library.get_world_size()
     if own is None or max(map(max, groups)) >= size:
         raise DeviceError(f"the model is for the ranks {groups}, but this is {library.get_rank()} of {size}")
-    if own == list(range(size)):
+    backend = None if device_type in backends() else "gloo"
+    if own == list(range(size)) and backend is None:
         return library.group.WORLD
     made = _groups.setdefault(library.group.WORLD, {})
-    if str(own) not in made:
-        made[str(own)] = library.new_group(own, use_local_synchronization=True)
-    return made[str(own)]
+    key = f"{own} {backend}"
+    if key not in made:
+        made[key] = library.new_group(own, backend=backend, use_local_synchronization=True)
+    return made[key]
 
 
-def run(description: Description, spans: Sequence[int], bytes_of: Callable[[int, int], Any]) -> None:
+def run(description: Description, spans: Sequence[int], bytes_of: Callable[[int, int], Any], device_type: str) -> None:
     """`spans` are the address and the length of the source, and of the target. `bytes_of` wraps one as a tensor."""
-    library, group, dtype = distributed(), _own_group(description["groups"]), dtypes.BY_NAME[description["dtype"]]
+    library = distributed()
+    group = _own_group(description["groups"], device_type)
+    dtype = dtypes.BY_NAME[description["dtype"]]
     if not spans[3]:
         return
     element = getattr(sys.modules["torch"], dtype.numpy_name)
@@ -63,4 +73,9 @@ def run(description: Description, spans: Sequence[int], bytes_of: Callable[[int,
 
 
 def on_host(descriptions: Sequence[Description], number: int, *spans: int) -> None:
-    run(descriptions[number], spans, lambda address, size: sys.modules["torch"].from_numpy(bytes_at(address, size)))
+    run(
+        descriptions[number],
+        spans,
+        lambda address, size: sys.modules["torch"].from_numpy(bytes_at(address, size)),
+        "cpu",
+    )

@@ -11,11 +11,27 @@ from tilecast.ir.kernel import ZEROS, Builder, GpuFunction
 from tilecast.ir.nest import LoopNest
 from tilecast.ir.rewrite import walk
 from tilecast.kernels.base import Kernel
+from tilecast.runtime.gpu.device import most_blocks
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.windows import TensorMap
 
 # Indices up to this are computed in 32 bits. It leaves room for tiles to overhang a tensor's edge.
 LARGEST_NARROW_INDEX = 2**31 - 2**24
+
+_FIRST_BLOCK = variable("first_block", INDEX)
+
+
+def limits_of(*roots: Expr) -> list[Expr] | None:
+    """The sizes that must stay narrow for 32-bit indices to be right, or None if 64 bits are needed."""
+    limits: dict[Expr, None] = {}
+    for node in walk(*roots):
+        if node.dtype is not INDEX or max(-node.low, node.high) <= LARGEST_NARROW_INDEX:
+            continue
+        low, high = (index.extreme(node, direction) for direction in (-1, 1))
+        if low is None or high is None or math.isfinite(node.high - node.low):
+            return None
+        limits |= dict.fromkeys(end for end in (-low, high) if end.high > LARGEST_NARROW_INDEX)
+    return None if any(end.low > LARGEST_NARROW_INDEX for end in limits) else list(limits)
 
 
 class GpuKernel(Kernel):
@@ -50,26 +66,24 @@ class GpuKernel(Kernel):
 
     @cached_property
     def index_limits(self) -> list[Expr] | None:
-        """The sizes that must stay narrow for 32-bit indices to be right, or None if 64 bits are needed."""
-        limits: dict[Expr, None] = {}
-        for node in walk(self.nest.value, self.nest.size, *(part.nest.size for part in self.packed)):
-            if node.dtype is not INDEX or max(-node.low, node.high) <= LARGEST_NARROW_INDEX:
-                continue
-            low, high = (index.extreme(node, direction) for direction in (-1, 1))
-            if low is None or high is None or math.isfinite(node.high - node.low):
-                return None
-            limits |= dict.fromkeys(end for end in (-low, high) if end.high > LARGEST_NARROW_INDEX)
-        return None if any(end.low > LARGEST_NARROW_INDEX for end in limits) else list(limits)
+        return limits_of(self.nest.value, self.nest.size, *(part.nest.size for part in self.packed))
+
+    @property
+    def takes_first_block(self) -> bool:
+        """Whether it may have more blocks than one launch can. Each launch is then told the number of its first."""
+        blocks = self.tasks.high if self.index_limits is None else min(self.tasks.high, LARGEST_NARROW_INDEX)
+        return not self.is_persistent and blocks > most_blocks(self.gpu.driver, self.threads)
 
     def function(self, name: str) -> GpuFunction:
         code = Builder()
         if self.gpu.has("early_launch"):
             code.effect("release_successor")
-        block = code.bounded(code.effect("block", returns=INDEX), self.tasks)
+        first_block = [_FIRST_BLOCK] if self.takes_first_block else []
+        block = code.bounded(sum(first_block, code.effect("block", returns=INDEX)), self.tasks)
         self.emit(code, block, code.bounded(code.effect("thread", returns=INDEX), self.threads))
         return GpuFunction(
             name,
-            (*self.parameters, ZEROS, *self.tensor_maps),
+            (*self.parameters, ZEROS, *first_block, *self.tensor_maps),
             code.body,
             self.threads,
             self.shared_bytes,

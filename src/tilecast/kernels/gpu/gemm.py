@@ -14,6 +14,7 @@ from tilecast.ir.scalar import minimum
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu import sparsity
+from tilecast.kernels.gpu.base import limits_of
 from tilecast.kernels.gpu.gemm_schedule import (
     DIRECT_STAGES,
     PLAIN_STAGES,
@@ -182,7 +183,8 @@ class GemmKernel(StagedKernel):
         c = self._contraction
         types = {read.attr if read.op == "decoded" else read.dtype for read in map(without_casts, (c.left, c.right))}
         operands = [(side, own) for side, own in ((c.left, c.m), (c.right, c.n)) if not self.is_packable(side)]
-        return why_no_dma(self.gpu, types <= {F16, BF16} and atom.operand in types, operands, c.depth)
+        has_16_bit_floats = types <= {F16, BF16} and atom.operand in types
+        return why_no_dma(self.gpu, has_16_bit_floats, operands, c.depth, limits_of(self.nest.value) is not None)
 
     def _packed(self, window: Window, tile: Expr) -> Window:
         """Constants are stored tile after tile, padded with zeros, in the order in which a block reads them."""

@@ -7,11 +7,14 @@ from tilecast.ir.expr import ONE, TRUE, Expr, axis
 from tilecast.ir.nest import stride_of
 from tilecast.ir.patterns import without_casts
 from tilecast.ir.rewrite import estimate
+from tilecast.kernels.gpu.base import LARGEST_NARROW_INDEX
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.windows import Window
 
 
-def why_no_dma(gpu: Gpu, has_16_bit_floats: bool, operands: Sequence[tuple[Expr, Expr]], depth: Expr) -> str | None:
+def why_no_dma(
+    gpu: Gpu, has_16_bit_floats: bool, operands: Sequence[tuple[Expr, Expr]], depth: Expr, has_narrow_indices: bool
+) -> str | None:
     """`operands` are those that are not packed at compile time, each with its own axis."""
     if gpu.has("dma_turned_off"):
         return "it was turned off"
@@ -22,6 +25,8 @@ def why_no_dma(gpu: Gpu, has_16_bit_floats: bool, operands: Sequence[tuple[Expr,
         return "this is not a plain matrix product"
     if not has_16_bit_floats:
         return "the operands are not both f16 or both bf16"
+    if not has_narrow_indices and any(read.args[1].high > LARGEST_NARROW_INDEX for read, _ in reads):
+        return "an operand may be larger than the 4 GiB that a transfer can address"
     if len(reads) == 2 and all(
         stride_of(read, depth) is not ONE and stride_of(read, own) is ONE for read, own in reads
     ):

@@ -78,6 +78,8 @@ class CudaDevice(Device):
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         self.number, self.chip = number, f"sm_{major}{minor}"
+        most_shared = _Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        self._shared_bytes = _checked(driver.cuDeviceGetAttribute, most_shared, device)
         self.name = _checked(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
         self._context = _checked(driver.cuDevicePrimaryCtxRetain, device)  # The one that PyTorch uses too.
 
@@ -119,6 +121,11 @@ class CudaDevice(Device):
             _checked(driver.cuMemcpyDtoHAsync, address_of(array), address, array.nbytes, stream)
 
     def load(self, code: KernelCode) -> tuple[Any, Owned]:
+        if code.shared_bytes > self._shared_bytes:
+            raise DeviceError(
+                f"{code.name} needs {code.shared_bytes} bytes of shared memory, but this {self.chip} has "
+                f"{self._shared_bytes}; compile the model for it, with target='cuda'"
+            )
         log, option = bytearray(_ERROR_LOG_BYTES), driver.CUjit_option
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         try:

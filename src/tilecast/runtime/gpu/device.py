@@ -25,6 +25,11 @@ class KernelCode:
     binary: bytes = b""
 
 
+def most_blocks(driver: str, threads: int) -> int:
+    """Of one launch. CUDA counts a grid's blocks in 31 bits, and HSA counts its threads in 32."""
+    return 2**31 - 1 if driver == "cuda" else (2**32 - 1) // threads
+
+
 class Launch(NamedTuple):
     code: KernelCode
     loaded: Any  # What the device made of the code.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.context import Context, refusal
 from tilecast.runtime.executable import HostCode
-from tilecast.runtime.gpu.device import Device, KernelCode, Launch, Measurement, Owned, Replay
+from tilecast.runtime.gpu.device import Device, KernelCode, Launch, Measurement, Owned, Replay, most_blocks
 from tilecast.runtime.machine import available_cores
 from tilecast.runtime.module import Plan
 from tilecast.runtime.signature import resolved
@@ -52,11 +52,19 @@ def kernel_codes(archive: Archive) -> list[KernelCode]:
     return [KernelCode(**entry | part(entry, "assembly") | part(entry, "binary")) for entry in entries]
 
 
+class _Part(NamedTuple):
+    """One launch of a dispatch. There are several if it has more blocks than a launch may have."""
+
+    entry: dict[str, Any]
+    first_block: int
+    blocks: int
+
+
 @dataclass
 class _Recording:
     replay: Replay
     bases: Sequence[int]
-    entries: Sequence[dict[str, Any]]
+    parts: Sequence[_Part]
     readers: dict[int, list[int]]  # The launches that use each region.
 
 
@@ -151,7 +159,19 @@ class Program:
         workspace = queue.buffer(Region.WORKSPACE, plan.workspace_bytes)
         return [0, zeros.handle, weights.handle, workspace, *inputs, *verdict, *outputs, state.handle]
 
-    def _launch(self, entry: dict[str, Any], answers: Sequence[int], bases: Sequence[int]) -> Launch:
+    def _parts(self, entry: dict[str, Any], answers: Sequence[int]) -> list[_Part]:
+        code = self._kernels[entry["kernel"]][0]
+        blocks = resolved(entry["blocks"], answers)
+        if code.blocks_of_a_unit:
+            blocks = min(blocks, max(self.device.units * code.blocks_of_a_unit // code.cluster, 1) * code.cluster)
+        most = most_blocks(self._manifest["gpu"]["driver"], code.threads)
+        if blocks > most and not entry.get("takes_first_block"):
+            raise DeviceError(
+                f"{code.name} has {blocks} blocks, but a launch may have {most}; compile the model again to split it"
+            )
+        return [_Part(entry, first, min(blocks - first, most)) for first in range(0, blocks, most)]
+
+    def _launch(self, part: _Part, answers: Sequence[int], bases: Sequence[int]) -> Launch:
         def address(place: Sequence[Any]) -> int:
             return bases[int(place[0])] + resolved(place[1], answers)
 
@@ -163,21 +183,23 @@ class Program:
             box = tuple(described["box"]) + (1,) * (len(extents) - 2)
             return TensorMap(start, described["item_bytes"], extents, strides, box, described["is_swizzled"])
 
-        (code, loaded), blocks = self._kernels[entry["kernel"]], resolved(entry["blocks"], answers)
-        if code.blocks_of_a_unit:
-            blocks = min(blocks, max(self.device.units * code.blocks_of_a_unit // code.cluster, 1) * code.cluster)
-        return Launch(
-            code, loaded, blocks, list(map(address, entry["arguments"])), list(map(tensor_map, entry["maps"]))
-        )
+        code, loaded = self._kernels[part.entry["kernel"]]
+        words = list(map(address, part.entry["arguments"]))
+        if part.first_block:
+            words[-1] = part.first_block
+        return Launch(code, loaded, part.blocks, words, list(map(tensor_map, part.entry["maps"])))
+
+    def _launches_of(self, dispatch: int, answers: Sequence[int], bases: Sequence[int]) -> list[Launch]:
+        return [self._launch(part, answers, bases) for part in self._parts(self._launches[dispatch], answers)]
 
     def _record(self, plan: Plan, bases: Sequence[int]) -> _Recording:
-        entries = [entry for entry in self._launches if resolved(entry["blocks"], plan.answers)]
+        parts = [part for entry in self._launches for part in self._parts(entry, plan.answers)]
         readers: dict[int, list[int]] = {}
-        for number, entry in enumerate(entries):
-            for region, _ in entry["arguments"]:
+        for number, part in enumerate(parts):
+            for region, _ in part.entry["arguments"]:
                 readers.setdefault(region, []).append(number)
-        launches = [self._launch(entry, plan.answers, bases) for entry in entries]
-        return _Recording(self.device.replay(launches), bases, entries, readers)
+        launches = [self._launch(part, plan.answers, bases) for part in parts]
+        return _Recording(self.device.replay(launches), bases, parts, readers)
 
     def run(self, queue: Queue, plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         """Put a call on the queue. It waits only for the verdict on its data, which is usually the first launch."""
@@ -189,7 +211,7 @@ class Program:
         elif bases != recording.bases:
             moved = (n for n, (old, new) in enumerate(zip(recording.bases, bases, strict=True)) if old != new)
             numbers = {number for region in moved for number in recording.readers.get(region, ())}
-            recording.replay.update((n, self._launch(recording.entries[n], plan.answers, bases)) for n in numbers)
+            recording.replay.update((n, self._launch(recording.parts[n], plan.answers, bases)) for n in numbers)
             recording.bases = bases
         if self.device.is_capturing(queue.stream):
             queue.captured.append(queue.buffers[Region.WORKSPACE][0])
@@ -214,8 +236,8 @@ class Program:
             return memory, memory.handle
 
         def launch(number: int) -> None:
-            if (resolved_launch := self._launch(self._launches[number], context.answers, bases)).blocks:
-                start(number, resolved_launch)
+            for each in self._launches_of(number, context.answers, bases):
+                start(number, each)
 
         def fetch(address: int) -> int:
             return int(_downloaded(device, stream, np.empty(1, np.int64), address)[0])
@@ -241,7 +263,7 @@ class Program:
     def _await_verdict(self, verdict: Any, stream: int) -> None:
         while all(verdict[0] == _UNWRITTEN for _ in range(_POLLS_BETWEEN_QUERIES)) and not self.device.is_idle(stream):
             pass
-        if verdict[0]:
+        if verdict[0] > 0:
             self.device.synchronize(stream)
             raise refusal(self._manifest["requirements"][verdict[0] - 1], verdict[1:])
 
@@ -254,15 +276,16 @@ class Program:
             # Measuring may repeat a launch, which an update in place would not survive.
             is_repeatable = not self._manifest["dispatches"][number]["schedule"].get("is_in_place")
             if is_repeatable:
-                measured[number] = self.device.measure(launch, queue.stream)
+                part = self.device.measure(launch, queue.stream)
+                measured[number] = part._replace(seconds=measured[number].seconds + part.seconds)
             else:
                 self.device.launch(launch, queue.stream)
 
         if "run" in self._host.entries:
             self._follow_host(queue, plan, bases, start)
             return measured
-        for number, entry in enumerate(self._launches):
-            if (launch := self._launch(entry, plan.answers, bases)).blocks:
+        for number in range(len(self._launches)):
+            for launch in self._launches_of(number, plan.answers, bases):
                 start(number, launch)
         return measured
 
@@ -275,7 +298,8 @@ def _downloaded(device: Device, stream: int, array: Array, address: int) -> Arra
 
 def _collective(device: Device, stream: int, descriptions: Sequence[Any], number: int, *spans: int) -> None:
     """NCCL works on the device's memory where it lies. For any other back end it goes through the host's."""
-    is_direct, copies = "nccl" in collectives.distributed().get_backend(), {}
+    is_direct = device.number is not None and collectives.backends().get("cuda") == "nccl"
+    copies = {}
     torch = sys.modules["torch"]
     device.synchronize(stream)
 
@@ -286,7 +310,7 @@ def _collective(device: Device, stream: int, descriptions: Sequence[Any], number
         copies[address] = _downloaded(device, stream, np.empty(size, np.uint8), address)
         return torch.from_numpy(copies[address])
 
-    collectives.run(descriptions[number], spans, bytes_of)
+    collectives.run(descriptions[number], spans, bytes_of, "cuda" if is_direct else "cpu")
     if is_direct:
         torch.cuda.synchronize(device.number)
     elif copies:

@@ -93,7 +93,9 @@ class Window:
         dimensions = {}
         for atom, stride in strides.items():
             last = index.extreme(atom, 1)
-            if last is None or atom.low < 0 or stride.low < 0:
+            if (
+                last is None or atom.low < 0 or stride.low < 0 or last.low >= 2**31 - LARGEST_BOX
+            ):  # Coordinates are s32.
                 return None
             dimensions[atom] = Dimension(last + 1, stride, substitute(atom, self.place))
         boxed = [self._boxed(dimensions, own, unit if own is row else ONE) for own in (column, row)]
