@@ -8,6 +8,7 @@ PROGRAMS = $(or $(TILECAST_CHROMIUM),chromium) c++ readelf $(foreach cpu,x86_64 
 FOREIGN = $(if $(filter aarch64,$(shell uname -m)),gcc-x86-64-linux-gnu libc6-dev-amd64-cross,gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 PACKAGES = chromium g++ qemu-user gcc-riscv64-linux-gnu libc6-dev-riscv64-cross $(FOREIGN)
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes
+ROCM ?= build/rocm
 
 .PHONY: demo test programs lint test-pretrained test-slow test-onnx test-opinfo test-iree \
 	test-architectures bench bench-generation gpu-report record-instructions
@@ -33,8 +34,8 @@ lint: $(VENV)/.dev
 test-pretrained: $(VENV)/.dev programs
 	$(BIN)/pytest -m pretrained
 
-test-slow: $(VENV)/.dev programs
-	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
+test-slow: $(VENV)/.dev programs $(ROCM)/lib/libamdhip64.so
+	TILECAST_TEST_ROCM=$(ROCM) $(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
 
 test-onnx: $(VENV)/.dev
 	$(BIN)/python conformance/onnx_nodes.py $(ARGS)
@@ -80,6 +81,10 @@ $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps nvidia-cuda-nvcc  # For ptxas alone.
 	touch $@
+
+# The real HIP library, which the tests run over a mock of the layer below it.
+$(ROCM)/lib/libamdhip64.so:
+	micromamba create --yes --quiet --prefix $(abspath $(ROCM)) --channel conda-forge hip-runtime-amd=6.3.3
 
 # Without its dependencies, OpenVINO comes without its telemetry.
 $(VENV)/.bench: $(VENV)/.dev

@@ -13,6 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["TILECAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TILECAST_TUNING_FILE"] = str(tmp_path_factory.mktemp("tuning") / "tuning.json")
 
 
 @pytest.fixture(params=["x86-64-v2", "x86-64-v3", "x86-64-v4"])

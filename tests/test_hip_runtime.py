@@ -7,20 +7,25 @@ import subprocess
 import sys
 from collections import Counter
 from ctypes import c_float, c_int, c_int64, c_void_p
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from gpu_support import assert_exact, exact_product, kernels, linear, small_integers
+from hip_support import run_on_copies
 from support import as_module, randn
 
 import tilecast
 from tilecast import emulator
-from tilecast.emulator.memory import GlobalMemory
 from tilecast.runtime import gpu
+from tilecast.runtime.elf import Elf
 from tilecast.runtime.gpu import hip
+from tilecast.runtime.gpu.module import _as_kernels_read_it
+from tilecast.runtime.gpu.symbol_table import with_symbol_table
 from tilecast.runtime.machine import bytes_at
+from tilecast.targets import find_target
 
 HOOK = ctypes.CFUNCTYPE(c_int, ctypes.c_char_p, ctypes.POINTER(c_int64))
 NO_DEVICE, OUT_OF_MEMORY, LAUNCH_FAILURE = 100, 2, 719
@@ -48,6 +53,7 @@ class StandIn:
     def __init__(self):
         self.memory, self.codes, self.functions, self.failures = {}, [], [None], {}
         self.calls, self.streams = Counter(), set()
+        self.chip = b"gfx950:sramecc+:xnack-\0"
 
     def __call__(self, name, arguments):
         self.calls[name := name.decode()] += 1
@@ -62,7 +68,7 @@ class StandIn:
         c_int.from_address(value).value = 256
 
     def hipGetDeviceProperties(self, record, *_):
-        ctypes.memmove(record + 1160, b"gfx950:sramecc+:xnack-\0", 23)
+        ctypes.memmove(record + 1160, self.chip, len(self.chip))
 
     def hipEventElapsedTime(self, milliseconds, *_):
         c_float.from_address(milliseconds).value = 2
@@ -93,20 +99,10 @@ class StandIn:
         c_void_p.from_address(result).value = len(self.functions) - 1
 
     def hipModuleLaunchKernel(self, function, *arguments):
-        kernel, geometry, memory = self.functions[function], [x % 2**32 for x in arguments[:6]], GlobalMemory()
+        kernel, geometry = self.functions[function], tuple(x % 2**32 for x in arguments[:6])
         places = bytes_at(arguments[8], kernel.facts["kernarg_size"]).view(np.int64).tolist()
-        words, copies = [c_int64.from_address(place).value for place in places], {}
-        for start, array in self.memory.items():
-            copies[start] = memory.allocate(len(array))
-            memory.view(copies[start], len(array))[:] = array
-        moved = (
-            [copies[s] + word - s for s, x in self.memory.items() if 0 <= word - s < len(x)] or [word] for word in words
-        )
-        emulator.run(
-            kernel, emulator.Grid(tuple(geometry[:3]), tuple(geometry[3:])), [each[0] for each in moved], memory
-        )
-        for start, array in self.memory.items():
-            array[:] = memory.view(copies[start], len(array))
+        words = [c_int64.from_address(place).value for place in places]
+        run_on_copies(kernel, emulator.Grid(geometry[:3], geometry[3:]), words, self.memory)
         self.streams.add(arguments[7])
 
 
@@ -140,7 +136,10 @@ def test_a_model_runs_and_uploads_its_weights_once(rocm):
     assert (rocm.memory, rocm.calls["hipModuleUnload"]) == ({}, 1)
 
 
-def test_tensors_on_the_device_pass_without_a_copy_on_the_callers_stream(rocm, monkeypatch):
+@pytest.fixture
+def adopted(rocm, monkeypatch):
+    """Makes a tensor pass for one of torch's on the device."""
+
     class OnDevice(torch.Tensor):
         is_cuda, device = True, torch.device("cuda:0")
 
@@ -152,11 +151,45 @@ def test_tensors_on_the_device_pass_without_a_copy_on_the_callers_stream(rocm, m
         return tensor.as_subclass(OnDevice)
 
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=77))
+    return adopted
+
+
+def test_tensors_on_the_device_pass_without_a_copy_on_the_callers_stream(rocm, adopted):
     module, x = on_hip(rocm, torch.neg, randn(50)), randn(50)
     result = module(adopted(x))
-    assert type(result) is OnDevice
+    assert result.is_cuda
     assert result.as_subclass(torch.Tensor).tolist() == (-x).tolist()
     assert (rocm.calls["hipMemcpyWithStream"], rocm.streams) == (2, {77})  # The two are of constants.
+
+
+def test_a_call_returns_only_when_the_hosts_inputs_have_been_read(rocm, adopted):
+    module, x = on_hip(rocm, torch.add, randn(8), randn(8, seed=1)), adopted(randn(8))
+    module(x, x)
+    waits = rocm.calls["hipStreamSynchronize"]
+    module(x, x)
+    assert rocm.calls["hipStreamSynchronize"] == waits
+    module(x, randn(8))
+    assert rocm.calls["hipStreamSynchronize"] == waits + 1
+
+
+def test_a_lazy_conjugate_on_the_device_is_resolved():
+    read = _as_kernels_read_it(torch.full((4,), 1 + 2j).conj())
+    assert torch.view_as_real(read).tolist() == [[1, -2]] * 4
+
+
+@pytest.mark.parametrize(("chip", "units"), [("gfx90a", 256), ("gfx1100", 512), ("gfx1201", 512)])
+def test_hip_counts_the_units_of_rdna_in_pairs(chip, units, rocm):
+    rocm.chip = chip.encode() + b"\0"
+    assert find_target("hip").units == units
+
+
+def test_stored_code_gets_the_symbol_table_that_it_lacks():
+    for code in kernels(tilecast.load(Path(__file__).with_name("version_2_gfx950.tcm"))):
+        before, after = Elf(code.binary), Elf(with_symbol_table(code.binary))
+        table = after.sections[after.names.index(".symtab")]
+        assert after.names == [*before.names, ".symtab", ".strtab"]
+        assert after.bodies[-2:] == [before.bodies[before.names.index(name)] for name in (".dynsym", ".dynstr")]
+        assert after.names[table.link] == ".strtab"
 
 
 def test_the_verdict_on_indices_comes_back(rocm):
