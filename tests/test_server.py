@@ -19,7 +19,7 @@ from support import onnx_model, randn
 
 import tilecast
 from tilecast.llvm import workers
-from tilecast.runtime import memory
+from tilecast.runtime import cgroups, memory
 from tilecast.runtime.machine import libc
 
 TURN = np.roll(np.eye(320, dtype="f"), 1, 0)
@@ -264,7 +264,7 @@ def test_memory_that_the_machine_lacks_is_refused_before_it_is_touched(stacking,
 
 def test_a_container_has_less_memory_than_its_machine(tmp_path, monkeypatch):
     assert 0 < memory.available_bytes() < 2**50
-    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     for name, text in {
         "max": "1000\n",
         "current": "900\n",

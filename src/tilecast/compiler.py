@@ -192,7 +192,7 @@ class Compilation:
             cache.store(archive, recipe, arrays, self.files)
         if options.external_parameters:
             stored_form = deferred(archive, recipe, arrays, [x.names or None for x in build.recipe.sources])
-            parameters = {x.names[0]: x.array for x in build.recipe.sources if x.names}
+            parameters = {x.names[0]: x.array.copy() for x in build.recipe.sources if x.names}
             archive = replace(archive, stored_form=stored_form, parameters=parameters)
         return archive, build.functions[archive.manifest["name"]].host.dispatches
 
@@ -229,4 +229,5 @@ def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) ->
         "parameters": program.parameters,
         "result": program.result,
         "updates": program.updates,
+        "layouts": getattr(program, "layouts", ()),
     }

@@ -3,7 +3,7 @@
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -74,6 +74,14 @@ def _nameless_file(folder: Path) -> BinaryIO | None:
         os.stat("/proc/self/fd")
         return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
     return None
+
+
+def user_folder(find: Callable[[str], str]) -> Path:
+    """`find` is a function of platformdirs. A user without a home gets a place that is empty and cannot be written."""
+    with suppress(RuntimeError):
+        if (folder := Path(find("tilecast"))).is_absolute():
+            return folder
+    return Path(os.devnull)
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -79,14 +79,58 @@ def _parse(text: str) -> Array:
     try:
         if contents.startswith("@"):
             with refusing_os_errors("read", contents[1:]):
-                return np.fromfile(contents[1:], dtype.numpy).reshape(shape)
+                return _from_bytes(Path(contents[1:]), shape, dtype)
         words = re.findall(r"[^\s,\[\]]+", contents.replace("true", "1").replace("false", "0"))
-        numbers = np.array([float(word) if "float" in dtype.kind else int(word) for word in words], dtype.numpy)
+        numbers = _numbers(words, dtype)
         if len(numbers) not in (1, math.prod(shape)):
             raise InputError(f"{text!r} has {len(numbers)} elements, but its shape needs {math.prod(shape)}")
+        if len(numbers) > 1:
+            _check_rows(contents, shape)
         return np.resize(numbers, shape)
     except (ValueError, OverflowError, MemoryError) as error:
         raise InputError(f"{text!r} is not a valid {dtype} value: {error}") from None
+
+
+def _from_bytes(path: Path, shape: Sequence[int], dtype: dtypes.DType) -> Array:
+    contents = bytearray(path.read_bytes())
+    needed = math.prod(shape) * dtype.bytes
+    if len(contents) != needed:
+        raise ValueError(f"{path} has {len(contents)} bytes, but the shape needs {needed}")
+    return np.frombuffer(contents, dtype.numpy).reshape(shape)
+
+
+def _numbers(words: Sequence[str], dtype: dtypes.DType) -> Array:
+    """Floats are rounded. Nothing wraps around, saturates or becomes infinite."""
+    given = [float(word) if "float" in dtype.kind else int(word) for word in words]
+    with np.errstate(over="ignore"):
+        numbers = np.array(given, dtype.numpy)
+    low, high = dtype.real.limits
+    for word, exact, stored in zip(words, given, numbers, strict=True):
+        if dtype.is_float or not math.isfinite(exact):
+            fits = math.isinf(stored) == ("inf" in word.lower()) and math.isnan(stored) == math.isnan(exact)
+        else:
+            fits = dtype.is_complex or low <= exact <= high
+        if not fits:
+            raise ValueError(f"{word} is out of its range")
+    return numbers
+
+
+def _check_rows(contents: str, shape: Sequence[int]) -> None:
+    """Each pair of brackets holds one whole row, or one whole slice of rows, and so on."""
+    slices = {math.prod(shape[axis:]) for axis in range(len(shape))}
+    starts: list[int] = []
+    count = 0
+    for token in re.findall(r"[\[\]]|[^\s,\[\]]+", contents):
+        if token == "[":
+            starts.append(count)
+        elif token != "]":
+            count += 1
+        elif not starts:
+            raise ValueError("a bracket is closed that was not opened")
+        elif (length := count - starts.pop()) not in slices or count % length:
+            raise ValueError(f"{length} elements in brackets are not a row of the shape")
+    if starts:
+        raise ValueError("a bracket is not closed")
 
 
 def show_value(array: Array) -> str:

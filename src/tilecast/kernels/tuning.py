@@ -6,6 +6,7 @@ schedule is used only if it is among the kernel's own candidates, so no entry ca
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,14 @@ import platformdirs
 import xxhash
 
 from tilecast.errors import InputError
-from tilecast.files import refusing_os_errors, write_text
+from tilecast.files import refusing_os_errors, user_folder, write_text
 from tilecast.kernels.base import Kernel
 
 FORMAT_VERSION = 1
 
 
 def tuning_path() -> Path:
-    folder = os.environ.get("TILECAST_CACHE_DIR") or platformdirs.user_data_dir("tilecast")
-    return Path(os.environ.get("TILECAST_TUNING_FILE") or Path(folder, "tuning.json"))
+    return Path(os.environ.get("TILECAST_TUNING_FILE") or user_folder(platformdirs.user_data_dir) / "tuning.json")
 
 
 def tuning_key(kernel: Kernel) -> str:
@@ -35,7 +35,19 @@ class Tuning:
 
     @classmethod
     def read(cls) -> "Tuning":
-        path = tuning_path()
+        """Earlier releases kept the file in TILECAST_CACHE_DIR. That may be deleted, so its entries are copied out."""
+        tuning = cls._from_file(tuning_path())
+        cache = os.environ.get("TILECAST_CACHE_DIR")
+        if not cache or os.environ.get("TILECAST_TUNING_FILE"):
+            return tuning
+        merged = cls(cls._from_file(Path(cache, "tuning.json")).schedules | tuning.schedules)
+        if merged != tuning:
+            with suppress(InputError):
+                merged.write()
+        return merged
+
+    @classmethod
+    def _from_file(cls, path: Path) -> "Tuning":
         if not os.path.exists(path):
             return cls({})
         try:

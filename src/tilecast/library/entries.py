@@ -14,7 +14,7 @@ from enum import IntEnum
 from itertools import accumulate
 
 from tilecast import dtypes
-from tilecast.dtypes import F64, INDEX, POINTER, U8
+from tilecast.dtypes import F64, INDEX, POINTER, U8, U64
 from tilecast.host.run import LARGEST_TENSOR
 from tilecast.ir import index
 from tilecast.ir.expr import ZERO, Expr, Size, as_index, const, lane, variable
@@ -25,7 +25,7 @@ from tilecast.library.features import x86_features
 from tilecast.library.interface import Buffer, EntryFunction, Interface, Status
 from tilecast.library.messages import Messages, message_functions
 from tilecast.llvm.cpu import DATA_SUFFIX, to_llvm
-from tilecast.runtime.abi import ALIGNMENT, FAILED, SCRATCH_BYTES, Call
+from tilecast.runtime.abi import ALIGNMENT, FAILED, SCRATCH_BYTES, UNSEEDED_STATE, Call
 from tilecast.runtime.signature import Quantity
 from tilecast.targets.architectures import X86_64
 from tilecast.targets.cpu import any_cpu
@@ -38,6 +38,7 @@ class Own(IntEnum):
     WORKSPACE_BYTES = 0
     CPU_STATUS = 1
     PROCESS = 2  # The one in which its threads run.
+    SEED = 3  # The key of its random numbers.
     LOCK = 8  # A pthread_mutex_t.
     WORDS = 16
 
@@ -129,6 +130,10 @@ class Entries(ABC):
         """Whether a CPU that is not an x86 has each feature, as far as there is a way to tell."""
         return {}
 
+    def _choose_seed(self, code: Builder, seed: Expr) -> None:
+        """Without a system to ask for entropy, all that sets an instance apart is its address."""
+        code.store(seed, 0, address(code, seed))
+
     @contextmanager
     def _turn(self, code: Builder) -> Iterator[None]:
         """Keeps other threads out of the instance."""
@@ -172,6 +177,8 @@ class Entries(ABC):
 
     def start(self, code: Builder, model: Expr, threads: Size) -> None:
         self.start_record(code, model, threads)
+        if self.interface.draws_numbers:
+            self._choose_seed(code, advance(model, self.own(Own.SEED), INDEX))
         code.call(symbol("clear_state"), model)
 
     def _check_cpu(self) -> Function:
@@ -198,9 +205,24 @@ class Entries(ABC):
                 count = math.prod(entry["shape"]) * dtypes.BY_NAME[entry["dtype"]].bytes
                 initial = advance(symbol(self.data("weights")), entry["initial"], U8)
                 fill_bytes(code, advance(state, entry["offset"], U8), count, initial)
+        self._start_random_numbers(code)
         yield (clear := Function("clear_state", (MODEL,), code.body))
         if manifest["state"]:
             yield self._guarded("reset", clear)
+        if self.interface.draws_numbers:
+            code, seed = Builder(), variable("seed", U64)
+            code.store(MODEL, self.own(Own.SEED), seed)
+            self._start_random_numbers(code)
+            yield (sow := Function("set_seed", (MODEL, seed), code.body))
+            yield self._guarded("seed", sow)
+
+    def _start_random_numbers(self, code: Builder) -> None:
+        """As `runtime.state` does, so that a seed gives the same numbers in C as in Python."""
+        for position, entry in enumerate(self.interface.manifest["state"]):
+            if entry["name"] == UNSEEDED_STATE:
+                state = advance(MODEL, self.state_at + entry["offset"], U8)
+                for n, word in enumerate([load(MODEL, self.own(Own.SEED), INDEX), ZERO, const(position)]):
+                    code.store(state, n, word)
 
     def _guarded(self, name: str, inner: Function) -> Function:
         code = Builder()

@@ -80,8 +80,8 @@ def _lifetime(interface: Interface, static_bytes: int | None) -> Iterator[str]:
         return
     prose = (
         f"Make an instance with 1 to {MOST_THREADS} threads, the caller's among them, or with 0 for one on each core "
-        "that the process may use. Returns NULL if that fails. Calls on one instance take turns; instances share only "
-        "the weights, and can run at once."
+        "that the process may use, up to OMP_NUM_THREADS. Returns NULL if that fails. Calls on one instance take "
+        "turns; instances share only the weights, and can run at once."
     )
     yield f"{_comment(prose)}\n{p}_t *{p}_create(int threads);"
     yield f"{_comment('End its threads and free its memory. NULL is allowed.')}\nvoid {p}_destroy({p}_t *model);"
@@ -97,6 +97,7 @@ def header(interface: Interface, static_bytes: int | None) -> str:
     statuses = (f"    {p.upper()}_{status.name} = {status}, {_comment(text)}" for status, text in _MEANINGS.items())
     failure = "Why the last call failed, or an empty string. It lasts until the next call. NULL is allowed."
     reset = f"{_comment('Put the state that calls share back as it was at first.')}\nvoid {p}_reset({p}_t *model);"
+    seeding = _comment("Start the random numbers again from this seed. Until then each instance has its own.")
     blocks = [
         f"{_comment(introduction)}\n#ifndef {guard}\n#define {guard}",
         "#include <stdbool.h>\n#include <stddef.h>\n#include <stdint.h>",
@@ -106,6 +107,7 @@ def header(interface: Interface, static_bytes: int | None) -> str:
         *_lifetime(interface, static_bytes),
         *(block for function in interface.functions for block in _function(interface, function)),
         *([reset] if manifest["state"] else []),
+        *([f"{seeding}\nvoid {p}_seed({p}_t *model, uint64_t seed);"] if interface.draws_numbers else []),
         f"{_comment(failure)}\nconst char *{p}_error(const {p}_t *model);",
         "#ifdef __cplusplus\n}\n#endif\n#endif",
     ]

@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from tilecast.dtypes import I32, INDEX, POINTER, U8
 from tilecast.errors import InputError
 from tilecast.host.pool import dismiss, pool_functions, worker_of
 from tilecast.host.run import LARGEST_TENSOR
 from tilecast.ir import index
-from tilecast.ir.expr import ZERO, Expr, Size, variable
+from tilecast.ir.expr import ONE, ZERO, Expr, Size, const, variable
 from tilecast.ir.kernel import Builder, Function, symbol
 from tilecast.ir.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.library.entries import MODEL, Entries, Own, address, aligned, fill_bytes, leave_if
 from tilecast.library.interface import Status
+from tilecast.runtime import cgroups
 from tilecast.runtime.abi import ALIGNMENT, FAILED, MOST_THREADS, Call, Pool, Worker
-from tilecast.runtime.machine import ANNOUNCED_FEATURES, CPU_QUOTA, HUGE_PAGE
+from tilecast.runtime.machine import ANNOUNCED_FEATURES, HUGE_PAGE
 
 _MADV_HUGEPAGE = 14
 _MOST_CPUS = 8192  # That Linux can be built for.
+_LONGEST_PATH = 4096
 
 
 class HostedEntries(Entries):
@@ -49,6 +52,13 @@ class HostedEntries(Entries):
         yield
         self._libc(code, "pthread_mutex_unlock", lock)
 
+    def _choose_seed(self, code: Builder, seed: Expr) -> None:
+        super()._choose_seed(code, seed)
+        self._libc(code, "getentropy", seed, 8)
+
+    def _text(self, text: str) -> Expr:
+        return self.messages.template(self.messages.add(text))
+
     def _reserve_workspace(self, code: Builder, needed: Expr) -> None:
         words = (advance(MODEL, word, INDEX) for word in (Call.WORKSPACE, self.own(Own.WORKSPACE_BYTES)))
         with code.when(code.call(symbol("grow"), *words, needed).ne(0)):
@@ -56,7 +66,8 @@ class HostedEntries(Entries):
 
     def _lifetime(self) -> Iterator[Function]:
         yield from pool_functions(self.interface.architecture)
-        yield from (self._allocate(), self._grow(), self._serve(), self._count_cores(), self._create(), self._destroy())
+        yield from (self._allocate(), self._grow(), self._serve(), self._create(), self._destroy())
+        yield from (self._scan_file(), self._cpu_quota(), self._default_threads())
 
     def _allocate(self) -> Function:
         """Gives an address, or 0. Large blocks are in huge pages."""
@@ -87,27 +98,74 @@ class HostedEntries(Entries):
         code.effect("return", code.call(symbol("grow"), cell, advance(cell, 1, INDEX), size))
         return Function("serve", (MODEL,), code.body)
 
-    def _count_cores(self) -> Function:
-        """As `runtime.machine.available_cores` does."""
+    def _scan_file(self) -> Function:
+        """Gives the first two numbers of the file `name` in a group's folder, and leaves those that it lacks."""
+        code = Builder()
+        parameters = tuple(variable(name, POINTER, mutable=True) for name in ("root", "group", "name", "numbers"))
+        root, group, name, numbers = parameters
+        path = code.allocate(_LONGEST_PATH)
+        self._libc(code, "strcpy", path, root)
+        self._libc(code, "strcat", path, group)
+        self._libc(code, "strcat", path, name)
+        with code.when((file := self._libc(code, "fopen", path, self._text("re"))).ne(0)):
+            self._libc(code, "fscanf", file, self._text("%ld %ld"), numbers, advance(numbers, 1, INDEX))
+            self._libc(code, "fclose", file)
+        return Function("scan_file", parameters, code.body)
+
+    def _cpu_quota(self) -> Function:
+        """As `runtime.cgroups.cpu_quota` does, but it tries each of the process's groups in both versions."""
+        code = Builder()
+        group, numbers = code.allocate(_LONGEST_PATH), code.allocate(24)
+        least, found = code.local(const(MOST_THREADS)), code.local(ONE)
+        leave_if(
+            code,
+            (file := self._libc(code, "fopen", self._text(str(cgroups.MEMBERSHIPS)), self._text("re"))).eq(0),
+            least,
+        )
+
+        def limit_by(root: Path, *names: str) -> None:
+            code.store(numbers, 0, ZERO)
+            code.store(numbers, 1, ZERO)
+            for n, name in enumerate(names):
+                texts = self._text(str(root)), group, self._text(f"/{name}")
+                code.call(symbol("scan_file"), *texts, advance(numbers, n, INDEX))
+            quota, period = (code.let(load(numbers, n, INDEX)) for n in range(2))
+            with code.when((quota > 0) & (period > 0)):
+                code.assign(least, minimum(least, index.ceildiv(quota, period)))
+
+        line = self._text(f"%*[^/]%{_LONGEST_PATH // 2}s")
+        with code.repeat_while(found.eq(1)):
+            code.assign(found, self._libc(code, "fscanf", file, line, group).to(I32).to(INDEX))
+            slash = code.local(found)
+            with code.repeat_while(slash > 0):
+                limit_by(cgroups.ROOT, "cpu.max")
+                limit_by(cgroups.ROOT / "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+                code.assign(slash, self._libc(code, "strrchr", group, ord("/")))
+                with code.when(slash > 0):
+                    code.store(group, slash - address(code, group), const(0, U8))
+        self._libc(code, "fclose", file)
+        code.effect("return", least)
+        return Function("cpu_quota", (), code.body)
+
+    def _default_threads(self) -> Function:
+        """As `runtime.machine.checked_threads` does."""
         code, system = Builder(), self.interface.architecture.system_calls
-        mask, quota, cores = code.allocate(_MOST_CPUS // 8), code.allocate(16), code.local(ZERO)
+        mask, cores = code.allocate(_MOST_CPUS // 8), code.local(ZERO)
         # The C library has two functions of this name, and an import without a version may get the older.
         with code.loop(8 * self._libc(code, "syscall", system.sched_getaffinity, 0, _MOST_CPUS // 8, mask)) as cpu:
             code.assign(cores, cores + (load(mask, cpu // 8, U8) >> (cpu % 8).to(U8) & 1).to(INDEX))
-        path, mode, form = (self.messages.template(self.messages.add(text)) for text in (CPU_QUOTA, "re", "%ld %ld"))
-        with code.when((file := self._libc(code, "fopen", path, mode)).ne(0)):
-            with code.when(self._libc(code, "fscanf", file, form, quota, advance(quota, 1, INDEX)).to(I32).eq(2)):
-                code.assign(cores, minimum(cores, index.ceildiv(load(quota, 0, INDEX), load(quota, 1, INDEX))))
-            self._libc(code, "fclose", file)
-        code.effect("return", clamp(cores, 1, MOST_THREADS))
-        return Function("count_cores", (), code.body)
+        with code.when((setting := self._libc(code, "getenv", self._text("OMP_NUM_THREADS"))).ne(0)):
+            requested = self._libc(code, "atol", setting)
+            code.assign(cores, select(requested > 0, minimum(cores, requested), cores))
+        code.effect("return", clamp(cores, 1, code.call(symbol("cpu_quota"))))
+        return Function("default_threads", (), code.body)
 
     def _create(self) -> Function:
         code, wanted = Builder(), variable("threads", I32)
         leave_if(code, (wanted < 0) | (wanted > MOST_THREADS), 0)
         count = code.local(wanted.to(INDEX))
         with code.when(count.eq(0)):
-            code.assign(count, code.call(symbol("count_cores")))
+            code.assign(count, code.call(symbol("default_threads")))
         threads = code.let(count)
         pool_at, pool_bytes = (
             self.scratch_at + threads * self.scratch_bytes,

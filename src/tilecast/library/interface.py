@@ -10,6 +10,7 @@ from typing import Any
 from tilecast import dtypes
 from tilecast.errors import UnsupportedError
 from tilecast.runtime import structure
+from tilecast.runtime.abi import UNSEEDED_STATE
 from tilecast.runtime.machine import HOST_ARCHITECTURE, architecture_of
 from tilecast.runtime.signature import Quantity, TensorSpec
 from tilecast.targets.architectures import ARCHITECTURES, X86_64
@@ -82,6 +83,7 @@ class Interface:
         self.manifest, self.is_freestanding, self.path = manifest, is_freestanding, path
         self.prefix = _identifier(path.stem, "model")
         self.architecture = ARCHITECTURES[architecture_of(manifest)]
+        self.draws_numbers = any(entry["name"] == UNSEEDED_STATE for entry in manifest["state"])
         manifests = [manifest, *manifest["others"]]
         if obstacle := next(filter(None, map(self._obstacle, manifests)), None):
             raise UnsupportedError(f"cannot write {path}: {obstacle}")

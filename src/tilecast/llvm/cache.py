@@ -17,7 +17,7 @@ import platformdirs
 import xxhash
 
 from tilecast.errors import InputError
-from tilecast.files import reading, replacing
+from tilecast.files import reading, replacing, user_folder
 from tilecast.llvm import workers
 
 DEFAULT_MIB = 16 * 1024  # A language model's entry holds its weights.
@@ -37,7 +37,7 @@ def _compiler_identity() -> bytes:
 
 
 def entry_path(kind: str, key: str) -> Path:
-    folder = os.environ.get("TILECAST_CACHE_DIR") or platformdirs.user_cache_dir("tilecast")
+    folder = os.environ.get("TILECAST_CACHE_DIR") or user_folder(platformdirs.user_cache_dir)
     return Path(folder, kind, xxhash.xxh3_128_hexdigest(_compiler_identity() + os.fsencode(key)) + _SUFFIX)
 
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -46,7 +45,7 @@ def _stop(process: subprocess.Popen[bytes], errors: IO[bytes], parent: int) -> N
 
 class _Worker:
     def __init__(self, options: list[str]) -> None:
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._errors = open(os.memfd_create("llvm-errors"), "w+b")  # noqa: SIM115
         their_input, requests = os.pipe()
         replies, their_output = os.pipe()
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *options]

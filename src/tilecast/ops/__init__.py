@@ -18,6 +18,8 @@ from tilecast.ops.core import (
     normalize_axis,
     read_size,
     reinterpret,
+    require_all,
+    require_divisor,
     require_rank,
     same_extent,
     sizes_in,

@@ -8,9 +8,9 @@ from typing import Any
 
 from tilecast.dtypes import BOOL, F64, I64, INDEX, DType, unsigned
 from tilecast.errors import DataDependenceError, InputError, UnsupportedError
-from tilecast.ir import index
+from tilecast.ir import index, reduction
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Operand, Size, as_index, const, is_late
-from tilecast.ir.graph import Compute, Shape, Tensor, compute, current_recording, inputs_behind, require
+from tilecast.ir.graph import Compute, Shape, Tensor, compute, current_recording, inputs_behind, positions_for, require
 from tilecast.ir.printing import show_shape
 from tilecast.ir.reduction import unrolled
 from tilecast.ir.rewrite import find, postorder, transform
@@ -167,6 +167,19 @@ def _broadcast_extent(a: Expr, b: Expr) -> Expr:
 def _is_cut_from(cut: Expr, whole: Expr) -> bool:
     """Whether `cut` is min(whole, n) with n > 1, as from table[:length]. It is then 1 only if `whole` is."""
     return cut.op == "min" and whole in cut.args and all(arg is whole or arg.low > 1 for arg in cut.args)
+
+
+def require_all(holds: Tensor, message: str) -> None:
+    """Refuse any call in which an element of `holds` is false."""
+    everywhere = holds[positions_for(holds.shape)]
+    if everywhere is not TRUE:
+        require(reduction.reduce("min", holds.shape, lambda *at: holds[at]), message)
+
+
+def require_divisor(divisor: Tensor) -> None:
+    """For sources in which dividing integers by zero is an error."""
+    if divisor.dtype.is_integer:
+        require_all(elementwise(lambda v: v.ne(0), divisor), "an integer is divided by zero")
 
 
 def broadcast_shapes(*shapes: Sequence[Expr]) -> Shape:

@@ -17,6 +17,9 @@ from tilecast.ir.scalar import select
 from tilecast.ops import formulas as f
 from tilecast.ops.core import checked_shape, elementwise
 from tilecast.ops.views import pick, replaced
+from tilecast.runtime.abi import UNSEEDED_STATE
+
+_NO_SEED = -1
 
 
 def _halves(x: Expr) -> list[Expr]:
@@ -88,15 +91,27 @@ def threefry_bits(state: Tensor, shape: Sequence[Size], dtype: DType) -> tuple[T
     return compute(state.shape, lambda i: select(i.eq(1), state[i] + used, state[i])), compute(shape, bits)
 
 
+def generator(seed: int | None = None) -> State:
+    """Philox's key and counter, as a state of the module, so that each call gives new numbers."""
+    generators = current_recording().generators
+    key = _NO_SEED if seed is None else seed % 2**64
+    if key not in generators:
+        name = UNSEEDED_STATE if seed is None else f"random numbers from seed {key}"
+        initial = None if seed is None else Constant(np.array([key, 0, 0], np.uint64))
+        generators[key] = State(name, [3], U64, initial)
+    return generators[key]
+
+
+def random_bits(shape: Sequence[Size], word: DType, seed: int | None = None) -> Tensor:
+    states, state = current_recording().states, generator(seed)
+    states[state], bits = philox_bits(states.get(state, state), checked_shape(shape), word)
+    return bits
+
+
 def uniform(shape: Sequence[Size], dtype: DType = F32, seed: int | None = None) -> Tensor:
-    """In [0, 1). The counter is a state of the module, so each call gives new numbers."""
-    current = current_recording()
-    seed = (current.seed if seed is None else seed) % 2**64
-    if (counter := current.generators.get(seed)) is None:
-        initial = Constant(np.array([seed, 0, 0], np.uint64))
-        counter = current.generators[seed] = State(f"random numbers from seed {seed}", [3], U64, initial)
+    """In [0, 1)."""
     word, digits = (U64 if dtype is F64 else U32), {"f16": 11, "bf16": 8, "f64": 53}.get(dtype.name, 24)
-    current.states[counter], bits = philox_bits(current.states.get(counter, counter), checked_shape(shape), word)
+    bits = random_bits(shape, word, seed)
     return compute(bits.shape, lambda *i: ((bits[i] >> word.bits - digits).to(dtype.widened) * 2.0**-digits).to(dtype))
 
 

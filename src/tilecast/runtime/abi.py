@@ -20,6 +20,8 @@ from enum import IntEnum
 SCRATCH_BYTES = 2 * 2**20  # Each thread's private memory.
 ALIGNMENT = 64  # Of every tensor in the weights and in the workspace.
 MOST_THREADS = 1024
+# The state of random numbers that name no seed: Philox's key and counter. Whoever holds it chooses the key.
+UNSEEDED_STATE = "random numbers"
 FAILED = -1  # A service has failed, or the caller has cancelled.
 
 

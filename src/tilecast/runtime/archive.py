@@ -1,13 +1,12 @@
 """The .tcm file: a header, a JSON manifest, the module's code, the thread pool's code, weights, GPU kernels.
 
 The header holds the magic number, the format version, an XXH3 checksum of everything after it, and the
-sections' lengths. Each section starts on a page, so that the weights can be used straight from a mapping.
-The manifest is that of the first function, and lists those of the `others`. Version 1 lacks the last section, and
-versions 1 and 2 lack the keys of `_LATER_KEYS`.
+sections' lengths. Each section starts on a page, which aligns the weights. The manifest is that of the first function,
+and lists those of the `others`. Version 1 lacks the last section, and earlier versions lack keys of `_LATER_KEYS`.
 """
 
 import json
-import mmap
+import os
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,17 +17,20 @@ import xxhash
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.files import PathLike, reading, replacing
-from tilecast.runtime.machine import Bytes
+from tilecast.runtime.machine import Bytes, allocate
+from tilecast.runtime.memory import require_memory
 
 MAGIC = b"TILECAST"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _PREFIX = struct.Struct("<8sQQ")
-_LENGTHS = {1: struct.Struct("<4Q"), 2: struct.Struct("<5Q"), 3: struct.Struct("<5Q")}  # By version.
+_LENGTHS = {1: struct.Struct("<4Q")} | dict.fromkeys((2, 3, 4), struct.Struct("<5Q"))  # By version.
 _HEADER_BYTES = _PREFIX.size + _LENGTHS[FORMAT_VERSION].size
 _PAGE = 4096
-_LATER_KEYS = {"name": "main", "others": [], "verdict_words": 0, "locals": 0, "collectives": []}
+_LATER_KEYS: dict[str, Any] = {"name": "main", "others": [], "verdict_words": 0, "locals": 0, "collectives": []}
 _LATER_KEYS |= {"state": [], "state_bytes": 0, "uses_state": False}
+_LATER_KEYS |= {"layouts": []}
+_FIRST_KEYS = {3: "others", 4: "layouts"}  # One that each version brought.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Archive:
     # If the weights were made from external parameters: the archive without them, which is what is saved, and those.
     stored_form: "Archive | None" = None
     parameters: dict[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A copy that `pickle` or `deepcopy` makes has the weights at any address, but kernels need them aligned."""
+        weights = allocate(len(fields["weights"]))
+        weights[:] = fields["weights"]
+        vars(self).update(fields, weights=weights)
 
 
 def _extents(lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -71,26 +79,31 @@ def write_archive(archive: Archive, path: PathLike) -> None:
 
 
 def read_archive(path: PathLike) -> Archive:
+    """The file is read whole. Even a private mapping would change, or fault, when the file is written over."""
     with reading(path) as file:
         header = file.read(_HEADER_BYTES)
         if not header.startswith(MAGIC) or len(header) < _HEADER_BYTES:
             raise InputError(f"{path} is not a Tilecast module, or it is damaged")
-        mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, mmap.PROT_READ)
-    _, version, checksum = _PREFIX.unpack_from(header)
-    if version not in _LENGTHS:
-        raise UnsupportedError(
-            f"{path} has format version {version}, but this Tilecast reads versions up to {FORMAT_VERSION}"
-        )
-    extents = list(_extents(_LENGTHS[version].unpack_from(header, _PREFIX.size)))
-    contents = np.frombuffer(mapping, np.uint8)
-    if len(contents) != extents[-1][1]:
-        raise InputError(f"{path} is damaged: it has {len(contents)} bytes, but should have {extents[-1][1]}")
+        _, version, checksum = _PREFIX.unpack_from(header)
+        if version not in _LENGTHS:
+            raise UnsupportedError(
+                f"{path} has format version {version}, but this Tilecast reads versions up to {FORMAT_VERSION}"
+            )
+        extents = list(_extents(_LENGTHS[version].unpack_from(header, _PREFIX.size)))
+        length = os.fstat(file.fileno()).st_size
+        if length != extents[-1][1]:
+            raise InputError(f"{path} is damaged: it has {length} bytes, but should have {extents[-1][1]}")
+        require_memory(length)
+        contents = allocate(length)
+        file.seek(0)
+        file.readinto(contents.data)  # type: ignore[attr-defined]
     if xxhash.xxh3_64_intdigest(contents[_PREFIX.size :].data) != checksum:
         raise InputError(f"{path} is damaged: its checksum does not match")
-    # Let go of the pages, so that those of an embedding table count as ours only once they are used.
-    mapping.madvise(mmap.MADV_DONTNEED)
     text, code, pool, weights, *kernels = (contents[start:end] for start, end in extents)
     manifest = json.loads(text.tobytes())
-    if ("others" in manifest) != (version >= 3):  # The checksum does not cover the version.
+    # The checksum does not cover the version.
+    if any((key in manifest) != (version >= since) for since, key in _FIRST_KEYS.items()):
         raise InputError(f"{path} is damaged: it is not of format version {version}")
-    return Archive(_LATER_KEYS | manifest, code, pool, weights, kernels[0] if kernels else code[:0])
+    manifest = _LATER_KEYS | manifest
+    manifest["others"] = [_LATER_KEYS | other for other in manifest["others"]]
+    return Archive(manifest, code, pool, weights, kernels[0] if kernels else code[:0])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tilecast.dtypes import BF16
 from tilecast.errors import InputError
 from tilecast.runtime.abi import ALIGNMENT
+from tilecast.runtime.dlpack import from_dlpack
 from tilecast.runtime.memory import require_memory
 
 Array = NDArray[Any]
@@ -49,7 +50,7 @@ def to_numpy(value: Any, name: str, may_copy: bool = False) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise InputError(f"input '{name}' must be an array or a tensor, but is of type {type(value).__name__}")
     try:
-        return torch_to_numpy(value) if is_torch(value) else np.from_dlpack(value, device="cpu" if may_copy else None)
+        return torch_to_numpy(value) if is_torch(value) else from_dlpack(value, may_copy)
     except (TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input '{name}' cannot be read from the CPU: {error}") from None
 

@@ -8,7 +8,6 @@ import platform
 import sys
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from numpy.typing import NDArray
 
 from tilecast.errors import DeviceError, InputError
 from tilecast.runtime.abi import MOST_THREADS
+from tilecast.runtime.cgroups import cpu_quota
 
 HUGE_PAGE = 2 * 2**20
-CPU_QUOTA = "/sys/fs/cgroup/cpu.max"
 Bytes = NDArray[np.uint8]
 
 HOST_ARCHITECTURE = platform.machine()
@@ -58,14 +57,20 @@ def require_runnable(manifest: Mapping[str, Any]) -> None:
 
 def available_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
-    cores, limit = len(os.sched_getaffinity(0)), Path(CPU_QUOTA)
-    quota, period = limit.read_text().split() if os.access(limit, os.R_OK) else ("max", "")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
+
+
+def _requested_threads() -> int:
+    """What the process has asked its other libraries to keep to. Torch's setting starts as OpenMP's."""
+    if (torch := sys.modules.get("torch")) is not None:
+        return int(torch.get_num_threads())
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() and int(outermost) else MOST_THREADS
 
 
 def checked_threads(threads: int | None) -> int:
     if threads is None:
-        return min(available_cores(), MOST_THREADS)
+        return min(available_cores(), _requested_threads(), MOST_THREADS)
     if not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, but is {threads!r}")
     return threads

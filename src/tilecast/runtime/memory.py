@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tilecast.errors import DeviceError
+from tilecast.runtime import cgroups
 
 SMALLEST_CHECKED = 2**27  # Bytes. Touching as many takes a hundred times longer than asking.
-MEMINFO, CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
+MEMINFO = Path("/proc/meminfo")
 
 
 def _total(path: Path, *names: str) -> int:
@@ -26,9 +27,10 @@ def available_bytes() -> float:
     left = [math.inf]
     with suppress(OSError, KeyError):
         left.append(1024 * _total(MEMINFO, "MemAvailable", "SwapFree"))
-    with suppress(OSError, KeyError, ValueError):  # Without a limit, the file says "max".
-        limit, used = (int((CGROUP / f"memory.{name}").read_text()) for name in ("max", "current"))
-        left.append(limit - used + _total(CGROUP / "memory.stat", "active_file", "inactive_file"))
+    for group in cgroups.folders():
+        with suppress(OSError, KeyError, ValueError):  # Without a limit, the file says "max".
+            limit, used = (int((group / f"memory.{name}").read_text()) for name in ("max", "current"))
+            left.append(limit - used + _total(group / "memory.stat", "active_file", "inactive_file"))
     return min(left)
 
 

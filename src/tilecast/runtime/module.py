@@ -1,6 +1,7 @@
 """A compiled model, as Python sees it."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -10,7 +11,7 @@ import numpy as np
 
 from tilecast.errors import InputError
 from tilecast.files import PathLike
-from tilecast.runtime import structure
+from tilecast.runtime import aliasing, structure
 from tilecast.runtime.archive import Archive, read_archive, write_archive
 from tilecast.runtime.arrays import Array, allocator_for, converter_to_kind_of, dense, to_numpy
 from tilecast.runtime.executable import Executable, HostCode
@@ -60,6 +61,10 @@ class Shared:
     def state(self) -> StateMemory:
         return self.host_state
 
+    @property
+    def has_used_state(self) -> bool:
+        return bool(self.archive.manifest["state"]) and not vars(self).keys().isdisjoint({"host_state", "residence"})
+
 
 class Module:
     """Call it with the model's inputs, by position or by name. Calls may overlap."""
@@ -79,7 +84,14 @@ class Module:
         self.weight_bytes = len(archive.weights)
         self.workspace_bytes = shown(manifest["workspace"])
         self._takes_tensors_only = all("tensor" in tree for tree in manifest["parameters"].values())
+        self._minds_memory = bool(manifest["updates"] or manifest["layouts"])
         self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same code and weights, and a state of its own that starts as this one's is now."""
+        shared = self._shared
+        snapshot = shared.state.snapshot() if shared.has_used_state else None
+        return _reopened, (shared.archive, self.threads, self.device, shared.restructures, self.name, snapshot)
 
     @property
     def archive(self) -> Archive:
@@ -103,6 +115,12 @@ class Module:
 
     def reset_state(self) -> None:
         self._shared.state.reset()
+
+    def seed(self, seed: int) -> None:
+        """Start the module's random numbers again from `seed`. Ops that name a seed of their own keep to that."""
+        if not isinstance(seed, int | np.integer):
+            raise InputError(f"a seed must be a whole number, but is {seed!r}")
+        self._shared.state.seed(operator.index(seed))
 
     @lazy
     def dispatches(self) -> list[Dispatch]:
@@ -181,12 +199,14 @@ class Module:
     def _results(self, tensors: Sequence[Any]) -> list[Any]:
         return self._invoke(tensors)[0]
 
-    def _check_count(self, tensors: Sequence[Any]) -> None:
+    def _check_arguments(self, tensors: Sequence[Any]) -> None:
         if len(tensors) != len(self.inputs):
             raise InputError(f"the model takes {len(self.inputs)} inputs, but {len(tensors)} were given")
+        if self._minds_memory:
+            aliasing.check_memory(self._manifest, tensors)
 
     def _invoke(self, tensors: Sequence[Any], trace: int = 0) -> tuple[list[Array], Plan]:
-        self._check_count(tensors)
+        self._check_arguments(tensors)
         arrays = [x if type(x) is np.ndarray else to_numpy(x, self.inputs[n].name) for n, x in enumerate(tensors)]
         key = tuple([(x.shape, x.dtype) for x in arrays])
         plan = self._plans.get(key) or self._make_plan(key, arrays)
@@ -203,14 +223,13 @@ class Module:
                 late = self._executable.run(arguments, plan.workspace_bytes, trace)
         if late:
             results = [late.get(position, y) for position, y in enumerate(results)]
-        for position, output in self._manifest["updates"]:
-            self._update(position, arrays[position], results[output])
+        if self._minds_memory:
+            self._write_back(tensors, results)
         return results, plan
 
-    def _update(self, position: int, array: Array, value: Array) -> None:
-        if not array.flags.writeable:
-            raise InputError(f"the model updates input '{self.inputs[position].name}' in place, but it is read-only")
-        array[...] = value
+    def _write_back(self, tensors: Sequence[Any], results: Sequence[Any]) -> None:
+        for position, output in self._manifest["updates"]:
+            aliasing.write_back(tensors[position], self.inputs[position].name, results[output])
 
     def _make_plan(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> Plan:
         if "recipe" in self._shared.archive.manifest:
@@ -262,6 +281,20 @@ def open_module(
     if device not in (None, "cpu"):
         raise InputError(f"the module is for the CPU {archive.manifest['target']}, so it cannot run on {device!r}")
     return Module(Shared(archive, threads, restructures or {}), archive.manifest)
+
+
+def _reopened(
+    archive: Archive,
+    threads: int,
+    device: str,
+    restructures: Mapping[str, Restructure | None],
+    name: str,
+    snapshot: Mapping[str, Any] | None,
+) -> Module:
+    module = open_module(archive, threads, device, restructures)
+    if snapshot is not None:
+        module._shared.state.restore(snapshot)
+    return module.function(name)
 
 
 def load(path: PathLike, *, threads: int | None = None, device: str | None = None, parameters: Any = None) -> Module:

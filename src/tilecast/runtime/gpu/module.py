@@ -73,7 +73,7 @@ class GpuModule(Module):
         return value
 
     def _call(self, tensors: Sequence[Any], action: Callable[..., Any]) -> tuple[list[Any], Plan, Any]:
-        self._check_count(tensors)
+        self._check_arguments(tensors)
         given = [self._operand(value, number) for number, value in enumerate(tensors)]
         key = tuple([(x.shape, x.dtype) for x in given])
         plan = self._plans.get(key) or self._make_plan(key, list(map(_likeness, given)))
@@ -102,16 +102,8 @@ class GpuModule(Module):
                 device.synchronize(stream)
             for position, y in program.late_results(queue).items():
                 results[position] = y if like is None else converter_to_kind_of(like)(y).to(like.device)  # type: ignore[misc]
-        self._write_back(given, results)
+        self._write_back(tensors, results)
         return results, plan, outcome
-
-    def _write_back(self, given: Sequence[Any], results: Sequence[Any]) -> None:
-        for position, output in self._manifest["updates"]:
-            x, y = given[position], results[output]
-            if type(x) is np.ndarray:
-                self._update(position, x, y if type(y) is np.ndarray else torch_to_numpy(y.cpu()))
-            else:
-                x.detach().copy_(y)
 
     def profile(self, tensors: Sequence[Any], runs: int = 10) -> Profile:
         """The emulator runs the model once, since its times say little, and counts bank conflicts."""
