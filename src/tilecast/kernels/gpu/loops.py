@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from tilecast.dtypes import U8
+from tilecast.dtypes import U8, DType
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, const, lane_of
 from tilecast.ir.kernel import SHARED, Builder, elements, lanes_for
 from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
 from tilecast.ir.patterns import axes_in
-from tilecast.ir.reduction import REDUCERS, Reducer
+from tilecast.ir.reduction import LONGEST_RUN, REDUCERS, Reducer
 from tilecast.ir.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.scalar import advance, load, minimum, select
 from tilecast.kernels.gpu.base import GpuKernel
@@ -23,6 +23,7 @@ from tilecast.kernels.rows import Reduction, Rows
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS
 from tilecast.tiles.gpu.threads import Bindings, across_lanes, await_predecessor, exchanged
+from tilecast.tiles.totals import Total, runs
 
 BLOCK_THREADS, LARGEST_TEAM = 128, 1024
 BUSY_THREADS = 512  # Of a compute unit. With fewer, rows are shared out among more threads.
@@ -180,8 +181,13 @@ class LoopKernel(GpuKernel):
             for value, (own, inside) in zip(values, points, strict=True):
                 code.store(RESULT, substitute(self.nest.offset, at | own), value, is_real & inside)
 
-    def _points(self, code: Builder, axes: Sequence[Expr], member: Expr) -> Iterator[list[Point]]:
-        """This member's share of the points of `axes`, a few at a time, perhaps in a loop that this opens."""
+    def _total(self, code: Builder, reducer: Reducer, dtype: DType, extent: Expr) -> Total:
+        s = self.schedule
+        points_of_a_turn = s.team * (s.lanes if self.across is None else 1)
+        return Total(code, reducer, dtype, lane_of(lanes_for(s.lanes)), extent.high / points_of_a_turn)
+
+    def _points(self, code: Builder, axes: Sequence[Expr], member: Expr, *totals: Total) -> Iterator[list[Point]]:
+        """This member's share of the points of `axes`, a few at a time, perhaps in loops that this opens."""
         team, width = self.schedule.team, self.schedule.lanes if self.across is None and axes else 1
         counts = [*extents(axes[:-1]), *(a.extent // width for a in axes[-1:])]
         total = index.product(counts)
@@ -198,19 +204,20 @@ class LoopKernel(GpuKernel):
             return
         if team == 1 and 1 < (counts[-1].value or 0) <= LONGEST_UNROLLED and not self._is_heavy:
             unroll = counts[-1].value  # A window's row.
-        with code.loop(index.ceildiv(turns, unroll)) as group:
-            yield [point(group * unroll + n) for n in range(unroll)]
+        groups = index.ceildiv(turns, unroll)
+        with runs(code, totals, [groups], LONGEST_RUN // unroll) as (run,), code.loop(run.length) as group:
+            yield [point((run.start + group) * unroll + n) for n in range(unroll)]
 
     def _reduce(self, code: Builder, reduction: Reduction, at: Bindings, thread: Expr, member: Expr) -> Expr:
         s, reducer = self.schedule, REDUCERS[reduction.reducer]
         start = reducer.start(reduction.term.dtype)
-        running = code.local(start, lane_of(lanes_for(s.lanes)))
-        for points in self._points(code, _in_memory_order(reduction), member):
+        running = self._total(code, reducer, start.dtype, reduction.extent)
+        for points in self._points(code, _in_memory_order(reduction), member, running):
             terms = [
                 select(inside, masked(substitute(reduction.term, at | own), inside), start) for own, inside in points
             ]
-            code.assign(running, reduce(reducer.step, terms, running))
-        total = code.let(running)
+            running.add(*terms)
+        total = code.let(running.value())
         if self.across is None:
             total = reduce(reducer.step, elements(total))
         distances = [self.team_step << bit for bit in range(s.team.bit_length() - 1)]
@@ -237,8 +244,8 @@ class LoopKernel(GpuKernel):
         """Within a team, each exchange doubles the span of both a member's prefix and the whole's total."""
         term, reducer = self.rows.value.args[0], REDUCERS[self.rows.value.attr]
         start = reducer.start(term.dtype)
-        so_far = code.local(start)
-        for points in self._points(code, self.rows.inner, member):
+        so_far = self._total(code, reducer, term.dtype, self.rows.inner[0].extent)
+        for points in self._points(code, self.rows.inner, member, so_far):
             terms = [
                 code.let(select(inside, masked(substitute(term, at | own), inside), start)) for own, inside in points
             ]
@@ -248,6 +255,6 @@ class LoopKernel(GpuKernel):
                     other = exchanged(code, whole, 1 << bit)
                     prefix = code.let(select((member // 2**bit % 2).eq(1), reducer.step(other, prefix), prefix))
                     whole = code.let(reducer.step(whole, other))
-                result = code.let(reducer.step(so_far, prefix))
+                result = code.let(so_far.value(prefix))
                 code.store(RESULT, substitute(self.nest.offset, at | own), result, is_real & inside)
-                code.assign(so_far, reducer.step(so_far, whole))
+                so_far.add(whole)
