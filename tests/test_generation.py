@@ -5,9 +5,8 @@ import sys
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
-import transformers
+from generation_support import by_transformers, save_model
 from support import as_module, assert_same, fenced, randn, relative_error
 from torch.export import Dim
 
@@ -15,58 +14,13 @@ import tilecast
 from tilecast.generation.sampling import sampler
 from tilecast.generation.text import until
 
-SHAPE = {
-    "vocab_size": 258,
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "intermediate_size": 96,
-}
-SHAPE |= {"max_position_embeddings": 700, "eos_token_id": 257, "bos_token_id": 256, "initializer_range": 0.2}
-MODELS = {
-    "Llama": (torch.bfloat16, {"num_key_value_heads": 2}),
-    "GPT2": (torch.float32, {}),
-    "Mistral": (torch.float16, {"num_key_value_heads": 1, "sliding_window": 7}),
-    "Mixtral": (torch.bfloat16, {"num_key_value_heads": 2, "num_local_experts": 4}),
-}
-TEMPLATE = "{% for m in messages %}\n{{ bos_token }}{{ m.role }}: {{ m.content }}\n{% endfor %}\n"
-TEMPLATE += "{{ 'bot:' * add_generation_prompt }}"
-
-
-def save_model(name, folder, seed=0):
-    dtype, settings = MODELS[name]
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{name}Config")(**SHAPE | settings))
-    model.to(dtype).save_pretrained(folder)
-    level = tokenizers.pre_tokenizers.ByteLevel
-    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(sorted(level.alphabet()))}, []))
-    bytewise.pre_tokenizer, bytewise.decoder = level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
-    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, **special).save_pretrained(folder)
-    return folder
-
-
-def by_transformers(model, prompt, count, chat=False):
-    net = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    messages = [{"role": "user", "content": prompt}]
-    ids = (
-        tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        if chat
-        else tokenizer(prompt, return_tensors="pt")
-    )["input_ids"]
-    new = net.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, pad_token_id=0)[
-        0, ids.shape[1] :
-    ]
-    return tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_model("Llama", tmp_path_factory.mktemp("llama"))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["Llama", "GPT2", "Mistral", "Mixtral"])
 def test_greedy_text_is_that_of_transformers(name, tmp_path):
     folder = save_model(name, tmp_path)
     for prompt, chat in ("A", False), ("Grüße", True), ("many words " * 50, False), ("many more", False):
@@ -144,7 +98,7 @@ def test_stopping_at_a_phrase():
 
 
 def test_sampling_follows_the_nucleus():
-    choose, logits = sampler(0.5, 0.8, 0), np.log(np.float32([0.05, 0.3, 0.45, 0.1, 0.1])) / 2
+    choose, logits = sampler(0.5, 0.8, 0, {}), np.log(np.float32([0.05, 0.3, 0.45, 0.1, 0.1])) / 2
     shares = np.bincount([choose(logits) for _ in range(5000)], minlength=5) / 5000
     np.testing.assert_allclose(shares, np.array([0, 0.3, 0.45, 0.1, 0]) / 0.85, atol=0.02)
 

@@ -73,9 +73,20 @@ def load_model(folder: Path) -> Any:
             f"{folder} is not a causal language model that transformers can load: {str(error).splitlines()[0]}"
         ) from None
     model, report = loaded
+    if _has_an_encoder(folder):
+        raise UnsupportedError(f"{folder} has an encoder, without which its decoder's text would mean nothing")
     if report["missing_keys"]:
         raise InputError(f"the weights in {folder} lack '{min(report['missing_keys'])}'")
     return model.eval()
+
+
+def _has_an_encoder(folder: Path) -> bool:
+    """transformers loads the decoder of such a model alone, and then takes the encoder out of its configuration."""
+    if not (folder / "config.json").exists():  # An adapter.
+        return False
+    return bool(
+        getattr(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), "is_encoder_decoder", False)
+    )
 
 
 def context_of(model: Any, wanted: int | None) -> int:
@@ -85,14 +96,41 @@ def context_of(model: Any, wanted: int | None) -> int:
     return wanted or min(longest or LONGEST_DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT)
 
 
+def switches_of(model: Any) -> list[int]:
+    """The lengths past which LongRoPE turns queries and keys by other factors. Each kind of layer may have its own."""
+    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [each for each in (parameters, *parameters.values()) if isinstance(each, dict)]
+    return [kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"]
+
+
+def _cache_shapes(model: Any) -> list[list[torch.Size]]:
+    try:
+        results = model(torch.zeros(1, 1, dtype=torch.long), use_cache=True)
+    except Exception as error:  # The model's own code.
+        raise UnsupportedError(f"transformers cannot run this model on tokens alone: {error!r}") from None
+    layers: Any = next((getattr(each, "layers", None) for each in results.values() if isinstance(each, Cache)), None)
+    if not layers or any(getattr(getattr(layer, "keys", None), "ndim", 0) != 4 for layer in layers):
+        raise UnsupportedError("only models whose layers all cache keys and values can generate text")
+    return [[layer.keys.shape, layer.values.shape] for layer in layers]
+
+
+@torch.no_grad()
+def takes_padding(model: Any, context: int) -> bool:
+    """Whether the window may be wider than the text. Some models count back from its end, or never look at it."""
+    step = _Step(model, _cache_shapes(model), context)
+    tokens = torch.tensor([[1, 2]])
+    try:
+        exact, padded = (step(tokens, torch.tensor(0), torch.empty(0, width)) for width in (2, context))
+    except Exception:  # The model's own code, on shapes that it does not expect.
+        return False
+    return bool((padded - exact).norm() <= max(torch.finfo(model.dtype).eps, 1e-5) * exact.norm())
+
+
 @torch.no_grad()
 def export_model(model: Any, context: int, widens: bool) -> Model:
     """If it `widens`, it computes in f32, from weights that stay in their own type. The model is used up."""
-    results = model(torch.zeros(1, 1, dtype=torch.long), use_cache=True)
-    layers: Any = next((each.layers for each in results.values() if isinstance(each, Cache)), None)
-    if not layers or any(getattr(getattr(layer, "keys", None), "ndim", 0) != 4 for layer in layers):
-        raise UnsupportedError("only models whose layers all cache keys and values can generate text")
-    shapes, stored = [[layer.keys.shape, layer.values.shape] for layer in layers], {}
+    shapes = _cache_shapes(model)
+    stored = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         stored[f"model.{name}"] = parameter.data
     for parameter in model.parameters() if widens else ():
@@ -118,5 +156,7 @@ def describe_text(folder: Path, model: Any) -> dict[str, Any]:
         "tokenizer": definition,
         "template": template.get("default") if isinstance(template, dict) else template,
         "special_tokens": {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
+        "splits_special_tokens": tokenizer.split_special_tokens,
+        "sanitizes_messages": tokenizer.sanitize_control_tokens,
         "ends": [] if ends is None else [ends] if isinstance(ends, int) else list(ends),
     }

@@ -1,27 +1,27 @@
 """The loop that generates tokens."""
 
+import json
+import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from tilecast.errors import InputError
 from tilecast.files import PathLike
 from tilecast.generation import store
+from tilecast.generation.decoder import Decoder
 from tilecast.generation.sampling import sampler
+from tilecast.generation.settings import Settings, Text, adjusted, check_supported
 from tilecast.runtime.arrays import Array
-from tilecast.runtime.module import Module, open_module
+from tilecast.runtime.module import open_module
 from tilecast.targets import find_target
 
-PREFILL_TOKENS = 512  # Of one call, which bounds the workspace.
-GPU_WINDOW_STEP = 256  # A GPU's launches are recorded for each shape, so attention's window grows in steps.
 DEFAULT_NEW_TOKENS = 128
 _MODELS_KEPT = 2
+_OF_A_TEXT = ("chat", "temperature", "top_p", "seed", "stop", "generation_config")  # The options of `stream`.
 
 
 @dataclass
@@ -33,33 +33,6 @@ class Speed:
     new_tokens: int = 0
     decoded_tokens: int = 0  # The first new token comes with the prompt.
     decode_seconds: float = 0
-
-
-class Decoder:
-    """Feeds tokens to a module that `export` describes, and remembers which are in its cache."""
-
-    def __init__(self, module: Module, context: int) -> None:
-        self.module, self.context, self._lock = module, context, threading.Lock()
-        self._cached: list[int] = []
-
-    def logits(self, tokens: Sequence[int]) -> Array:
-        """Those of the token that follows. Only what the cache lacks is computed, so sequences may take turns."""
-        if not 0 < len(tokens) <= self.context:
-            raise InputError(f"the context holds 1 to {self.context} tokens, but there are {len(tokens)}")
-        with self._lock:
-            cached, functions = self._cached, self.module.functions
-            del cached[len(tokens) - 1 :]
-            if cached != tokens[: len(cached)]:
-                pairs = enumerate(zip(cached, tokens, strict=False))
-                shared = next((n for n, (old, new) in pairs if old != new), len(cached))
-                del cached[shared:]
-            while chunk := tokens[len(cached) : len(cached) + PREFILL_TOKENS]:
-                end, step = len(cached) + len(chunk), 1 if self.module.device == "cpu" else GPU_WINDOW_STEP
-                window = np.empty((0, min(end + -end % step, self.context)), np.uint8)
-                inputs = [np.array([chunk], np.int64), np.array(len(cached), np.int64), window]
-                (logits,) = functions["decode" if len(chunk) == 1 else "prefill"].run(inputs)
-                cached += chunk
-            return logits
 
 
 class LanguageModel(Decoder):
@@ -84,8 +57,10 @@ class LanguageModel(Decoder):
         if context is not None and context < 4:
             raise InputError(f"the context must be at least 4 tokens, but is {context}")
         archive = store.compiled(store.folder_of(model), find_target(target, device), context, precision)
-        super().__init__(open_module(archive, threads, device), archive.manifest["context"])
-        self.vocabulary, self.speed = Vocabulary(archive.manifest["text"]), Speed()
+        super().__init__(open_module(archive, threads, device), **archive.manifest["decoder"])
+        self.vocabulary = Vocabulary(archive.manifest["text"])
+        self.speed = Speed()
+        self._settings: Settings = json.loads(archive.manifest["settings"])
 
     def stream(
         self,
@@ -94,34 +69,43 @@ class LanguageModel(Decoder):
         *,
         chat: bool = False,
         temperature: float | None = None,
-        top_p: float = 1,
+        top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        generation_config: bool = True,
     ) -> Iterator[str]:
         """The new text, piece by piece. `prompt` is text, or a chat's messages; `chat` makes text a user's message."""
         from tilecast.generation.text import until
 
         if not isinstance(prompt, str | list | tuple):
             raise InputError(f"the prompt must be text or a list of messages, but is a {type(prompt).__name__}")
+        settings = self._settings if generation_config else {}
+        check_supported(settings)
         tokens = self.vocabulary.encode(
             [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
         )
         room = self.context - len(tokens)
-        count = max(min(DEFAULT_NEW_TOKENS, room), 1) if max_new_tokens is None else max_new_tokens
+        count = max_new_tokens
+        if count is None:
+            count = max(min(DEFAULT_NEW_TOKENS, room, _most_new_tokens(settings, len(tokens))), 1)
         if not tokens or count < 0:
             raise InputError("the prompt cannot be empty, nor the number of new tokens negative")
         if count > room:
             raise InputError(
                 f"a prompt of {len(tokens)} tokens and {count} new ones do not fit the context of {self.context}"
             )
-        new = self._continuation(list(tokens), count, sampler(temperature, top_p, seed))
-        return until(self.vocabulary.decode(new, tokens), list(filter(None, [stop] if isinstance(stop, str) else stop)))
+        text = Text(list(tokens), len(tokens), count, sorted(self.vocabulary.ends), settings)
+        new = self._continuation(text, sampler(temperature, top_p, seed, settings))
+        return until(self.vocabulary.decode(new, tokens), _phrases(stop))
 
-    def _continuation(self, tokens: list[int], count: int, choose: Callable[[Array], int]) -> Iterator[int]:
+    def _continuation(self, text: Text, choose: Callable[[Array], int]) -> Iterator[int]:
+        tokens = text.tokens
+        last_phrases = _phrases(text.settings.get("stop_strings", ()))
+        deadline = time.perf_counter() + text.settings.get("max_time", math.inf)
         speed = self.speed = Speed(len(tokens))
-        for number in range(count):
+        for number in range(text.most_new):
             start = time.perf_counter()
-            tokens.append(choose(self.logits(tokens)))
+            tokens.append(choose(adjusted(self.logits(tokens), text)))
             if number:
                 speed.decoded_tokens, speed.decode_seconds = number, speed.decode_seconds + time.perf_counter() - start
             else:
@@ -130,6 +114,18 @@ class LanguageModel(Decoder):
                 return
             speed.new_tokens += 1
             yield tokens[-1]
+            if time.perf_counter() > deadline or (last_phrases and self.vocabulary.completes(tokens, last_phrases)):
+                return
+
+
+def _phrases(given: str | Sequence[str]) -> list[str]:
+    return list(filter(None, [given] if isinstance(given, str) else given))
+
+
+def _most_new_tokens(settings: Settings, prompt_length: int) -> int:
+    """By the model's settings. A length that the prompt has passed already says nothing."""
+    by_length = settings.get("max_length", 0) - prompt_length
+    return int(settings.get("max_new_tokens", by_length if by_length > 0 else DEFAULT_NEW_TOKENS))
 
 
 @lru_cache(_MODELS_KEPT)
@@ -144,7 +140,7 @@ def generate(
 
     The options are those of `LanguageModel` and of its `stream`.
     """
-    sampling = {name: options.pop(name) for name in ("chat", "temperature", "top_p", "seed", "stop") if name in options}
+    sampling = {name: options.pop(name) for name in _OF_A_TEXT if name in options}
     folder = store.folder_of(model) if os.path.isdir(model) else None
     opened = _opened(os.fspath(folder or model), str(folder and store.fingerprint(folder)), **options)
     pieces = opened.stream(prompt, max_new_tokens, **sampling)

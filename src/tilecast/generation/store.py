@@ -1,6 +1,7 @@
 """Finding a language model's files, and its compiled module in the cache. Only a miss imports torch."""
 
 import contextlib
+import json
 import os
 from dataclasses import replace
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from tilecast.targets import Target
 from tilecast.targets.cpu import Cpu
 
 _PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+_MALFORMED = InputError, AttributeError, KeyError, TypeError, ValueError  # Loading the model will say what is wrong.
 
 
 def require_libraries(*names: str) -> None:
@@ -41,8 +43,23 @@ def folder_of(model: PathLike) -> Path:
 def fingerprint(folder: Path) -> list[list[object]]:
     """Any write changes a file's ctime, even one that restores its mtime."""
     with refusing_os_errors("read", folder):
-        files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
-    return [[name, status.st_size, status.st_mtime_ns, status.st_ctime_ns] for name, status in files]
+        files = [(path, path.stat()) for path in _files_of(folder)]
+    return [[str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns] for path, status in files]
+
+
+def _files_of(folder: Path) -> list[Path]:
+    """An adapter's weights are added to those of a base model, and an index may name shards in other folders."""
+    folders = [folder]
+    if (folder / "adapter_config.json").is_file():
+        with contextlib.suppress(*_MALFORMED):
+            base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+            folders.append(folder_of(base))
+    files = {path for each in folders for path in each.iterdir()}
+    for index in [path for path in files if path.name.endswith(".index.json")]:
+        with contextlib.suppress(*_MALFORMED):
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            files.update(index.parent / shard for shard in shards)
+    return sorted(filter(Path.is_file, files))
 
 
 def compiled(folder: Path, chip: Target, context: int | None, precision: str | None) -> Archive:
@@ -56,9 +73,17 @@ def compiled(folder: Path, chip: Target, context: int | None, precision: str | N
     from tilecast.generation import export
 
     model = export.load_model(folder)
-    text, context = export.describe_text(folder, model), export.context_of(model, context)
+    context = export.context_of(model, context)
+    decoder: dict[str, object] = {"context": context, "switches": export.switches_of(model)}
+    decoder["takes_padding"] = not isinstance(chip, Cpu) and export.takes_padding(model, context)
+    described = {
+        "files": files,
+        "text": export.describe_text(folder, model),
+        "settings": model.generation_config.to_json_string(),
+        "decoder": decoder,
+    }
     archive = compile_archive(export.export_model(model, context, isinstance(chip, Cpu)), Options(chip, 1, precision))
-    archive = replace(archive, manifest=archive.manifest | {"files": files, "text": text, "context": context})
+    archive = replace(archive, manifest=archive.manifest | described)
     with writing_entry(path):
         write_archive(archive, path)
     return archive
