@@ -111,7 +111,7 @@ def test_arithmetic_that_results_share_counts_once():
     text = "(float[5, 1] a, float[5, 8] b) => (float[5, 8] y) { e = Exp(a) y = Mul(e, b) }"
     assert sum(dispatch.flops for dispatch in tilecast.compile(onnx_model(text)).dispatches) == 5 + 5 * 8
     net = torch.nn.Sequential(*(torch.nn.Conv2d(128, 128, side, padding=side // 2) for side in (1, 3, 1)))
-    _, before, products, after, _ = tilecast.compile(net, (randn(1, 128, 56, 56),)).dispatches
+    _, before, products, *_, after, _ = tilecast.compile(net, (randn(1, 128, 56, 56),)).dispatches
     assert products.flops == 2 * 36 * 14 * 14 * 128 * 128  # By Winograd's method.
     assert (
         0 < after.flops < before.flops < 2 * 2 * 6**3 * 14 * 14 * 128

@@ -11,7 +11,7 @@ from tilecast.ir.reduction import extent_of, is_scatter
 def bytes_moved(dispatch: Dispatch) -> Expr:
     """Each element that it reads or writes counts once. So a gather counts the rows that it takes, not its table."""
     result = dispatch.result
-    if not isinstance(result, Compute):
+    if not isinstance(result, Compute) or result.body.op == "only_where":
         return ZERO
     if dispatch.kernel.nest.is_in_place and is_scatter(result.body):
         return 2 * extent_of(result.body) * result.dtype.bytes

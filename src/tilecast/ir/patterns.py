@@ -23,6 +23,11 @@ def decoded(formula: Expr, stored_as: DType) -> Expr:
     return intern("decoded", formula.dtype, (formula,), stored_as)
 
 
+def only_where(condition: Expr, value: Expr) -> Expr:
+    """`value`, as the body of a tensor that is read only where `condition` holds. A kernel may skip the rest."""
+    return intern("only_where", value.dtype, (condition, value))
+
+
 def is_read(value: Expr) -> bool:
     """Whether it is a value from memory, converted at most once."""
     return (value.args[0] if value.op == "cast" else value).op in ("element", "load", "decoded")

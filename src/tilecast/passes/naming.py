@@ -62,7 +62,7 @@ def _category(tensor: Compute, axes: Sequence[Expr], reductions: Sequence[Expr])
     if reductions:
         sums = (operands_of(reduction)[0] for reduction in reductions if reducer_of(reduction) == "sum")
         return "softmax" if any(term.op == "exp" for term in sums) else "norm"
-    if any(position.reads_memory for read in tensor.reads for position in read.args):
+    if any(position.reads_memory for read in tensor.reads for position in read.args[:-1]):
         return "gather"
     nest = nest_of(tensor)
     nest_axes, value = split_axes(nest.axes, nest.value)
@@ -84,6 +84,8 @@ def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -
     types = [*(read.attr if read.op == "decoded" else read.dtype for read in reads), tensor.dtype]
     flops = 2 * tensor.size * extent_of(anchor)
     summed = set(axes_of(anchor))
+    if tensor.body.op == "only_where":  # As a rule it has nothing to do.
+        return Description("fallback", extents([*axes, *axes_of(anchor)]), types, ZERO)
     left, right = ({a for i in read.args[:-1] if axes_in(i) & summed for a in axes_in(i) - summed} for read in reads)
     if left ^ right:  # What moves along the sum in both operands is no window, but the part of a split sum.
         return Description("conv", extents([*axes, *axes_of(anchor)]), types, flops)

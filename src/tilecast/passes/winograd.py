@@ -1,4 +1,4 @@
-"""Winograd's fast 3x3 convolution, as a rewrite of one dispatch into three.
+"""Winograd's fast 3x3 convolution, as a rewrite of one dispatch into several.
 
 An m x m tile of the result needs 9m² products for each pair of channels. In a transformed basis it needs
 (m+2)², which for m = 4 is a quarter as many:
@@ -8,23 +8,28 @@ An m x m tile of the result needs 9m² products for each pair of channels. In a 
 So the input's tiles `d` are transformed, a batch of (m+2)² matrix products sums over the channels, and the
 result is transformed back and given the convolution's epilogue. The weights' transform is folded.
 The matrices come from interpolating a product of polynomials at a few points and at infinity.
+
+The method mixes all the pixels of a tile, so `winograd_guard` says which tiles can be trusted. The convolution itself
+stays, for the others alone.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
 from tilecast.dtypes import F32, F64
 from tilecast.ir import index, reduction
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, variable
-from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
-from tilecast.ir.patterns import anchor_of, axes_in, factors
-from tilecast.ir.rewrite import estimate, masked, substitute, transform
+from tilecast.ir.graph import Compute, Constant, Graph, Tensor, positions_for, stored
+from tilecast.ir.nest import extents
+from tilecast.ir.patterns import anchor_of, axes_in, factors, only_where
+from tilecast.ir.rewrite import estimate, find, masked, substitute
 from tilecast.ir.scalar import all_of, in_range, multiply_add, select
+from tilecast.passes.winograd_guard import data_factor, is_trusted, weight_factor
 
 Matrix = list[list[float]]
 
@@ -34,6 +39,7 @@ FEWEST_CHANNELS = 48
 # In the time of one multiply-add: transforming one element, and fetching one weight from memory.
 TRANSFORM_COST, WEIGHT_COST = 24, 18
 LEAST_GAIN = 1.2
+MOST_ZEROS = 0.1  # Of the weights. One tap in nine is more.
 
 
 @cache
@@ -93,11 +99,18 @@ def use_winograd(graph: Graph) -> Graph:
         if anchor is not None and conv is not None:
             tile = min(POINTS, key=conv.cost)
             is_wide = min(conv.channel.extent.low, conv.outputs.extent.low) >= FEWEST_CHANNELS
-            if is_wide and conv.cost(tile) * LEAST_GAIN < conv.cost(None):
+            if is_wide and conv.cost(tile) * LEAST_GAIN < conv.cost(None) and not _has_many_zeros(conv.weight.attr):
                 return _rewritten(tensor, body, anchor, conv, tile)
         return tensor.with_body(body)
 
     return graph.rewrite(rule)
+
+
+def _has_many_zeros(weights: Tensor) -> bool:
+    """Most tiles of a masked or pruned convolution would fail the guard, and be summed twice."""
+    if not isinstance(weights, Constant) or weights.names:
+        return False
+    return bool(np.count_nonzero(weights.array) < (1 - MOST_ZEROS) * weights.array.size)
 
 
 def _row_of_product(matrix: Matrix, row: Expr, vector: Sequence[Expr]) -> Expr:
@@ -112,68 +125,128 @@ def _row_of_product(matrix: Matrix, row: Expr, vector: Sequence[Expr]) -> Expr:
     return reduce(lambda rest, n: select(row.eq(n), dot(matrix[n]), rest), range(1, len(matrix)), dot(matrix[0]))
 
 
-def _transformed(matrix: Matrix, row: Expr, column: Expr, element: Callable[[int, int], Expr]) -> Expr:
-    """One element of matrix @ X @ matrixᵀ."""
-    side = range(len(matrix[0]))
-    return _row_of_product(matrix, column, [_row_of_product(matrix, row, [element(i, j) for i in side]) for j in side])
+def _transformed(matrix: Matrix, row: Expr, column: Expr, square: Sequence[Sequence[Expr]]) -> Expr:
+    """One element of matrix @ square @ matrixᵀ."""
+    return _row_of_product(matrix, column, [_row_of_product(matrix, row, line) for line in zip(*square, strict=True)])
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """The stages of one convolution. A tile's `place` is its position in the batch, and then down and across."""
+
+    tensor: Compute
+    conv: _Convolution
+    tile: int
+
+    @property
+    def places(self) -> list[Expr]:
+        conv = self.conv
+        return [*extents(conv.batch), *(index.ceildiv(axis.extent, self.tile) for axis in conv.space)]
+
+    def make(self, shape: Sequence[Size], formula: Callable[..., Expr]) -> Compute:
+        return stored(shape, formula(*positions_for(shape)), self.tensor.locations)
+
+    def _taps(self, channel: Expr, output: Expr) -> list[list[Expr]]:
+        conv = self.conv
+        weight = substitute(conv.weight, {conv.channel: channel, conv.outputs: output})
+        return [[substitute(weight, {conv.taps[0]: i, conv.taps[1]: j}) for j in range(3)] for i in range(3)]
+
+    def at(self, place: Sequence[Expr], row: Size, column: Size) -> dict[Expr, Expr]:
+        """The result's axes at one point of a tile."""
+        *batch, down, across = place
+        point = [*batch, self.tile * down + row, self.tile * across + column]
+        return dict(zip([*self.conv.batch, *self.conv.space], point, strict=True))
+
+    def is_result(self, place: Sequence[Expr], row: Size, column: Size) -> Expr:
+        at = self.at(place, row, column)
+        return all_of(at[axis] < axis.extent for axis in self.conv.space)
+
+    def _patch(self, place: Sequence[Expr], channel: Expr) -> list[list[Expr]]:
+        conv = self.conv
+        source: Tensor = conv.data.attr
+
+        def pixel(i: int, j: int) -> Expr:
+            here = self.at(place, i, j) | dict.fromkeys(conv.taps, ZERO) | {conv.channel: channel}
+            *position, mask = (substitute(part, here) for part in conv.data.args)
+            # The last tiles may overhang, which the convolution's own mask knows nothing of.
+            return source.element(position, mask & all_of(map(in_range, position, source.shape)))
+
+        side = range(self.tile + 2)
+        return [[pixel(i, j) for j in side] for i in side]
+
+    def products(self) -> Tensor:
+        """[*place, row, column, output], in the transformed basis."""
+        data_matrix, weight_matrix, _ = _matrices(self.tile)
+        inputs, outputs = self.conv.channel.extent, self.conv.outputs.extent
+        square = [self.tile + 2] * 2
+
+        def weight(row: Expr, column: Expr, channel: Expr, output: Expr) -> Expr:
+            taps = [[tap.to(F64) for tap in line] for line in self._taps(channel, output)]
+            return _transformed(weight_matrix, row, column, taps).to(F32)
+
+        def datum(*indices: Expr) -> Expr:
+            *place, row, column, channel = indices
+            return _transformed(data_matrix, row, column, self._patch(place, channel))
+
+        def product(*indices: Expr) -> Expr:
+            *place, row, column, output = indices
+            return reduction.reduce(
+                "sum", [inputs], lambda k: data[[*place, row, column, k]] * weights[[row, column, k, output]]
+            )
+
+        weights = self.make([*square, inputs, outputs], weight)
+        data = self.make([*self.places, *square, inputs], datum)
+        return self.make([*self.places, *square, outputs], product)
+
+    def margins(self) -> Tensor:
+        """[*place, output]; see `winograd_guard`."""
+        inputs, outputs = self.conv.channel.extent, self.conv.outputs.extent
+
+        def peak(output: Expr) -> Expr:
+            size = abs(substitute(self.conv.weight, {self.conv.outputs: output}))
+            return reduction.bind("max", [size], [self.conv.channel, *self.conv.taps])
+
+        def weight(term: Expr, channel: Expr, output: Expr) -> Expr:
+            return weight_factor(term, [tap for line in self._taps(channel, output) for tap in line], peaks[output])
+
+        def datum(*indices: Expr) -> Expr:
+            *place, term, channel = indices
+            return data_factor(term, self._patch(place, channel), partial(self.is_result, place))
+
+        def margin(*indices: Expr) -> Expr:
+            *place, output = indices
+            return reduction.reduce("sum", [2, inputs], lambda n, k: data[[*place, n, k]] * weights[[n, k, output]])
+
+        peaks = self.make([outputs], peak)
+        weights = self.make([2, inputs, outputs], weight)
+        data = self.make([*self.places, 2, inputs], datum)
+        return self.make([*self.places, outputs], margin)
 
 
 def _rewritten(tensor: Compute, body: Expr, anchor: Expr, conv: _Convolution, tile: int) -> Tensor:
-    data_matrix, weight_matrix, result_matrix = _matrices(tile)
-    side, inputs, outputs = tile + 2, conv.channel.extent, conv.outputs.extent
-    tiles = [*(axis.extent for axis in conv.batch), *(index.ceildiv(axis.extent, tile) for axis in conv.space)]
-
-    source: Tensor = conv.data.attr
-
-    def make(shape: Sequence[Size], formula: Callable[..., Expr]) -> Compute:
-        return stored(shape, formula(*positions_for(shape)), tensor.locations)
-
-    def weights_element(row: Expr, column: Expr, channel: Expr, output: Expr) -> Expr:
-        def tap(i: int, j: int) -> Expr:
-            at: dict[Expr, Size] = {conv.channel: channel, conv.outputs: output, conv.taps[0]: i, conv.taps[1]: j}
-            return substitute(conv.weight, at).to(F64)
-
-        return _transformed(weight_matrix, row, column, tap).to(F32)
-
-    def data_element(*indices: Expr) -> Expr:
-        *batch, down, across, row, column, channel = indices
-
-        places = [*batch, tile * down, tile * across, channel]
-        at = dict(zip([*conv.batch, *conv.space, conv.channel], places, strict=True))
-
-        def pixel(i: int, j: int) -> Expr:
-            # The last tiles may overhang, which the convolution's own mask knows nothing of.
-            shifted = {axis: at[axis] + step for axis, step in zip(conv.space, (i, j), strict=True)}
-            here = {**at, **shifted, **dict.fromkeys(conv.taps, ZERO)}
-            *position, mask = (substitute(part, here) for part in conv.data.args)
-            return source.element(position, mask & all_of(map(in_range, position, source.shape)))
-
-        return _transformed(data_matrix, row, column, pixel)
-
-    weights = make([side, side, inputs, outputs], weights_element)
-    data = make([*tiles, side, side, inputs], data_element)
-    products = make(
-        [*tiles, side, side, outputs],
-        lambda *i: reduction.reduce("sum", [inputs], lambda k: data[[*i[:-1], k]] * weights[[*i[-3:-1], k, i[-1]]]),
-    )
+    tiling = _Tiling(tensor, conv, tile)
+    products = tiling.products()
+    margins = tiling.margins()
+    own_margin = margins[[*conv.batch, *(axis // tile for axis in conv.space), conv.outputs]]
+    direct = stored(tensor.shape, only_where(~is_trusted(own_margin), anchor), tensor.locations, tensor.layout)
 
     def result_element(*indices: Expr) -> Expr:
         *batch, down, row, across, column, output = indices
-        places = [tile * down + row, tile * across + column]
-        at = dict(zip([*conv.batch, *conv.space, conv.outputs], [*batch, *places, output], strict=True))
-        inside = all_of(place < axis.extent for place, axis in zip(places, conv.space, strict=True))
+        place = [*batch, down, across]
+        at = tiling.at(place, row, column) | {conv.outputs: output}
+        inside = tiling.is_result(place, row, column)
+        side = range(tile + 2)
+        square = [[products[[*place, i, j, output]] for j in side] for i in side]
+        trusted = is_trusted(margins[[*place, output]])
+        summed_directly = direct.element([at.get(axis, ZERO) for axis in tensor.axes], ~trusted & inside)
+        value = select(trusted, _transformed(_matrices(tile)[2], row, column, square), summed_directly)
         total = variable("total", F32)
-        epilogue = transform(
-            substitute(body, at | {anchor: total}),
-            lambda node: (
-                masked(node, inside)
-                if node.op == "element" and node.free & {*places[0].free, *places[1].free}
-                else node
-            ),
-        )
-        value = _transformed(result_matrix, row, column, lambda i, j: products[[*batch, down, across, i, j, output]])
-        return substitute(epilogue, {total: value})
+        epilogue = substitute(body, {anchor: total})
+        moving = [read for read in find(epilogue, "element") if read.free & {total, *conv.space}]
+        guarded = {read: masked(substitute(read, at), inside) for read in moving}
+        return substitute(substitute(epilogue, at | guarded), {total: value})
 
-    result = make([*tiles[:-1], tile, tiles[-1], tile, outputs], result_element)
-    places = [part for axis in conv.space for part in (axis // tile, axis % tile)]
-    return Compute(tensor.shape, result[[*conv.batch, *places, conv.outputs]], tensor.locations)
+    *batch, down, across = tiling.places
+    result = tiling.make([*batch, down, tile, across, tile, conv.outputs.extent], result_element)
+    parts = [part for axis in conv.space for part in (axis // tile, axis % tile)]
+    return Compute(tensor.shape, result[[*conv.batch, *parts, conv.outputs]], tensor.locations)

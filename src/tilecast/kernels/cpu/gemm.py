@@ -12,7 +12,7 @@ Weights are packed in exactly this order, so each thread reads them as one strea
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +22,7 @@ from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, lane
 from tilecast.ir.kernel import ZEROS, Builder
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of
 from tilecast.ir.patterns import without_casts
-from tilecast.ir.reduction import LONGEST_RUN
+from tilecast.ir.reduction import LONGEST_RUN, reduce_lanes
 from tilecast.ir.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.kernels.base import Chooser
@@ -150,15 +150,25 @@ class GemmKernel(CpuKernel):
             with code.loop(tiles) as tile:
                 first_row = code.bounded(first_tile + tile, self.tiles) * s.tile_rows
                 own = sums if is_one_block else advance(sums, tile * s.tile_rows * s.tile_columns, c.total.dtype)
-                with code.when(is_last):
-                    self._prefetch_for_epilogue(code, block, first_row)
-                for rows in tile_rows(code, first_row, c.m.extent, s.tile_rows):
-                    self._multiply(code, block, tile, rows, right, own)
-                if earlier is not None:
-                    place = advance(earlier, tile * s.tile_rows * s.tile_columns, c.total.dtype)
-                    self._carry(code, tap_block * depth_blocks + depth_block, is_last, own, place)
-                with code.when(is_last):
-                    self._epilogue(code, block, first_row, own)
+                with code.when(self._is_wanted(code, block, first_row)):
+                    with code.when(is_last):
+                        self._prefetch_for_epilogue(code, block, first_row)
+                    for rows in tile_rows(code, first_row, c.m.extent, s.tile_rows):
+                        self._multiply(code, block, tile, rows, right, own)
+                    if earlier is not None:
+                        place = advance(earlier, tile * s.tile_rows * s.tile_columns, c.total.dtype)
+                        self._carry(code, tap_block * depth_blocks + depth_block, is_last, own, place)
+                    with code.when(is_last):
+                        self._epilogue(code, block, first_row, own)
+
+    def _is_wanted(self, code: Builder, block: _Block, first_row: Expr) -> Expr:
+        """Whether any of a tile's results will be read."""
+        if self.c.epilogue.op != "only_where":
+            return TRUE
+        wanted = code.local(FALSE, lane(self.width))
+        for at, _, mask in self._results(code, block, first_row, self.schedule.tile_columns // self.width):
+            code.assign(wanted, wanted | (evaluate(self.c.epilogue.args[0], at, mask) & mask))
+        return reduce_lanes("max", wanted)
 
     def _packed_block(self, block: _Block) -> Expr:
         at = {self.c.batch: block.batch, self.panel: block.panel, self.c.taps: block.first_tap, self.depth: block.start}
@@ -248,11 +258,19 @@ class GemmKernel(CpuKernel):
 
     def _epilogue(self, code: Builder, block: _Block, first_row: Expr, sums: Expr) -> None:
         c, s = self.c, self.schedule
-        count = block_length(c.n.extent, block.panel, s.tile_columns)
         unroll = s.tile_columns // self.width if cost(c.epilogue) < LONGEST_UNROLLED_EPILOGUE else 1
+        for at, place, mask in self._results(code, block, first_row, unroll):
+            at[c.total] = code.let(load(sums, place, c.total.dtype))
+            code.store(RESULT, substitute(c.offset, at), evaluate(c.epilogue, at, mask), mask)
+
+    def _results(
+        self, code: Builder, block: _Block, first_row: Expr, unroll: int
+    ) -> Iterator[tuple[dict[Expr, Expr], Expr, Expr]]:
+        """For each vector of a tile, in loops that this opens: its point, its place in the sums, and its real lanes."""
+        c, s = self.c, self.schedule
+        count = block_length(c.n.extent, block.panel, s.tile_columns)
         with code.loop(minimum(s.tile_rows, c.m.extent - first_row)) as row:
             for steps in vector_steps(code, count, self.width, unroll):
                 for step in steps:
                     at = {c.batch: block.batch, c.m: first_row + row, c.n: block.panel * s.tile_columns + step.position}
-                    at[c.total] = code.let(load(sums, row * s.tile_columns + step.position, c.total.dtype))
-                    code.store(RESULT, substitute(c.offset, at), evaluate(c.epilogue, at, step.mask), step.mask)
+                    yield at, row * s.tile_columns + step.position, step.mask
