@@ -30,6 +30,12 @@ _TANH = (
     (1.0, 0.46714342, 0.0258769859, 0.000328563633, 7.77656625e-07),
     9.0,
 )
+# log2(Φ(-x)), and the x at which that is -127. Φ is then right to 5e-7, and down to -9 to a thousandth of its value.
+_LOG_NORMAL_TAIL = (
+    *(-1, -1.15114386, -0.45887469, -0.0534068682),
+    *(0.00817881722, -0.00083803528, 4.96576459e-05, -1.26376941e-06),
+)
+_NORMAL_END = 12.9488
 _INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5  # 2**224 / pi
 
 
@@ -113,6 +119,20 @@ def erf(x: Expr) -> Expr:
     return clamp(2 / math.sqrt(math.pi) * x * exp(-square) * series, -1, 1)
 
 
+def normal_cdf(x: Expr) -> Expr:
+    """Φ(x). In f32, (1 + erf) / 2 would lose all digits of the lower tail."""
+    if x.dtype is not F32:
+        return multiply_add(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    size = minimum(abs(x), _NORMAL_END)
+    slope = polynomial(size, _LOG_NORMAL_TAIL[1:])
+    rounder = 1.5 * 2**23 + 127 + _LOG_NORMAL_TAIL[0]  # Adding this leaves the biased exponent in the low bits.
+    shifted = multiply_add(size, slope, rounder)
+    fraction = multiply_add(size, slope, rounder - shifted)
+    near_one = polynomial(fraction, [c * math.log(2) ** n for n, c in enumerate(_EXP[F32])])
+    tail = near_one * bitcast(bitcast(shifted, I32) << 23, F32)
+    return select(x < 0, tail, 1 - tail)
+
+
 def _sine(x: Expr, phase: float) -> Expr:
     """sin(x + phase*pi). Products with 28-bit pieces of 1/pi are exact, so whole turns drop out for any f32."""
     wide = x.to(F64)
@@ -157,6 +177,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "log": log,
     "tanh": tanh,
     "erf": erf,
+    "normal_cdf": normal_cdf,
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 0.5),
     "pow": power,

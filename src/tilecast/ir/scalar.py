@@ -61,6 +61,7 @@ OPERATIONS = {
     "log": Operation(24),
     "tanh": Operation(16),
     "erf": Operation(16),
+    "normal_cdf": Operation(16),
     "sin": Operation(80),
     "cos": Operation(80),
     "pow": Operation(120),

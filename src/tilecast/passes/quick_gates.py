@@ -29,6 +29,8 @@ def _quick(node: Expr) -> Expr:
     match node if node.dtype is F32 else None:
         case Expr("fma", (Expr("erf" | "tanh") as odd, a, b)) if a.value == b.value == 0.5:
             return _gate(odd)
+        case Expr("normal_cdf", (x,)):
+            return _gate(apply("erf", x * math.sqrt(0.5)))
         case Expr("add", (Expr("erf" | "tanh") as odd, one) | (one, Expr("erf" | "tanh") as odd)) if one.value == 1:
             return 2 * _gate(odd)
         case Expr("div", (x, Expr("add", (one, Expr("exp", (y,)))))) if one.value == 1:
