@@ -12,7 +12,7 @@ from support import onnx_model, randn
 from torch import nn
 
 from tilecast.frontends.onnx import importer as onnx_importer
-from tilecast.frontends.torch import importer as torch_importer
+from tilecast.frontends.torch import converters as torch_converters
 from tilecast.runtime.module import Module
 
 LAYERS = """(float[n, 16] x) => (float[n, 16] y) {
@@ -102,7 +102,7 @@ def test_a_pt2_is_compared_with_torch(monkeypatch):
     status, output, errors = command("run model.pt2 --compare")
     assert (status, errors) == (0, "") and output.endswith("all outputs match PyTorch\n")
     assert all(kind in output for kind in ("_conv_", "_matmul_", "_attention_"))
-    monkeypatch.setitem(torch_importer.CONVERTERS, "tanh", torch_importer.CONVERTERS["sigmoid"])
+    monkeypatch.setitem(torch_converters.CONVERTERS, "tanh", torch_converters.CONVERTERS["sigmoid"])
     assert re.search(r"first to depart is \w+_matmul_.*aten\.tanh", command("run model.pt2 --compare")[2])
 
 

@@ -26,8 +26,8 @@ from tilecast.library.features import _FEATURES
 from tilecast.library.messages import Messages, message_functions
 from tilecast.llvm import workers
 from tilecast.llvm.cpu import machine, to_llvm
-from tilecast.llvm.elf import Elf
 from tilecast.llvm.linker import link
+from tilecast.runtime.elf import Elf
 from tilecast.runtime.machine import ANNOUNCED_FEATURES, address_of, available_cores, map_code
 from tilecast.targets.cpu import CPUS, OLDEST_CPU
 

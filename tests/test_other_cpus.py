@@ -20,8 +20,8 @@ from torch import nn
 import tilecast
 from tilecast.llvm import workers
 from tilecast.llvm.cpu import machine
-from tilecast.llvm.elf import Elf
 from tilecast.llvm.linker import Linker
+from tilecast.runtime.elf import Elf
 from tilecast.targets.architectures import ARCHITECTURES
 from tilecast.targets.cpu import CPUS, OLDEST_CPU
 

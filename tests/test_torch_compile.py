@@ -192,3 +192,24 @@ def test_tensors_on_a_gpu_choose_it(make, shape, dtype, cuda, modules):
     expected = net(x).cuda()
     assert_same(compiled(net.cuda())(x.cuda()), expected)
     assert modules[0].device == "cuda:0"
+
+
+@pytest.mark.parametrize("averages", [False, True], ids=["fused step", "average after a step"])
+def test_freezing_ends_with_an_optimisers_step(averages):
+    net, x = nn.Linear(4, 3), randn(2, 4)
+    trained = copy.deepcopy(net) if averages else net
+    frozen = torch.compile(net, backend="tilecast", options={"freeze": True})
+    with torch.no_grad():
+        frozen(x)
+    trained(x).sum().backward()
+    torch.optim.SGD(trained.parameters(), lr=1, fused=True).step()
+    net.weight.data.lerp_(trained.weight.data, 0.5)
+    with torch.no_grad():
+        assert_same(frozen(x), net(x))
+
+
+def test_numbers_of_any_size_vary_without_recompiling(modules):
+    function = torch.compile(lambda x, a, b, c: x * (a - b + c % 7), backend="tilecast", dynamic=True)
+    for n in range(3):
+        assert function(torch.ones(1), 10**18 + 3 * n, 10**18 + n, 7 * 10**15 + 1) == 2 * n + 1
+    assert len(modules) == 1

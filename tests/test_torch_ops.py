@@ -262,7 +262,7 @@ def test_positions_of_pooled_maxima():
 
 
 def test_strided_views_masked_scatters_and_distances():
-    check(lambda x, y: (x.as_strided((4, 3), (7, 2), 5), x.masked_scatter(x > 0, y), torch.cdist(x, y, 1)), X, Y)
+    check(lambda x, y: ((-x).as_strided((4, 3), (7, 2), 5), x.masked_scatter(x > 0, y), torch.cdist(x, y, 1)), X, Y)
 
 
 def test_a_range_of_integers_converts_its_bounds_first():

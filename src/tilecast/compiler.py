@@ -229,5 +229,5 @@ def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) ->
         "parameters": program.parameters,
         "result": program.result,
         "updates": program.updates,
-        "layouts": getattr(program, "layouts", ()),
+        "layouts": program.layouts,
     }

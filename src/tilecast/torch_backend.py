@@ -5,20 +5,24 @@ eager PyTorch. So a module computes each result in its memory order, and torch t
 """
 
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tilecast.compiler import compile
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.torch.importer import decompositions
-from tilecast.frontends.torch.traced import formula_of, import_traced
+from tilecast.frontends.torch.functional import decompositions
+from tilecast.frontends.torch.strided import memory_order
+from tilecast.frontends.torch.traced import RANDOM_KEY, formula_of, import_traced
+from tilecast.runtime.arrays import numpy_to_torch
 from tilecast.runtime.module import Module
 
 OPTIONS = ("freeze", "target", "device", "threads", "precision", "dma", "dump")
@@ -53,7 +57,7 @@ def _compile_graph(options: Mapping[str, Any], freezes: bool, module: GraphModul
         if node not in copies and _computes_nothing(node):
             copies[node] = outer.node_copy(node, copy_of)
         elif node not in copies:
-            order = results[node] = _memory_order(node.meta["val"])
+            order = results[node] = memory_order(node.meta["val"])
             copies[node] = outer.call_function(operator.getitem, (call, len(results) - 1))
             if order != sorted(order):
                 copies[node] = outer.call_method("permute", (copies[node], [*map(order.index, sorted(order))]))
@@ -80,9 +84,17 @@ def _computes_nothing(node: Node) -> bool:
     return is_view or isinstance(node.meta.get("val"), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
-def _memory_order(example: torch.Tensor) -> list[int]:
-    strides = [stride if isinstance(stride, int) else stride.node.hint for stride in example.stride()]
-    return sorted(range(example.ndim), key=lambda axis: -strides[axis])
+@cache
+def _frozen_computations() -> weakref.WeakSet["_Computation"]:
+    """An optimiser may write weights without raising their versions, and so may what follows it, such as an average."""
+    computations: weakref.WeakSet[_Computation] = weakref.WeakSet()
+
+    def after_step(*_: Any) -> None:
+        for computation in computations:
+            computation.states = []
+
+    register_optimizer_step_post_hook(torch.compiler.disable(after_step))
+    return computations
 
 
 class _Computation(torch.nn.Module):
@@ -118,11 +130,17 @@ class _Computation(torch.nn.Module):
         if self.module is None:
             self.frozen, self.states = [arguments[n].detach() for n in self.weights], states
             self.module = self._compile({self.placeholders[n]: arguments[n] for n in self.weights})
+            _frozen_computations().add(self)
         elif states != self.states:  # What has changed once will change again.
             self.module, self.weights, self.frozen, self.states = self._compile({}), [], [], []
         module, passed = self.module
-        carrier = torch.empty([0, *(arguments[n] for n in self.numbers)], dtype=torch.uint8, device=self.place)
-        results = module(carrier, *[arguments[n] for n in passed])
+        inputs = [torch.empty([0, arguments[n]], dtype=torch.uint8, device=self.place) for n in self.numbers]
+        inputs += [arguments[n] for n in passed]
+        if module.inputs and module.inputs[-1].name == RANDOM_KEY:  # From torch's generator, so that its seed holds.
+            inputs.append(torch.randint(2**62, [3], device=self.place).view(torch.uint64))
+        results = module(*inputs)
+        if not inputs:
+            results = map(numpy_to_torch, results)
         return [y.to(home) for y, home in zip(results, self.homes, strict=True)]
 
 

@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.program import Model
-from tilecast.frontends.torch.importer import export_module, import_programs
+from tilecast.frontends.torch import export_module, import_programs
 
 LONGEST_DEFAULT_CONTEXT = 8192
 

@@ -16,7 +16,7 @@ from tilecast.library.hosted import HostedEntries
 from tilecast.library.interface import Interface
 from tilecast.llvm.cache import cached_object
 from tilecast.llvm.cpu import machine
-from tilecast.llvm.elf import Elf
+from tilecast.runtime.elf import Elf
 from tilecast.runtime.module import Module
 
 SUFFIXES = (".so", ".o")

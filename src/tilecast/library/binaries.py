@@ -9,13 +9,14 @@ from itertools import pairwise
 
 from tilecast.errors import UnsupportedError
 from tilecast.library.entries import Entries
-from tilecast.llvm import elf, elf_writer
-from tilecast.llvm.elf import ALLOCATED, DATA, EXECUTABLE, FUNCTION, GLOBAL, WRITABLE, Elf, Symbol
+from tilecast.llvm import elf_writer
 from tilecast.llvm.elf_writer import LOAD, NO_SYMBOL, READ, RUN, WRITE, Buffer, DynamicTables, ElfWriter, Segment
 from tilecast.llvm.linker import Linker
 from tilecast.llvm.relocations import ABSOLUTE
+from tilecast.runtime import elf
 from tilecast.runtime.abi import ALIGNMENT
 from tilecast.runtime.archive import Archive
+from tilecast.runtime.elf import ALLOCATED, DATA, EXECUTABLE, FUNCTION, GLOBAL, WRITABLE, Elf, Symbol
 
 # Segments are a largest page apart in memory, and so need no padding in the file.
 _LARGEST_PAGE = 2**16

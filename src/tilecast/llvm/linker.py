@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilecast.errors import InternalError
-from tilecast.llvm.elf import ALLOCATED, NO_BITS, WRITABLE, Elf
 from tilecast.llvm.relocations import SECOND_OF_A_PAIR, relocate
+from tilecast.runtime.elf import ALLOCATED, NO_BITS, WRITABLE, Elf
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilecast.errors import InternalError
-from tilecast.llvm import elf
+from tilecast.runtime import elf
 
 
 class _Kind(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 
 from tilecast.dtypes import BOOL, INDEX
@@ -138,6 +138,7 @@ def attention(
     causal: bool = False,
     scale: Operand | None = None,
     grouped: bool = False,
+    on_weights: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """softmax(scale * q·k + mask) · v. A boolean mask keeps where it is true; a query with no keys gives zeros."""
     if grouped:
@@ -151,4 +152,5 @@ def attention(
         scores = elementwise(lambda score, keep: select(keep, score, -math.inf), scores, mask)
     elif mask is not None:
         scores = elementwise(operator.add, scores, cast(mask, dots.dtype))
-    return cast(_wide_matmul(softmax(scores, -1, zero_if_masked=True), value), query.dtype)
+    weights = softmax(scores, -1, zero_if_masked=True)
+    return cast(_wide_matmul(on_weights(weights) if on_weights else weights, value), query.dtype)

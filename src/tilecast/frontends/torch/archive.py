@@ -26,6 +26,7 @@ from torch.utils._sympy import functions
 
 from tilecast.errors import InputError, TilecastError, UnsupportedError
 from tilecast.frontends.program import Model, ModelFiles
+from tilecast.frontends.torch.guards import Assumptions
 from tilecast.frontends.torch.importer import import_programs
 from tilecast.runtime.machine import Bytes
 from tilecast.runtime.memory import require_memory
@@ -122,16 +123,15 @@ class _Reader:
         if len(models) != 1:
             raise InputError(f"it must hold one exported program, but it holds {len(models)}")
         (model,) = models
-        for name in self._files:
-            if name.startswith("data/sample_inputs/"):
-                self._require_plain_tensors(name)
+        samples = {name: self._plain_tensors(name) for name in self._files if name.startswith("data/sample_inputs/")}
         weights, constants = (self._tensors(f"data/{kind}/", f"{model}_{kind}") for kind in ("weights", "constants"))
         document = json.loads(self._read(f"models/{model}.json"))
-        document["guards_code"] = []
+        guards = list(map(str, document.pop("guards_code", ())))  # Only `guards` reads them, and it runs nothing.
         checked = serialize._dict_to_dataclass(schema.ExportedProgram, _checked(document, ""))
         program = serialize.ExportedProgramDeserializer().deserialize(checked, weights, constants, b"")
         if not program.module_call_graph or program.module_call_graph[0].signature is None:
             raise InputError("it does not say how the model is called")
+        Assumptions(guards, samples.get(f"data/sample_inputs/{model}.pt")).attach_to(program)
         stored = weights | constants
         for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
             x, stated = stored.get(str(spec.target)), node.meta.get("val")
@@ -140,10 +140,10 @@ class _Reader:
                 raise InputError(f"'{spec.target}' is {x.dtype}{list(x.shape)}, but the graph takes {wanted}")
         return program
 
-    def _require_plain_tensors(self, name: str) -> None:
+    def _plain_tensors(self, name: str) -> Any:
         try:
-            if data := self._read(name):
-                torch.load(io.BytesIO(data), map_location="meta", weights_only=True)
+            data = self._read(name)
+            return torch.load(io.BytesIO(data), map_location="meta", weights_only=True) if data else None
         except pickle.UnpicklingError:
             raise _refuse_code(f"{name} holds a pickled object") from None
 

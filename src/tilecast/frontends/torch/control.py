@@ -14,6 +14,8 @@ from tilecast.ops.control import Body
 CONVERTERS = Converters(
     {
         "higher_order.wrap_with_set_grad_enabled": lambda enabled, body, *operands: body(*operands),
+        # `autocast` has made its casts plain.
+        "higher_order.wrap_with_autocast": lambda device, dtype, enabled, caches, body, *operands: body(*operands),
         "nonzero": ops.nonzero,
         "_grouped_mm": lambda x, weights, offs=None: (
             ops.matmul(x, weights) if offs is None else ops.grouped_matmul(x, weights, offs)

@@ -1,7 +1,6 @@
 """ATen's neural-network layers. Converters are called as described in `operators`."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,16 +9,14 @@ import numpy as np
 from torch.fx import Node
 
 from tilecast import ops
-from tilecast.dtypes import F64
 from tilecast.errors import UnsupportedError
-from tilecast.frontends.program import Converter, Converters
+from tilecast.frontends.program import Converters
+from tilecast.frontends.torch.draws import dropped
 from tilecast.frontends.torch.operators import result_type
-from tilecast.ir.expr import Size, as_index
+from tilecast.ir.expr import Size
 from tilecast.ir.graph import Tensor
-from tilecast.ir.scalar import select
 from tilecast.ops import formulas as f
 from tilecast.ops import matrices
-from tilecast.ops.resize import scaled_length
 
 Ints = Sequence[int]
 
@@ -85,17 +82,6 @@ def _require_inference(training: bool) -> None:
         raise UnsupportedError("the model is in training mode; call .eval() before compiling it")
 
 
-@CONVERTERS.of("dropout", "feature_dropout")
-def _dropout(x: Tensor, probability: float, training: bool) -> Tensor:
-    _require_inference(training and probability > 0)
-    return x
-
-
-@CONVERTERS.of("native_dropout")
-def _native_dropout(x: Tensor, probability: float, training: bool) -> list[Tensor]:
-    return [_dropout(x, probability, training)]
-
-
 @CONVERTERS.of("_native_batch_norm_legit_functional")
 def _training_batch_norm(*_: Any) -> None:
     _require_inference(True)
@@ -156,8 +142,10 @@ def _attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    _require_inference(dropout > 0)
-    return ops.attention(query, key, value, mask, is_causal, scale, enable_gqa)
+    def drop(weights: Tensor) -> Tensor:
+        return dropped(weights, dropout, weights.shape)[0]
+
+    return ops.attention(query, key, value, mask, is_causal, scale, enable_gqa, drop if dropout else None)
 
 
 @CONVERTERS.of("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu")
@@ -272,47 +260,3 @@ for _count in (1, 2, 3):
     CONVERTERS[f"max_pool{_count}d_with_indices"] = functools.partial(_max_pool_with_indices, _count)
     CONVERTERS[f"avg_pool{_count}d"] = functools.partial(_average_pool, _count)
     CONVERTERS[f"adaptive_avg_pool{_count}d"] = CONVERTERS[f"_adaptive_avg_pool{_count}d"] = ops.adaptive_average_pool
-
-
-def _upsample(
-    x: Tensor, lengths: Sequence[Size] | None, scales: Sequence[Any], sampling: ops.Sampling, aligns: bool = False
-) -> Tensor:
-    """`scales` holds either one list for all spatial dimensions, or a number for each."""
-    factors = (scales[0] if scales and isinstance(scales[0], Sequence) else scales) or ()
-    for n, axis in enumerate(range(2, x.rank)):
-        factor = factors[n] if n < len(factors) else None
-        length = lengths[n] if lengths else scaled_length(x.shape[axis], factors[n])
-        old, new = x.shape[axis], as_index(length)
-        if aligns and sampling.antialias:  # torch then takes only its scale from the corners.
-            factor = select(new > 1, (new - 1).to(F64) / (old - 1).to(F64), math.inf)
-        elif factor is not None and (sampling.mode == "linear" or sampling.antialias):  # It copies an unchanged axis.
-            factor = select(new.eq(old), 1, ops.as_value(factor, F64))
-        x = ops.resize_axis(x, axis, length, sampling, factor)
-    return x
-
-
-@CONVERTERS.of("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
-def _upsample_nearest(x: Tensor, lengths: Sequence[Size] | None, *scales: Any) -> Tensor:
-    return _upsample(x, lengths, scales, ops.Sampling("nearest", "reciprocal"))
-
-
-def _interpolating(mode: Any, **filtering: Any) -> Converter:
-    def convert(x: Tensor, lengths: Sequence[Size] | None, align_corners: bool, *scales: Any) -> Tensor:
-        coordinates = "align_corners" if align_corners and not filtering.get("antialias") else "half_pixel"
-        return _upsample(x, lengths, scales, ops.Sampling(mode, coordinates, **filtering), align_corners)
-
-    return convert
-
-
-CONVERTERS.of("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(_interpolating("linear"))
-CONVERTERS.of("upsample_bicubic2d")(_interpolating("cubic"))
-CONVERTERS.of("_upsample_bilinear2d_aa")(_interpolating("linear", antialias=True, excludes_outside=True))
-CONVERTERS.of("_upsample_bicubic2d_aa")(
-    _interpolating("cubic", cubic_slope=-0.5, antialias=True, excludes_outside=True)
-)
-
-
-@CONVERTERS.of("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
-def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    how: Any = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
-    return ops.grid_sample(x, grid, how[0], how[1], align_corners)

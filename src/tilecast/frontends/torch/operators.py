@@ -15,16 +15,14 @@ from tilecast import dtypes, ops
 from tilecast.dtypes import BOOL, I64, DType
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir.expr import Expr
+from tilecast.frontends.torch.nodes import example_of, is_in_place
+from tilecast.ir.expr import ONE, Expr, const
 from tilecast.ir.graph import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops import special
 
 CONVERTERS = Converters()
 Dims = int | Sequence[int] | None
-
-# These may return their operand itself, though their schemas do not say so.
-MAY_ALIAS = frozenset({"dropout", "feature_dropout", "type_as", "_unsafe_view", "einsum"})
 
 
 def element_type(dtype: torch.dtype) -> DType:
@@ -48,25 +46,71 @@ def dimensions(dims: Dims) -> list[int] | None:
     return [dims] if isinstance(dims, int) else list(dims or ()) or None
 
 
+def common_type(*arguments: Any) -> DType:
+    """That of an operation on two of a node's arguments, by torch's rules for numbers and tensors of rank 0."""
+    stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+    first, second = (stand_ins.get(type(x), x) for x in map(example_of, arguments))
+    return element_type(torch.result_type(first, second))
+
+
+def _working_type(node: Node) -> DType:
+    """An in-place op works in the type that its twin would, and only then converts to that of its target."""
+    if is_in_place(node) and node.args[1:] and isinstance(node.args[1], Node):
+        return common_type(*node.args[:2])
+    return result_type(node)
+
+
 def promoted(formula: f.Formula, node: Node, *operands: Any) -> Tensor:
-    """Map `formula` over operands that have been converted to the type of the node's result."""
-    return ops.elementwise(formula, *(as_operand(x, result_type(node)) for x in operands))
+    """Map `formula` over operands that have been converted to the type that the node works in."""
+    return ops.elementwise(formula, *(as_operand(x, _working_type(node)) for x in operands))
+
+
+def _binary(formula: f.Formula, node: Node, a: Any, b: Any) -> Tensor:
+    """Products and quotients take a second operand of one element as it is. Other ops round it to their type first."""
+    dtype = _working_type(node)
+    is_number = formula in _SCALINGS and (not isinstance(b, Tensor) or b.size is ONE)
+    second = converted(b, dtype.widened if is_number else dtype)
+    if formula in _INTEGER_DIVISIONS:
+        ops.require_divisor(second)
+    return ops.elementwise(formula, converted(a, dtype), second)
+
+
+def converted(x: Any, dtype: DType) -> Tensor:
+    return ops.cast(as_operand(x, dtype), dtype)
 
 
 def _arithmetic(formula: f.Formula) -> Converter:
+    if formula in _SCALINGS | _INTEGER_DIVISIONS | {f.power}:
+        return lambda a, b, *, node: _binary(formula, node, a, b)
     return lambda *operands, node: promoted(formula, node, *operands)
 
 
-def _comparison(formula: f.Formula) -> Converter:
-    def convert(a: Tensor, b: Any, *, node: Node) -> Tensor:
-        examples: list[Any] = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in node.args]
-        examples = [0 if isinstance(x, torch.SymInt) else 0.0 if isinstance(x, torch.SymFloat) else x for x in examples]
-        common = element_type(torch.result_type(*examples))
-        return ops.elementwise(formula, *(ops.cast(as_operand(x, common), common) for x in (a, b)))
+def _times(x: Expr, scale: Expr) -> Expr:
+    """A complex product with 1 would turn an infinity into NaN."""
+    return x if scale is const(1, scale.dtype) else x * scale
+
+
+def _adding(formula: f.Formula) -> Converter:
+    def convert(a: Any, b: Any, alpha: Any = 1, *, node: Node) -> Tensor:
+        return ops.elementwise(formula, *(converted(x, _working_type(node)) for x in (a, b, alpha)))
 
     return convert
 
 
+def _comparison(formula: f.Formula) -> Converter:
+    def convert(a: Tensor, b: Any, *, node: Node) -> Tensor:
+        common = common_type(*node.args)
+        return ops.elementwise(formula, *(converted(x, common) for x in (a, b)))
+
+    return convert
+
+
+def _logic(formula: f.Formula) -> Converter:
+    return lambda *operands: ops.elementwise(formula, *(ops.cast(x, BOOL) for x in operands))
+
+
+_SCALINGS = {operator.mul, operator.truediv, f.truncated_divide, f.floored_divide}
+_INTEGER_DIVISIONS = {f.truncated_divide, f.floored_divide, f.truncated_remainder, f.floored_remainder}
 ARITHMETIC: dict[str, f.Formula] = {
     "__and__": operator.and_,
     "__or__": operator.or_,
@@ -110,10 +154,6 @@ ARITHMETIC: dict[str, f.Formula] = {
     "log10": f.log10,
     "log1p": f.log1p,
     "log2": f.log2,
-    "logical_and": operator.and_,
-    "logical_not": operator.invert,
-    "logical_or": operator.or_,
-    "logical_xor": operator.xor,
     "maximum": f.maximum,
     "minimum": f.minimum,
     "mish": f.mish,
@@ -149,10 +189,14 @@ _DIVISIONS = {None: operator.truediv, "trunc": f.truncated_divide, "floor": f.fl
 CONVERTERS.update({name: _arithmetic(formula) for name, formula in ARITHMETIC.items()})
 CONVERTERS.update({name: _comparison(formula) for name, formula in COMPARISONS.items()})
 CONVERTERS.update(
-    add=lambda a, b, alpha=1, *, node: promoted(lambda x, y, scale: x + y * scale, node, a, b, alpha),
-    sub=lambda a, b, alpha=1, *, node: promoted(lambda x, y, scale: x - y * scale, node, a, b, alpha),
-    rsub=lambda a, b, alpha=1, *, node: promoted(lambda x, y, scale: y - x * scale, node, a, b, alpha),
-    div=lambda a, b, rounding_mode=None, *, node: promoted(_DIVISIONS[rounding_mode], node, a, b),
+    logical_and=_logic(operator.and_),
+    logical_not=_logic(operator.invert),
+    logical_or=_logic(operator.or_),
+    logical_xor=_logic(operator.xor),
+    add=_adding(lambda x, y, scale: x + _times(y, scale)),
+    sub=_adding(lambda x, y, scale: x - _times(y, scale)),
+    rsub=_adding(lambda x, y, scale: y - _times(x, scale)),
+    div=lambda a, b, rounding_mode=None, *, node: _binary(_DIVISIONS[rounding_mode], node, a, b),
     abs=lambda x: ops.elementwise(abs, x),
     round=lambda x: ops.elementwise(f.round_to_even, x),
     gelu=lambda x, approximate="none": ops.elementwise(lambda v: f.gelu(v, approximate), x),
@@ -181,6 +225,39 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None, *, node: Node) -> Tenso
     for limit, formula in ((low, f.maximum), (high, f.minimum)):
         x = x if limit is None else promoted(formula, node, x, limit)
     return x
+
+
+def _fake_quantized(x: Tensor, scale: Any, zero_point: Any, least: int, greatest: int) -> list[Tensor]:
+    """The result, and where the codes were within their range."""
+
+    def code(value: Expr, step: Expr, zero: Expr) -> Expr:
+        return f.round_to_even(value * (1 / step)) + zero
+
+    wide = x.dtype.widened
+    operands = [as_operand(each, wide) for each in (x, scale, zero_point)]
+    return [
+        ops.elementwise(lambda v, step, zero: (f.clamp(code(v, step, zero), least, greatest) - zero) * step, *operands),
+        ops.elementwise(lambda *xs: (code(*xs) >= least) & (code(*xs) <= greatest), *operands),
+    ]
+
+
+@CONVERTERS.of("fake_quantize_per_channel_affine_cachemask")
+def _fake_quantized_channels(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *limits: int) -> list[Tensor]:
+    trailing = range(1, x.rank - ops.normalize_axis(axis, x.rank))
+    return _fake_quantized(x, ops.unsqueeze(scale, *trailing), ops.unsqueeze(zero_point, *trailing), *limits)
+
+
+@CONVERTERS.of("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def _fake_quantized_if(x: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor, *limits: int) -> list[Tensor]:
+    scale, zero_point, enabled = (ops.reshape(each, []) for each in (scale, zero_point, enabled))
+    rounded, inside = _fake_quantized(x, scale, zero_point, *limits)
+    return [
+        ops.elementwise(lambda on, new, old: f.select(on.ne(0), new, old), enabled, rounded, x),
+        ops.elementwise(lambda on, fits: on.eq(0) | fits, enabled, inside),
+    ]
+
+
+CONVERTERS["fake_quantize_per_tensor_affine_cachemask"] = _fake_quantized
 
 
 # Making tensors. The importer converts every result to its recorded type, which is all that `to` does.
@@ -223,6 +300,8 @@ CONVERTERS.update(
     full=lambda shape, value, *, node: ops.full(shape, value, result_type(node)),
     full_like=lambda x, value, *, node: ops.full(x.shape, value, result_type(node)),
     new_full=lambda x, shape, value, *, node: ops.full(shape, value, result_type(node)),
+    new_empty_strided=lambda x, shape, strides, *, node: ops.full(shape, 0, result_type(node)),
+    empty_permuted=lambda shape, order, *, node: ops.full(shape, 0, result_type(node)),
     empty_strided=lambda shape, strides, *, node: ops.full(shape, 0, result_type(node)),
     scalar_tensor=lambda value, *, node: ops.full([], value, result_type(node)),
     fill=lambda x, value: ops.broadcast_to(as_operand(value, x.dtype), x.shape),

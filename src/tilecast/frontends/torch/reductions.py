@@ -10,8 +10,9 @@ from torch.fx import Node
 from tilecast import ops
 from tilecast.dtypes import BOOL
 from tilecast.frontends.program import Converter, Converters
-from tilecast.frontends.torch.operators import Dims, dimensions, promoted, result_type
-from tilecast.ir.graph import Tensor
+from tilecast.frontends.torch.operators import Dims, common_type, converted, dimensions, promoted, result_type
+from tilecast.ir import complex_numbers
+from tilecast.ir.graph import Tensor, planes
 from tilecast.ops import formulas as f
 
 CONVERTERS = Converters()
@@ -22,6 +23,11 @@ def _reducing(reduction: Callable[..., Tensor]) -> Converter:
         return reduction(ops.cast(x, result_type(node)), dimensions(dims), keepdim)
 
     return convert
+
+
+def _mean(x: Tensor, axes: list[int] | None, keepdims: bool = False) -> Tensor:
+    means = [ops.mean(part, axes, keepdims) for part in planes([x])]
+    return ops.elementwise(complex_numbers.pair, *means) if x.dtype.is_complex else means[0]
 
 
 def _position_of(reducer: str) -> Converter:
@@ -49,7 +55,9 @@ def _variance(
 ) -> Tensor:
     if isinstance(dims, bool):
         dims, unbiased = None, dims
-    return ops.variance(x, dimensions(dims), keepdim, int(unbiased) if correction is None else correction)
+    lost = int(unbiased) if correction is None else correction
+    spreads = [ops.variance(part, dimensions(dims), keepdim, lost) for part in planes([x])]
+    return ops.elementwise(operator.add, *spreads) if x.dtype.is_complex else spreads[0]
 
 
 @CONVERTERS.of("var_mean")
@@ -58,8 +66,31 @@ def _variance_and_mean(
 ) -> list[Tensor]:
     return [
         _variance(x, dims, unbiased, keepdim, correction),
-        ops.mean(x, None if isinstance(dims, bool) else dimensions(dims), keepdim),
+        _mean(x, None if isinstance(dims, bool) else dimensions(dims), keepdim),
     ]
+
+
+@CONVERTERS.of("searchsorted")
+def _search_sorted(
+    rows: Tensor,
+    values: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+    *,
+    node: Node,
+) -> Tensor:
+    if sorter is not None:
+        rows = ops.gather(rows, ops.along_axis(rows, sorter, -1, negative_wraps=False))
+    common = common_type(*node.args[:2])
+    rows, values = (converted(x, common) for x in (rows, values))
+    return ops.search_sorted(rows, values, right or side == "right")
+
+
+@CONVERTERS.of("bucketize")
+def _bucketize(values: Any, boundaries: Tensor, out_int32: bool = False, right: bool = False, *, node: Node) -> Tensor:
+    return _search_sorted(boundaries, values, right=right, node=node)
 
 
 CONVERTERS.update(
@@ -69,7 +100,7 @@ CONVERTERS.update(
     amin=_reducing(partial(ops.reduce, "min")),
     any=_reducing(lambda x, *how: ops.reduce("max", ops.cast(x, BOOL), *how)),
     all=_reducing(lambda x, *how: ops.reduce("min", ops.cast(x, BOOL), *how)),
-    mean=_reducing(ops.mean),
+    mean=_reducing(_mean),
     logsumexp=_reducing(ops.log_sum_exp),
     argmax=_position_of("max"),
     argmin=_position_of("min"),
@@ -85,6 +116,9 @@ CONVERTERS.update(
     cumsum=lambda x, dim, *, node: ops.cumulative("sum", ops.cast(x, result_type(node)), dim),
     cumprod=lambda x, dim, *, node: ops.cumulative("product", ops.cast(x, result_type(node)), dim),
     linalg_vector_norm=lambda x, order=2, dims=None, keepdim=False, *, node: ops.vector_norm(
-        ops.cast(x, result_type(node)), order, dimensions(dims), keepdim
+        ops.cast(ops.elementwise(abs, x) if x.dtype.is_complex else x, result_type(node)),
+        order,
+        dimensions(dims),
+        keepdim,
     ),
 )

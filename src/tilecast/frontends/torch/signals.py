@@ -1,14 +1,10 @@
-"""ATen's complex numbers, Fourier transforms and random numbers. Converters are called as described in `operators`."""
+"""ATen's complex numbers and Fourier transforms. Converters are called as described in `operators`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-from torch.fx import Node
+from collections.abc import Sequence
 
 from tilecast import ops
-from tilecast.dtypes import F32, F64, I64
-from tilecast.frontends.program import Converter, Converters
-from tilecast.frontends.torch.operators import as_operand, result_type
+from tilecast.dtypes import F64
+from tilecast.frontends.program import Converters
 from tilecast.ir import complex_numbers, index
 from tilecast.ir.expr import Size
 from tilecast.ir.graph import Tensor
@@ -61,26 +57,3 @@ def _real_to_complex(x: Tensor, axes: Sequence[int], normalization: int, oneside
 def _complex_to_real(x: Tensor, axes: Sequence[int], normalization: int, length: Size) -> Tensor:
     y = ops.inverse_real_fft(_along(x, axes[:-1], True), axes[-1], length)
     return _normalized(y, [y.shape[n] for n in axes], normalization, True)
-
-
-def _drawing(draw: Callable[..., Tensor]) -> Converter:
-    return lambda like, *, node: draw(like.shape if isinstance(like, Tensor) else like, result_type(node))
-
-
-CONVERTERS.of("rand", "rand_like")(_drawing(ops.uniform))
-CONVERTERS.of("randn", "randn_like")(_drawing(ops.normal))
-
-
-@CONVERTERS.of("randint")
-def _random_integers(*arguments: Any) -> Tensor:
-    low, (high, shape) = arguments[0] if len(arguments) == 3 else 0, arguments[-2:]
-    return ops.elementwise(
-        lambda v: (v * ops.as_value(high - low, F64)).to(I64) + ops.as_value(low, I64), ops.uniform(shape, F64)
-    )
-
-
-@CONVERTERS.of("bernoulli")
-def _bernoulli(x: Tensor, probability: Any = None, *, node: Node) -> Tensor:
-    return ops.elementwise(
-        lambda v, p: v < p, ops.uniform(x.shape), as_operand(x if probability is None else probability, F32)
-    )

@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, F64, INDEX
+from tilecast.dtypes import BOOL, F64, I64, INDEX
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import COMPARISONS
 from tilecast.ir.expr import Expr
@@ -40,9 +40,10 @@ _ON_NUMBERS: dict[str, f.Formula] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "neg": operator.neg,
-    "pow": f.power,
+    "pow": lambda x, y: f.power(x.to(I64), y.to(I64)).to(INDEX) if x.dtype is INDEX else f.power(x, y),
     "floordiv": _divide_sizes(operator.floordiv, f.floored_divide),
     "mod": _divide_sizes(operator.mod, f.floored_remainder),
+    "round": lambda x: f.round_to_even(x).to(INDEX),
     "and_": operator.and_,
     "or_": operator.or_,
     "sym_not": operator.invert,
@@ -59,6 +60,7 @@ CONVERTERS.update(
     {
         "python.truediv": _on_numbers(operator.truediv, as_floats=True),
         "python._sym_sqrt": _on_numbers(f.sqrt, as_floats=True),
+        "python.log2": _on_numbers(f.log2, as_floats=True),
         "python.getitem": lambda items, position: items[position],
         "sym_size": lambda x, dim: x.shape[dim],
         "sym_numel": lambda x: x.size,

@@ -1,6 +1,5 @@
 """Graphs of ATen operations as `torch.compile` hands them over: flat, functional, and with sizes as arguments."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +7,18 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tilecast import ops
+from tilecast.dtypes import U64
 from tilecast.frontends.program import Boundary, Program, Translation
-from tilecast.frontends.torch.importer import constant, run_graph
+from tilecast.frontends.torch.guards import Sizes
 from tilecast.frontends.torch.operators import element_type
+from tilecast.frontends.torch.strided import Memory
+from tilecast.frontends.torch.walk import run_graph
+from tilecast.frontends.torch.weights import constant
 from tilecast.ir.expr import Expr, size
-from tilecast.ir.graph import Tensor, recording
+from tilecast.ir.graph import Input, Tensor, recording
+from tilecast.ops.random import generator
+
+RANDOM_KEY = "random key"
 
 
 def formula_of(number: int | torch.SymInt) -> Any:
@@ -30,29 +36,39 @@ def import_traced(
 ) -> Program:
     """A program from `tensors` to `results`, each of which has its axes in the order given.
 
-    One more input comes first. It is empty, and its other dimensions hold the values of `numbers`.
+    Before them comes an input for each of `numbers`, which is empty and holds its value as a dimension. If the graph
+    draws random numbers, a last input has the generator's key and counter.
     """
-    sizes: dict[Any, Expr] = {}
+    sizes: dict[str, Expr] = {}
 
     def extent(number: int | torch.SymInt) -> Expr | int:
         formula = formula_of(number)
-        return formula if isinstance(formula, int) else sizes.setdefault(formula, size(str(formula)))
+        return formula if isinstance(formula, int) else sizes.setdefault(str(formula), size(str(formula)))
 
     def as_input(name: str, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
         return boundary.input(name, list(map(extent, shape)), element_type(dtype))
 
     boundary = Boundary()
     with recording() as recorded:
-        recorded.seed = zlib.crc32(module.code.encode()) ^ torch.initial_seed()  # Graphs must not share their numbers.
-        as_input("sizes", [0, *(node.meta["val"] for node in numbers)], torch.uint8)
+        for node in numbers:
+            as_input(node.name, [0, node.meta["val"]], torch.uint8)
+        key = recorded.states[generator()] = Input(RANDOM_KEY, [3], U64)
         inputs = {node: as_input(node.name, node.meta["val"].shape, node.meta["val"].dtype) for node in tensors}
         values: dict[Node, Any] = {node: constant(tensor) for node, tensor in frozen.items()} | inputs
         for node in module.graph.find_nodes(op="placeholder"):
             if isinstance(node.meta.get("val"), int | torch.SymInt):
                 values[node] = extent(node.meta["val"])
         translation = Translation(recorded)
-        run_graph(module, values, translation)
+        memory = Memory(Sizes(sizes), values, tensors)
+        run_graph(module, memory, translation)
         translation.finish()
+        if recorded.states.pop(generator()) is not key:
+            boundary.inputs.append(key)
         outputs: list[Tensor] = [ops.transpose(values[node], order) for node, order in results.items()]
         leaves = [{"tensor": position} for position in range(len(outputs))]
-        return boundary.program(outputs, [node.name for node in results], result={"tuple": leaves})
+        return boundary.program(
+            outputs,
+            [node.name for node in results],
+            result={"tuple": leaves},
+            layouts=memory.assumed_layouts(len(numbers)),
+        )

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilecast import dtypes, ops
 from tilecast.dtypes import BOOL
-from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converters
+from tilecast.frontends.torch.nodes import example_of
 from tilecast.frontends.torch.operators import Dims, as_operand, dimensions, element_type, result_type
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, Expr, Size, as_index
@@ -48,15 +49,28 @@ def _expand(x: Tensor, shape: Sequence[Size], implicit: bool = False) -> Tensor:
 
 
 @CONVERTERS.of("squeeze")
-def _squeeze(x: Tensor, dims: Dims = None) -> Tensor:
-    return ops.squeeze(x, *(dim for dim in dimensions(dims) or range(x.rank) if x.rank and x.shape[dim] is ONE))
+def _squeeze(x: Tensor, dims: Dims = None, *, node: Node) -> Tensor:
+    """The rank is the one that was traced, in which only sizes that are always 1 go."""
+    if not x.rank:
+        return x
+    axes = {ops.normalize_axis(dim, x.rank) for dim in (range(x.rank) if dims is None else dimensions(dims) or ())}
+    traced = example_of(node.args[0]).shape
+    gone = {axis for axis in axes if statically_known_true(traced[axis] == 1)}
+    for axis in sorted(axes - gone):
+        require(x.shape[axis].ne(1), f"axis {axis} was traced with a size above 1, and a call cannot change the rank")
+    return ops.squeeze(x, *gone)
 
 
 @CONVERTERS.of("split")
 def _split(x: Tensor, length: Any, dim: int = 0, *, node: Node) -> list[Tensor]:
     if isinstance(length, Sequence):
         return ops.split(x, dim, length)
-    return ops.split_evenly(x, dim, len(node.meta["val"]), length)
+    count, extent = len(node.meta["val"]), x.shape[dim]
+    fits = (extent <= count * length) & (
+        (extent > (count - 1) * length) | extent.eq(0) & (as_index(length).eq(0) | (count == 1))
+    )
+    require(fits, f"it was traced with {count} parts, but a dimension of {{}} makes another number", extent)
+    return ops.split_evenly(x, dim, count, length)
 
 
 @CONVERTERS.of("cat")
@@ -156,18 +170,26 @@ def _select_scatter(x: Tensor, update: Tensor, dim: int, position: Size) -> Tens
     return ops.update_slice(x, ops.unsqueeze(ops.cast(update, x.dtype), dim), dim, start, start + 1)
 
 
-@CONVERTERS.of("as_strided")
-def _as_strided(x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None, *, node: Node) -> Tensor:
-    example = node.all_input_nodes[0].meta["val"]
-    if not example.is_contiguous() or example.storage_offset() != 0:
-        raise UnsupportedError("its operand must be row-major, and begin where its memory does")
+@CONVERTERS.of("diagonal_scatter")
+def _diagonal_scatter(x: Tensor, update: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    first, second = ops.normalize_axis(first, x.rank), ops.normalize_axis(second, x.rank)
+    update = ops.cast(ops.broadcast_to(update, ops.diagonal(x, offset, first, second).shape), x.dtype)
 
-    def place(at: Sequence[Size]) -> Expr:
-        return as_index(sum((i * stride for i, stride in zip(at, strides, strict=True)), offset or 0))
+    def element(*i: Expr) -> Expr:
+        is_on = (i[second] - i[first]).eq(offset)
+        others = [i[axis] for axis in range(x.rank) if axis not in (first, second)]
+        return f.select(is_on, update.element([*others, i[first if offset >= 0 else second]], is_on), x[i])
 
-    is_empty = index.product(shape).eq(0)
-    require(is_empty | (place([extent - 1 for extent in shape]) < x.size), "it reads past the end of its operand")
-    return compute(shape, lambda *at: ops.flatten(x)[place(at)])
+    return compute(x.shape, element)
+
+
+@CONVERTERS.of("slice")
+def _slice(x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: Size = 1, *, node: Node) -> Tensor:
+    part = ops.slice_axis(x, dim, start, stop, step)
+    # Export takes sizes to be 2 or more, so the model may have used this length as a plain number.
+    if isinstance(traced := node.meta["val"].shape[dim], int):
+        require(part.shape[dim].eq(traced), f"it was traced with a length of {traced}, but has {{}}", part.shape[dim])
+    return part
 
 
 @CONVERTERS.of("masked_scatter")
@@ -199,13 +221,14 @@ CONVERTERS.update(
     view_as=lambda x, other: ops.reshape(x, other.shape),
     expand_as=lambda x, other: ops.broadcast_to(x, other.shape),
     select=lambda x, dim, position: ops.pick(x, dim, position),
-    slice=lambda x, dim=0, start=None, stop=None, step=1: ops.slice_axis(x, dim, start, stop, step),
     slice_scatter=lambda x, y, dim=0, start=None, stop=None, step=1: ops.update_slice(
         x, ops.cast(y, x.dtype), dim, start, stop, step
     ),
     split_with_sizes=lambda x, lengths, dim=0: ops.split(x, dim, lengths),
     chunk=lambda x, count, dim=0, *, node: _split(x, index.ceildiv(x.shape[dim], count), dim, node=node),
-    unbind=lambda x, dim=0, *, node: [ops.pick(x, dim, n) for n in range(len(node.meta["val"]))],
+    unbind=lambda x, dim=0, *, node: [
+        ops.squeeze(part, dim) for part in ops.split(x, dim, [1] * len(node.meta["val"]))
+    ],
     stack=lambda parts, dim=0, *, node: ops.stack([ops.cast(x, result_type(node)) for x in parts], dim),
     repeat=lambda x, repeats: ops.tile(x, repeats),
     constant_pad_nd=lambda x, amounts, value=0: _pad(x, amounts, "constant", value),

@@ -1,0 +1,53 @@
+"""Exporting an `nn.Module`, with the guards that make the trace true to it."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from tilecast.errors import InputError
+from tilecast.frontends.torch.guards import Assumptions
+from tilecast.frontends.torch.sharded import is_sharded, own_share
+from tilecast.frontends.torch.small_sizes import Trial, guards_for_small_sizes, noting_questions
+
+
+def export_module(
+    module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, tries_small_sizes: bool = False
+) -> ExportedProgram:
+    """With `tries_small_sizes` the module may be run, so its weights must be real; see `small_sizes`."""
+    if args is None and kwargs is None:
+        raise InputError("compiling an nn.Module needs example inputs, as in compile(net, (x,))")
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    try:
+        with torch.no_grad(), noting_questions() as questions:
+            args, kwargs = _kept_apart(module, (args, kwargs or {}))
+            if is_sharded(module):
+                module = own_share(module, args, kwargs, dynamic_shapes is not None)
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:  # Export runs the user's own code.
+        raise InputError(f"torch.export could not trace the module: {error}") from error
+    # Export's own list is not needed: `traced_guards` finds the same, and can tell those that concern only strides.
+    found = guards_for_small_sizes(program, list(questions), Trial(module, program, (args, kwargs)))
+    Assumptions(list(found) if tries_small_sizes else []).attach_to(program)
+    return program
+
+
+def _kept_apart(module: torch.nn.Module, examples: Any) -> Any:
+    """Export takes examples that share memory, with each other or with a weight, to do so in every call."""
+
+    def storage_of(x: torch.Tensor) -> int:
+        is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+        return x.untyped_storage()._cdata if is_plain else id(x)
+
+    seen = set(map(storage_of, (*module.parameters(), *module.buffers())))
+
+    def own(x: torch.Tensor) -> torch.Tensor:
+        # Nor may it count on a conjugate bit, since a call resolves that.
+        x = x.clone() if storage_of(x) in seen or x.is_conj() or x.is_neg() else x
+        seen.add(storage_of(x))
+        return x
+
+    leaves, structure = pytree.tree_flatten(examples)
+    apart = [own(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+    return examples if all(a is b for a, b in zip(leaves, apart, strict=True)) else structure.unflatten(apart)

@@ -1,0 +1,117 @@
+"""Bringing a program into the form that translates: ops that have a converter, and no write that another can see."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from tilecast.errors import UnsupportedError
+from tilecast.frontends.torch.converters import CONVERTERS
+from tilecast.frontends.torch.definitions import DEFINITIONS
+from tilecast.frontends.torch.nodes import (
+    DROPOUTS,
+    MAY_ALIAS,
+    calls,
+    converter_name,
+    copied,
+    example_of,
+    is_fresh,
+    is_in_place,
+    name_of,
+)
+from tilecast.ir.rewrite import postorder
+
+MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+# These read or write memory by address, so they need the layouts that only a functional graph keeps true.
+_BY_ADDRESS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
+
+
+def _updates_temporary(node: Any) -> bool:
+    """Whether an in-place op changes a tensor that nothing else can see, as `x += y` in a residual block does."""
+    while is_in_place(node) and isinstance(target := node.args[0], Node) and _writes_first_operand(node):
+        if not all(user is node or (user < node and is_fresh(user)) for user in target.users):
+            return False
+        node = target
+    return is_fresh(node) and not is_in_place(node)
+
+
+def _writes_first_operand(node: Any) -> bool:
+    written = [bool(each.alias_info and each.alias_info.is_write) for each in node.target._schema.arguments]
+    return written[0] and not any(written[1:]) and converter_name(node) not in _BY_ADDRESS
+
+
+def buffer_updates(program: ExportedProgram) -> dict[Node, str]:
+    """The in-place ops that are all that ever touches a buffer, as with a cache. Their results are its new values."""
+    updates = {}
+    for node in program.graph.find_nodes(op="placeholder"):
+        name = program.graph_signature.inputs_to_buffers.get(node.name)
+        if name is not None and len(node.users) == 1:
+            (user,) = node.users
+            if is_in_place(user) and user.args[0] is node and _writes_first_operand(user):
+                updates[user] = name
+    return updates
+
+
+def changed_tensors(program: ExportedProgram) -> set[str]:
+    """The stored tensors that a translatable program changes."""
+    declared = {str(spec.target) for spec in program.graph_signature.output_specs if spec.kind in MUTATIONS}
+    return declared.union(buffer_updates(program).values())
+
+
+def possibly_changed_tensors(program: ExportedProgram) -> set[str]:
+    """The stored tensors that any program changes, and perhaps a few more."""
+    writes = [node for node in calls(program) if is_in_place(node)]
+    written = [x for node in writes for x in (node.args[:1] if _writes_first_operand(node) else node.all_input_nodes)]
+    if any(node.graph is not program.graph for node in writes):
+        written += [node for node in calls(program) if isinstance(node.target, torch._ops.HigherOrderOperator)]
+
+    def viewed(node: Any) -> list[Node]:
+        operands: list[Node] = [] if is_fresh(node) else node.all_input_nodes
+        return operands[:1] if isinstance(node.target, torch._ops.OpOverload) else operands
+
+    reached = {node.name for node in postorder(pytree.tree_leaves(written), viewed) if node.graph is program.graph}
+    inputs = (spec for spec in program.graph_signature.input_specs if spec.arg.name in reached)
+    return changed_tensors(program) | {str(spec.target) for spec in inputs}
+
+
+def decompositions(also: Collection[str] = ()) -> dict[Any, Any]:
+    """Definitions of the ops that have no converter, and of those in `also`."""
+    table = torch.export.default_decompositions()
+    wanted = {op: rule for op, rule in table.items() if name_of(op) not in CONVERTERS or name_of(op) in also}
+    return wanted | DEFINITIONS
+
+
+def _returns_operand(node: Node) -> bool:
+    if name_of(node.target) in DROPOUTS:
+        _, probability, is_training = node.args
+        return not (probability and is_training)
+    return name_of(node.target) == "conj_physical" and not example_of(node).is_complex()
+
+
+def _with_declared_aliases(program: ExportedProgram) -> ExportedProgram:
+    """Where these ops do nothing they return their operand, but torch's definitions of them return a copy."""
+    with copied(program) as changed:
+        for node in filter(_returns_operand, calls(changed)):
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    return changed
+
+
+def translatable(program: ExportedProgram) -> ExportedProgram:
+    """Decomposing takes seconds, so it is done only when needed."""
+    nodes, updates = list(calls(program)), buffer_updates(program)
+    has_visible_writes = any(is_in_place(n) and n not in updates and not _updates_temporary(n) for n in nodes)
+    names = set(map(converter_name, nodes))
+    if not has_visible_writes and names <= CONVERTERS.keys():
+        return program
+    # Torch takes an op that it leaves whole at its schema's word.
+    table = decompositions(MAY_ALIAS - DROPOUTS if has_visible_writes else ())
+    try:
+        decomposed: ExportedProgram = _with_declared_aliases(program).run_decompositions(table)
+    except Exception as error:
+        raise UnsupportedError(f"torch could not decompose the program: {error}") from error
+    return decomposed

@@ -1,0 +1,67 @@
+"""ATen's resampling of images. Converters are called as described in `operators`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilecast import ops
+from tilecast.dtypes import F32, F64
+from tilecast.frontends.program import Converter, Converters
+from tilecast.ir.expr import Size, as_index
+from tilecast.ir.graph import Tensor
+from tilecast.ir.scalar import clamp, select
+from tilecast.ops import formulas as f
+from tilecast.ops.resize import scaled_length
+
+CONVERTERS = Converters()
+
+
+def _upsample(
+    x: Tensor, lengths: Sequence[Size] | None, scales: Sequence[Any], sampling: ops.Sampling, aligns: bool = False
+) -> Tensor:
+    """`scales` holds either one list for all spatial dimensions, or a number for each."""
+    factors = (scales[0] if scales and isinstance(scales[0], Sequence) else scales) or ()
+    dtype = x.dtype
+    if sampling.mode != "nearest":
+        x = ops.cast(x, dtype.widened if dtype.is_float else F32)
+    for n, axis in reversed(list(enumerate(range(2, x.rank)))):
+        factor = factors[n] if n < len(factors) else None
+        length = lengths[n] if lengths else scaled_length(x.shape[axis], factors[n])
+        old, new = x.shape[axis], as_index(length)
+        if aligns and sampling.antialias:  # torch then takes only its scale from the corners.
+            factor = select(new > 1, (new - 1).to(F64) / (old - 1).to(F64), math.inf)
+        elif factor is not None and (sampling.mode == "linear" or sampling.antialias):  # It copies an unchanged axis.
+            factor = select(new.eq(old), 1, ops.as_value(factor, F64))
+        x = ops.resize_axis(x, axis, length, sampling, factor)
+        if (
+            not dtype.is_float and sampling.mode != "nearest"
+        ):  # Torch makes pixels again after each axis, the last first.
+            x = ops.elementwise(lambda v: clamp(f.floor(v + 0.5), *dtype.limits), x)
+    return x
+
+
+@CONVERTERS.of("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
+def _upsample_nearest(x: Tensor, lengths: Sequence[Size] | None, *scales: Any) -> Tensor:
+    return _upsample(x, lengths, scales, ops.Sampling("nearest", "reciprocal"))
+
+
+def _interpolating(mode: Any, **filtering: Any) -> Converter:
+    def convert(x: Tensor, lengths: Sequence[Size] | None, align_corners: bool, *scales: Any) -> Tensor:
+        coordinates = "align_corners" if align_corners and not filtering.get("antialias") else "half_pixel"
+        return _upsample(x, lengths, scales, ops.Sampling(mode, coordinates, **filtering), align_corners)
+
+    return convert
+
+
+CONVERTERS.of("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(_interpolating("linear"))
+CONVERTERS.of("upsample_bicubic2d")(_interpolating("cubic"))
+CONVERTERS.of("_upsample_bilinear2d_aa")(_interpolating("linear", antialias=True, excludes_outside=True))
+CONVERTERS.of("_upsample_bicubic2d_aa")(
+    _interpolating("cubic", cubic_slope=-0.5, antialias=True, excludes_outside=True)
+)
+
+
+@CONVERTERS.of("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    how: Any = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return ops.grid_sample(x, grid, how[0], how[1], align_corners)

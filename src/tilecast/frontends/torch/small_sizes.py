@@ -1,0 +1,204 @@
+"""Finding where a trace stops being the model, though export has no guard to say so.
+
+Export takes every dynamic size to be at least 2, so `if x.shape[0] == 1:` is false and leaves no trace. Refusing all
+sizes of 0 and 1 would refuse the commonest calls. So this notes each question that the model's own code asks of a size,
+and looks for small sizes at which the answer changes. There it runs the model and the trace: often the other path gives
+the same numbers, as when attention drops the mask of a single query. Where it does not, the answer becomes a guard.
+"""
+
+import copy
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from tilecast.frontends.torch.guards import as_python, input_symbols, shape_environment, traced_guards
+from tilecast.frontends.torch.nodes import calls, name_of, placeholders
+from tilecast.frontends.torch.weights import stored_tensors
+
+Sizes = Mapping[Any, int]  # By symbol.
+
+_LARGEST_TRIED = 256  # A size that follows from it, as a feature map's does, may still be 1.
+# The methods that compare, with the comparison that decides each. SymPy drops the branch of a max that cannot win.
+_ASKING = {"__eq__": "==", "__ne__": "!=", "__lt__": "<", "__le__": "<=", "__gt__": ">", "__ge__": ">="}
+_ASKING |= {"__bool__": "!=", "__sym_max__": "<", "__sym_min__": ">"}
+_COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt}
+_COMPARISONS[">="] = operator.ge
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+_GO_BETWEENS = (
+    "torch",
+    "torch.overrides",
+    "torch._export.non_strict_utils",
+)  # They stand for Python's `max` and `min`.
+
+
+@dataclass(frozen=True)
+class Question:
+    """The sides are kept apart, since SymPy would answer `n == 0` at once."""
+
+    left: Any
+    comparison: str
+    right: Any
+
+    def answer(self, sizes: Sizes) -> bool | None:
+        try:
+            return bool(_COMPARISONS[self.comparison](_at(self.left, sizes), _at(self.right, sizes)))
+        except (ArithmeticError, AssertionError, TypeError):
+            return None
+
+    def guard(self, example: Sizes) -> str:
+        comparison = self.comparison if self.answer(example) else _OPPOSITES[self.comparison]
+        return f"{as_python(self.left)} {comparison} {as_python(self.right)}"
+
+
+def _at(formula: Any, sizes: Sizes) -> Any:
+    return formula.xreplace({symbol: sympy.Integer(value) for symbol, value in sizes.items()})
+
+
+def _is_asked_by_the_model() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in _GO_BETWEENS or frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    source = frame.f_code.co_filename
+    if source.startswith("<eval_with_key>") or (source == "<string>" and "L" in frame.f_locals):
+        return False  # Torch wrote it: a traced graph, or the guards of one.
+    package, *within = frame.f_globals.get("__name__", "").split(".")
+    return bool(package != "torch" or within[:1] == ["nn"])
+
+
+@contextmanager
+def noting_questions() -> Iterator[dict[Question, None]]:
+    questions: dict[Question, None] = {}
+
+    def noting(method: Callable[..., Any], comparison: str) -> Callable[..., Any]:
+        def ask(*numbers: Any) -> Any:
+            left, right, *_ = *numbers, 0
+            if isinstance(right, int | float | torch.SymInt | torch.SymFloat) and _is_asked_by_the_model():
+                sides = [x.node.expr if hasattr(x, "node") else sympy.sympify(x) for x in (left, right)]
+                questions[Question(sides[0], comparison, sides[1])] = None
+            return method(*numbers)
+
+        return ask
+
+    with ExitStack() as patches:
+        for kind in torch.SymInt, torch.SymFloat:
+            for name, comparison in _ASKING.items():
+                patches.enter_context(mock.patch.object(kind, name, noting(getattr(kind, name), comparison)))
+        yield questions
+
+
+class Trial:
+    """Runs a module and its trace on the examples, cut down to other sizes."""
+
+    def __init__(self, module: torch.nn.Module, program: ExportedProgram, examples: Any) -> None:
+        self._module, self._program = module, program
+        self._leaves, self._structure = pytree.tree_flatten(examples)
+        self._results: dict[Any, bool] = {}
+        # A loop might never end at these sizes, and other processes would not join a collective.
+        self._is_safe = not any(word in name_of(n.target) for n in calls(program) for word in ("while_loop", "c10d"))
+
+    def agrees(self, sizes: Sizes) -> bool:
+        key = frozenset(sizes.items())
+        if key not in self._results:
+            try:
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    self._results[key] = self._is_safe and self._compare(sizes)
+            except Exception:  # The model itself refuses such sizes, or the trace does.
+                self._results[key] = False
+        return self._results[key]
+
+    def _compare(self, sizes: Sizes) -> bool:
+        inputs = self._inputs(sizes)
+        want, got = self._run_module(inputs), self._run_trace(inputs)
+        return len(want) == len(got) and all(map(_is_close, got, want))
+
+    def _inputs(self, sizes: Sizes) -> list[Any]:
+        specs = self._program.graph_signature.input_specs
+        nodes = [
+            n for n, spec in zip(placeholders(self._program), specs, strict=True) if spec.kind == InputKind.USER_INPUT
+        ]
+        inputs = []
+        torch.default_generator.manual_seed(0)
+        for node, x in zip(nodes, self._leaves, strict=True):
+            if isinstance(x, torch.Tensor):
+                shape = [n if isinstance(n, int) else int(_at(n.node.expr, sizes)) for n in node.meta["val"].shape]
+                x = x[tuple(map(slice, shape))].contiguous()
+                if x.is_floating_point():  # On zeros or ones, two paths may agree by chance.
+                    x = x.nan_to_num() + torch.rand(x.shape).to(x)
+            inputs.append(x)
+        return inputs
+
+    def _run_module(self, inputs: Sequence[Any]) -> list[Any]:
+        """The results, and then all that a call may change."""
+        twin = copy.deepcopy(self._module, {id(x): x for x in self._module.parameters()})
+        own = _copies(inputs)
+        args, kwargs = self._structure.unflatten(own)
+        torch.default_generator.manual_seed(1)
+        results = pytree.tree_leaves(twin(*args, **kwargs))
+        return [*results, *own, *map(twin.get_buffer, self._program.graph_signature.buffers)]
+
+    def _run_trace(self, inputs: Sequence[Any]) -> list[Any]:
+        signature, stored, own = self._program.graph_signature, stored_tensors(self._program), _copies(inputs)
+        stored |= {name: stored[name].clone() for name in stored.keys() - set(signature.parameters)}
+        given = iter(own)
+        arguments = [
+            next(given) if x.kind == InputKind.USER_INPUT else stored[str(x.target)] for x in signature.input_specs
+        ]
+        torch.default_generator.manual_seed(1)
+        results = self._program.graph_module(*arguments)
+        return [*results, *own, *map(stored.get, signature.buffers)]
+
+
+def _copies(leaves: Sequence[Any]) -> list[Any]:
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]
+
+
+def _is_close(got: Any, want: Any) -> bool:
+    if not isinstance(want, torch.Tensor):
+        return bool(got == want)
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return False
+    if not want.numel() or not (want.is_floating_point() or want.is_complex()):
+        return torch.equal(got, want)
+    slack = 1e-4 if want.element_size() > 2 else 2e-2
+    return torch.allclose(got, want, slack, slack * float(want.abs().nan_to_num(0, 0).max()), equal_nan=True)
+
+
+def guards_for_small_sizes(program: ExportedProgram, questions: Sequence[Question], trial: Trial) -> Iterator[str]:
+    example, environment, guards = input_symbols(program), shape_environment(program), traced_guards(program)
+    least = {symbol: int(low) if (low := environment.var_to_range[symbol].lower) > 2 else 0 for symbol in example}
+
+    def is_accepted(sizes: Sizes) -> bool:
+        return all(Question(guard, "==", sympy.true).answer(sizes) for guard in guards)
+
+    for asked in questions if example else ():
+        question = Question(environment.replace(asked.left), asked.comparison, environment.replace(asked.right))
+        symbols = question.left.free_symbols | question.right.free_symbols
+        if not symbols <= example.keys():
+            continue
+        answer = question.answer(example)
+
+        def departs(sizes: Sizes, question: Question = question, answer: bool | None = answer) -> bool:
+            return question.answer(sizes) != answer and is_accepted(sizes)
+
+        suspects = [{symbol: max(low, 1) for symbol, low in least.items()}]
+        for symbol in sorted(symbols, key=str):
+            larger = (
+                {**example, symbol: n}
+                for n in reversed(range(max(least[symbol], 2), min(example[symbol], _LARGEST_TRIED)))
+            )
+            suspects += [{**example, symbol: max(least[symbol], 1)}, next(filter(departs, larger), example)]
+            empty = {**example, symbol: least[symbol]}
+            if not least[symbol] and departs(empty) and not trial.agrees(empty):
+                yield f"{symbol} != 0"
+        if not all(map(trial.agrees, filter(departs, suspects))):
+            yield question.guard(example)

@@ -1,0 +1,117 @@
+"""ATen's ops that address memory. Converters are called as described in `operators`.
+
+Tensors here have no addresses. So a storage is rebuilt from the tensor that owns it, in the order that torch recorded.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilecast import ops
+from tilecast.errors import UnsupportedError
+from tilecast.frontends.program import Converters
+from tilecast.frontends.torch.guards import Sizes
+from tilecast.frontends.torch.nodes import example_of, is_fresh, is_in_place
+from tilecast.ir import index
+from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.graph import Tensor, require
+
+CONVERTERS = Converters()
+
+
+def memory_order(example: torch.Tensor) -> list[int]:
+    """The axes as they are stored, outermost first."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint for stride in example.stride()]
+    return sorted(range(example.ndim), key=lambda axis: -strides[axis])
+
+
+def _replayed(node: Node) -> tuple[Node, Any]:
+    """The node that owns this one's memory, and this one's example as a view of that one's.
+
+    A file records neither storages nor offsets, so the views are taken again.
+    """
+    call: Any = node.args[0] if node.target is operator.getitem else node
+    if is_fresh(call) or not isinstance(call.target, torch._ops.OpOverload) or not isinstance(call.args[0], Node):
+        return node, example_of(node)
+    owner, operand = _replayed(call.args[0])
+    args, kwargs = torch.fx.map_arg((call.args[1:], call.kwargs), example_of)
+    view = operand if is_in_place(call) else call.target(operand, *args, **kwargs)
+    view = view if call is node else view[node.args[1]]
+    return (owner, view) if view.untyped_storage() is operand.untyped_storage() else (node, example_of(node))
+
+
+@dataclass
+class Memory:
+    """The values of a graph's nodes, and the storage behind them. `layouts` collects what that assumes of `inputs`."""
+
+    sizes: Sizes
+    values: dict[Node, Any]
+    inputs: Sequence[Node] = ()
+    layouts: dict[Node, dict[str, Any]] = field(default_factory=dict)
+
+    def storage(self, node: Node, offset: Size | None) -> tuple[Tensor, Expr]:
+        """The owner with its axes in memory order, and where in it `offset` lies, or else the node does."""
+        owner, view = _replayed(node)
+        example = example_of(owner)
+        if view.dtype != example.dtype or view.is_conj() != example.is_conj() or view.is_neg() != example.is_neg():
+            raise UnsupportedError("its operand is a view of another type")
+        order = memory_order(example)
+        stored = ops.transpose(self.values[owner], order)
+        for n, axis in enumerate(order):
+            is_dense = self.sizes.of(example.stride(axis)).eq(index.product(stored.shape[n + 1 :]))
+            if (is_dense | stored.shape[n].eq(1) | stored.size.eq(0)).value is False:
+                raise UnsupportedError("its operand is a view of a tensor that is not dense")
+        if owner in self.inputs:
+            layout = self.layouts.setdefault(owner, {"order": order, "offset": None})
+            if offset is not None:
+                layout["offset"] = int(example.storage_offset())
+        start = self.sizes.of(view.storage_offset()) if offset is None else as_index(offset)
+        return stored, start - self.sizes.of(example.storage_offset())
+
+    def assumed_layouts(self, first: int = 0) -> tuple[dict[str, Any], ...]:
+        return tuple({"input": n, **self.layouts[x]} for n, x in enumerate(self.inputs, first) if x in self.layouts)
+
+
+def _elements(flat: Tensor, shape: Sequence[Size], strides: Sequence[Size], start: Expr) -> ops.Selection:
+    extents = ops.checked_shape(shape)
+
+    def place(at: Sequence[Size]) -> list[Expr]:
+        return [start + sum(i * stride for i, stride in zip(at, strides, strict=True))]
+
+    (last,) = place([extent - 1 for extent in extents])
+    fits = index.product(extents).eq(0) | ((start >= 0) & (last < flat.size))
+    require(fits, "it reaches memory outside its operand")
+    return extents, place
+
+
+@CONVERTERS.of("as_strided", "as_strided_copy")
+def _as_strided(
+    x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None, *, node: Node, memory: Memory
+) -> Tensor:
+    stored, start = memory.storage(node.all_input_nodes[0], offset)
+    flat = ops.reshape(stored, [stored.size])
+    return ops.gather(flat, _elements(flat, shape, strides, start))
+
+
+@CONVERTERS.of("as_strided_scatter")
+def _as_strided_scatter(
+    x: Tensor,
+    update: Tensor,
+    shape: Sequence[Size],
+    strides: Sequence[Size],
+    offset: Any = None,
+    *,
+    node: Node,
+    memory: Memory,
+) -> Tensor:
+    """Torch copies the whole storage, changes that, and takes the same view of it."""
+    operand = node.all_input_nodes[0]
+    stored, start = memory.storage(operand, offset)
+    flat = ops.reshape(stored, [stored.size])
+    changed = ops.scatter(flat, _elements(flat, shape, strides, start), update)
+    own_strides = list(map(memory.sizes.of, example_of(operand).stride()))
+    return ops.gather(changed, _elements(changed, x.shape, own_strides, memory.storage(operand, None)[1]))
