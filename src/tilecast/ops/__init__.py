@@ -1,5 +1,6 @@
 """Tensor operations in the manner of NumPy. Their meaning lives here; front ends only translate names."""
 
+from tilecast.ops.casts import saturating_cast
 from tilecast.ops.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from tilecast.ops.control import branch, loop, opaque, scan, truth
 from tilecast.ops.core import (

@@ -232,9 +232,8 @@ def scan(
         rows = body(own, *initial)[kept:]
     inner = {own, *(target for step in trial for target in step.targets)}
     shapes = [[extent if inner.isdisjoint(extent.free) else ZERO for extent in row.shape] for row in rows]
-    grows = (
-        length is None or goes_on is not None or any(row.shape != tuple(s) for row, s in zip(rows, shapes, strict=True))
-    )
+    are_known = all(row.shape == tuple(shape) for row, shape in zip(rows, shapes, strict=True))
+    grows = length is None or length is ZERO or goes_on is not None or not are_known
     empty = [
         full([0 if grows or length is None else length, *shape], 0, row.dtype)
         for row, shape in zip(rows, shapes, strict=True)

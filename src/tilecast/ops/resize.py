@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from tilecast.dtypes import F32, F64, INDEX
+from tilecast.dtypes import F32, F64, INDEX, DType
 from tilecast.ir import reduction
 from tilecast.ir.expr import Expr, Operand, Size, as_index, const
 from tilecast.ir.graph import Tensor, compute, require
@@ -21,14 +21,18 @@ COORDINATES: dict[str, Callable[[Expr, Expr, Expr, Expr], Expr]] = {
     "half_pixel_symmetric": lambda i, scale, old, new: (old - new / scale) * 0.5 + (i + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda i, scale, old, new: select(new > 1, (i + 0.5) / scale - 0.5, 0),
     "align_corners": lambda i, scale, old, new: select(new > 1, i * (old - 1) / (new - 1), 0),
+    "tf_half_pixel_for_nn": lambda i, scale, old, new: select(scale.eq(1), i, (i + 0.5) / scale),
     # PyTorch multiplies by a rounded reciprocal, which decides ties in nearest mode.
     "reciprocal": lambda i, scale, old, new: (i.to(F32) * (1 / scale).to(F32)).to(F64),
 }
+_TIE = 1e-6  # A position this near to a half counts as one, since its scale was rounded.
+# From a position to the nearest pixel, given the scale.
 ROUNDINGS: dict[str, formulas.Formula] = {
-    "floor": formulas.floor,
-    "ceil": formulas.ceil,
-    "round_prefer_floor": lambda x: formulas.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: formulas.floor(x + 0.5),
+    "floor": lambda x, scale: formulas.floor(x),
+    "ceil": lambda x, scale: formulas.ceil(x),
+    "round_prefer_floor": lambda x, scale: formulas.floor(x) + (x - formulas.floor(x) - 0.5 > _TIE).to(x.dtype),
+    "round_prefer_ceil": lambda x, scale: formulas.floor(x) + (x - formulas.floor(x) - 0.5 >= -_TIE).to(x.dtype),
+    "up_if_shrinking": lambda x, scale: select(scale < 1, formulas.ceil(x), formulas.floor(x)),
 }
 
 
@@ -40,6 +44,20 @@ class Sampling:
     cubic_slope: float = -0.75
     antialias: bool = False  # Whether the filter widens when it shrinks an image.
     excludes_outside: bool = False  # Whether taps past an edge get no weight. Otherwise they repeat the edge.
+    precision: DType = F64  # Of positions. It decides which pixel is the nearest.
+    region: tuple[Expr, Expr] | None = None  # In place of `coordinates`: the shares of the axis that its ends lie at.
+
+    def scale(self, old: Expr, new: Expr, given: Operand | None) -> Expr:
+        return new.to(self.precision) / old.to(self.precision) if given is None else as_value(given, self.precision)
+
+    def source(self, position: Expr, old: Expr, new: Expr, scale: Operand | None = None) -> Expr:
+        """Where an output's position lies in the input."""
+        i, before, after = (value.to(self.precision) for value in (position, old, new))
+        if self.region is None:
+            return COORDINATES[self.coordinates](i, self.scale(old, new, scale), before, after)
+        start, end = (share.to(self.precision) for share in self.region)
+        spread = start * (before - 1) + i * (end - start) * (before - 1) / (after - 1)
+        return select(after > 1, spread, 0.5 * (start + end) * (before - 1))
 
     def taps(self, centre: Expr) -> list[tuple[Expr, Expr]]:
         """The whole positions that a value at `centre` is interpolated from, with their weights."""
@@ -65,26 +83,32 @@ def scaled_length(extent: Expr, scale: Operand) -> Expr:
 def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: Operand | None = None) -> Tensor:
     """`scale` is for when it is not simply the ratio of the lengths."""
     old, new = x.shape[axis], as_index(length)
-    if old is new and (scale is None or as_value(scale, F64).value == 1):
+    is_whole = sampling.region is None or [share.value for share in sampling.region] == [0, 1]
+    if old is new and is_whole and (scale is None or as_value(scale, F64).value == 1):
         return x
-    require((old > 0) & (new > 0), "a dimension of {} cannot be resized to {}", old, new)
-    ratio = new.to(F64) / old.to(F64) if scale is None else as_value(scale, F64)
+    require((old > 0) | new.eq(0), "a dimension of {} cannot be resized to {}", old, new)
+    ratio = sampling.scale(old, new, scale)
     shape, wide = checked_shape(replaced(x.shape, axis, new)), x.dtype.widened if x.dtype.is_float else F32
 
     def source(position: Expr) -> Expr:
-        return COORDINATES[sampling.coordinates](position.to(F64), ratio, old.to(F64), new.to(F64))
+        return sampling.source(position, old, new, scale)
 
     def read(indices: tuple[Expr, ...], position: Expr) -> Expr:
         return x[replaced(indices, axis, clamp(position.to(INDEX), 0, old - 1))]
 
     if sampling.mode == "nearest":
-        repeats = sampling.rounding == "floor" and sampling.coordinates in ("asymmetric", "reciprocal")
-        if repeats and ratio.value in (2, 4, 8) and new is old * int(ratio.value):
+        repeats = sampling.rounding in ("floor", "up_if_shrinking")
+        if (
+            repeats
+            and sampling.coordinates in ("asymmetric", "reciprocal")
+            and ratio.value in (2, 4, 8)
+            and new is old * int(ratio.value)
+        ):
             return compute(shape, lambda *i: x[replaced(i, axis, i[axis] // int(ratio.value))])
-        return compute(shape, lambda *i: read(i, ROUNDINGS[sampling.rounding](source(i[axis]))))
+        return compute(shape, lambda *i: read(i, ROUNDINGS[sampling.rounding](source(i[axis]), ratio)))
 
     if sampling.antialias or sampling.excludes_outside:
-        stretch = formulas.maximum(1 / ratio, 1) if sampling.antialias else const(1, F64)
+        stretch = select(new > 0, formulas.maximum(1 / ratio, 1), 1) if sampling.antialias else const(1, F64)
         reach = read_size(
             formulas.maximum(formulas.ceil(stretch * (1 if sampling.mode == "linear" else 2)).to(INDEX), 1)
         )

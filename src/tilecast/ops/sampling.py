@@ -93,20 +93,24 @@ def roi_align(
 
     def element(box: Expr, channel: Expr, *cell: Expr) -> Expr:
         def term(*sample: Expr) -> Expr:
-            taps, counts = [], TRUE
+            taps = []
+            exists = is_inside = TRUE
             for axis, extent in enumerate(x.shape[2:]):
                 start, size, count = geometry(box, axis)
                 at = start + (cell[axis].to(wide) + (sample[axis].to(wide) + 0.5) / count) * size
-                counts &= (sample[axis].to(wide) < count) & (at >= -1) & (at <= extent.to(wide))
+                exists &= sample[axis].to(wide) < count
+                is_inside &= (at >= -1) & (at <= extent.to(wide))
                 at = f.clamp(at, 0, (extent - 1).to(wide))
                 low, share = f.clamp(f.floor(at).to(INDEX), 0, extent - 1), at - f.floor(at)
                 taps.append([(low, 1 - share), (f.minimum(low + 1, extent - 1), share)])
             image = f.clamp(image_of[box].to(INDEX), 0, x.shape[0] - 1)
             parts = [x[image, channel, row, column].to(wide) * (u * v) for row, u in taps[0] for column, v in taps[1]]
-            return f.select(counts, functools.reduce(f.maximum if takes_max else operator.add, parts), 0)
+            value = f.select(is_inside, functools.reduce(f.maximum if takes_max else operator.add, parts), 0)
+            return f.select(exists, value, -math.inf if takes_max else 0)
 
         total = reduction.reduce("max" if takes_max else "sum", samples, term)
-        return (total if takes_max else total / f.maximum(geometry(box, 0)[2] * geometry(box, 1)[2], 1)).to(x.dtype)
+        rows, columns = (geometry(box, axis)[2] for axis in range(2))
+        return select((rows > 0) & (columns > 0), total if takes_max else total / (rows * columns), 0).to(x.dtype)
 
     samples = [ratio if ratio > 0 else most_samples(axis) for axis in range(2)]
     return compute([boxes.shape[0], x.shape[1], *bins], element)

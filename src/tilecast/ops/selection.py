@@ -73,7 +73,7 @@ def unique(x: Tensor, axis: int | None = None, order: str = "sorted") -> list[Te
         return [_slices_at(so_far, sort(_slices_at(pick(rows, 1, column), so_far), 0)[1])]
 
     sources = arange(0, length, 1, I64)
-    if order != "runs":
+    if order != "runs" and rows.shape[1] is not ZERO:
         (sources,) = (
             by_column(ZERO, sources)
             if rows.shape[1].value == 1

@@ -230,7 +230,7 @@ def pad(
     def source(position: Expr, extent: Expr, length: Expr) -> Expr:
         if mode == "constant" or length is ZERO or index.within(position, extent):
             return position
-        require(extent > 0, f"an empty dimension cannot be padded in mode '{mode}'")
+        require((extent > 0) | length.eq(0), f"an empty dimension cannot be padded in mode '{mode}'")
         if mode == "edge":
             return clamp(position, 0, extent - 1)
         if mode == "wrap":

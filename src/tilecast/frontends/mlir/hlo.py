@@ -84,7 +84,7 @@ _CHLO: dict[str, f.Formula] = FUNCTIONS | {
 _OWN = Converters({name: mapping(formula) for name, formula in _FORMULAS.items()})
 _OWN.update(
     constant=lambda node: node.constant("value"),
-    convert=lambda node, x: ops.cast(x, node.dtype),
+    convert=lambda node, x: ops.saturating_cast(x, node.dtype),
     uniform_quantize=lambda node, x: x,  # The importer rounds every result to its declared type.
     uniform_dequantize=lambda node, x: x,
     bitcast_convert=lambda node, x: ops.reinterpret(x, node.dtype),

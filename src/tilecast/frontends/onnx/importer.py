@@ -10,7 +10,17 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.onnx import control, layers, operators, quantized, recurrent, selection, shapes, signals
+from tilecast.frontends.onnx import (
+    control,
+    layers,
+    operators,
+    quantized,
+    recurrent,
+    resizing,
+    selection,
+    shapes,
+    signals,
+)
 from tilecast.frontends.onnx.checks import as_input_errors, check_against_schema, check_graph, check_with_onnx
 from tilecast.frontends.onnx.ranks import Ranks, Scope, Walk, uses
 from tilecast.frontends.onnx.signature import Signature, overridable_names
@@ -28,7 +38,7 @@ from tilecast.ir.graph import Location, Tensor, recording
 from tilecast.ir.rewrite import postorder
 from tilecast.ops.control import RanksDiffer
 
-CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS | shapes.CONVERTERS
+CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS | resizing.CONVERTERS | shapes.CONVERTERS
 CONVERTERS |= control.CONVERTERS | recurrent.CONVERTERS | selection.CONVERTERS | signals.CONVERTERS
 OLDEST_OPSET = 7
 # These convert values or only move them, which is all that can be done with those of 8-bit floats and smaller types.
@@ -55,11 +65,14 @@ def import_onnx(source: Path | onnx.ModelProto, files: ModelFiles, overridden: C
         raise InputError(f"{path or 'the model'} is not an ONNX model with outputs")
     importer = _Importer(model, TensorReader(path, files), _weights_of(model.graph) if files.keeps_names else set())
     signature = Signature(model, overridden)
-    if not signature.is_settled:
+    while surplus := signature.surplus:  # Sizes that have been merged may show further ones to be compared.
         try:
-            importer.program(signature, is_trial=True)
+            program = importer.program(signature, is_trial=True)
         except (_Settled, InputError, UnsupportedError):  # What the names promise may be what the model needs.
             signature.trust_names()
+        else:
+            if signature.surplus == surplus:
+                return program
     return importer.program(signature)
 
 
@@ -127,9 +140,11 @@ class _Importer:
 
             def learn() -> None:
                 nonlocal seen
+                if seen == len(steps):
+                    return
                 signature.learn(steps[seen:])
                 seen = len(steps)
-                if signature.is_settled:
+                if not signature.surplus:
                     raise _Settled
 
             results = _declared_ranks(graph.output)
@@ -234,11 +249,13 @@ class _Importer:
     def _subgraph(
         self, outer: Scope, opsets: Opsets, given: Attributes, graph: onnx.GraphProto, *inputs: Tensor
     ) -> list[Tensor | None]:
-        if len(inputs) != len(graph.input):
-            raise InputError(f"its graph takes {len(graph.input)} inputs, but there are {len(inputs)}")
-        arguments = {value.name: x for value, x in zip(graph.input, inputs, strict=True)}
         stored = self._initializers(graph, lambda tensor: constant_of(self._tensors.read(tensor)))
-        scope: Scope = ChainMap({**arguments, **stored}, outer)
+        names = [value.name for value in graph.input]
+        if len(inputs) != len(names):  # Old models list their initializers as inputs too.
+            names = [name for name in names if name not in stored]
+        if len(inputs) != len(names):
+            raise InputError(f"its graph takes {len(names)} inputs, but there are {len(inputs)}")
+        scope: Scope = ChainMap({**stored, **dict(zip(names, inputs, strict=True))}, outer)
         self._nodes(graph.node, _declared_ranks(graph.output), scope, opsets, given, None)
         results = [_look_up(scope, value.name) for value in graph.output]
         if None in results:

@@ -1,21 +1,19 @@
 """ONNX's neural-network layers. Converters are called as described in `operators`."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilecast import ops
-from tilecast.dtypes import F64, I64, INDEX
+from tilecast.dtypes import I64
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.onnx.operators import Values, fixed, known, numbers, one_of
+from tilecast.frontends.onnx.operators import Values, fixed, known, one_of
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir import index
 from tilecast.ir.expr import Expr, Size, const
 from tilecast.ir.graph import Tensor, compute
 from tilecast.ops import formulas as f
-from tilecast.ops.resize import COORDINATES, ROUNDINGS, scaled_length
 
 CONVERTERS = Converters(
     MatMul=lambda a, b: ops.matmul(a, b),
@@ -201,7 +199,9 @@ def _softmax(operation: Callable[[Tensor, int], Tensor]) -> Converter:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    best = ops.arg_extreme("max", x, axis, keepdims=True)
+    along = ops.normalize_axis(axis, x.rank)
+    never_empty = ops.pad(x, [(0, int(n == along)) for n in range(x.rank)], fill=-math.inf)
+    best = ops.arg_extreme("max", never_empty, along, keepdims=True)
     return compute(x.shape, lambda *i: best[i].eq(i[axis].to(I64)).to(x.dtype))
 
 
@@ -279,55 +279,3 @@ def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     blocks = ops.reshape(x, [n, channels, height // b, b, width // b, b])
     order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
     return ops.reshape(ops.transpose(blocks, order), [n, channels * b * b, height // b, width // b])
-
-
-@CONVERTERS.of("Upsample")
-def _upsample(x: Tensor, scales: Values, mode: str = "nearest") -> Tensor:
-    how = "linear" if mode == "bilinear" else mode
-    return _resize(
-        x, None, scales, mode=how, coordinate_transformation_mode="asymmetric", nearest_mode="floor", opset=11
-    )
-
-
-@CONVERTERS.of("Resize")
-def _resize(
-    x: Tensor,
-    roi: Values = None,
-    scales: Values = None,
-    sizes: Values = None,
-    *,
-    antialias: int = 0,
-    axes: Ints = None,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-    opset: int,
-) -> Tensor:
-    if opset < 11:
-        return _upsample(x, roi, mode)
-    sampling = ops.Sampling(
-        one_of(mode, ("nearest", "linear", "cubic"), "mode"),
-        one_of(coordinate_transformation_mode, list(COORDINATES), "coordinate mode"),
-        one_of(nearest_mode, list(ROUNDINGS), "nearest mode"),
-        cubic_coeff_a,
-        bool(antialias),
-        bool(exclude_outside),
-    )
-    along = [ops.normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
-    factors, lengths = numbers(scales, "the scales"), known(sizes, "the sizes")
-    if len(factors or lengths) != len(along):
-        raise InputError(f"it needs a scale or a size for each of {len(along)} axes")
-    if lengths and one_of(keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"), "policy") != "stretch":
-        ratios = (ops.as_value(new, F64) / x.shape[axis].to(F64) for new, axis in zip(lengths, along, strict=True))
-        factors = [
-            functools.reduce(f.minimum if keep_aspect_ratio_policy == "not_larger" else f.maximum, ratios)
-        ] * len(along)
-        lengths = [ops.read_size((x.shape[axis].to(F64) * factors[0] + 0.5).to(INDEX)) for axis in along]
-    for n, axis in enumerate(along):
-        length = lengths[n] if lengths else scaled_length(x.shape[axis], factors[n])
-        x = ops.resize_axis(x, axis, length, sampling, factors[n] if factors else None)
-    return x

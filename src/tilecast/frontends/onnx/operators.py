@@ -12,15 +12,16 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, F32, I32, I64, INDEX, DType
+from tilecast.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import Expr
-from tilecast.ir.graph import Constant, Tensor, compute
+from tilecast.ir.graph import MOST_ELEMENTS, Constant, Tensor, compute
 from tilecast.ir.scalar import bitcast
 from tilecast.ops import formulas as f
 from tilecast.ops import matrices
@@ -80,7 +81,6 @@ FORMULAS: dict[str, f.Formula] = {
     "Ceil": f.ceil,
     "Cos": f.cos,
     "Cosh": f.cosh,
-    "Div": f.divide,
     "Equal": Expr.eq,
     "Erf": lambda x: f.erf(f.as_float(x)).to(x.dtype),
     "Exp": f.exp,
@@ -107,7 +107,7 @@ FORMULAS: dict[str, f.Formula] = {
     "Relu": f.relu,
     "Round": f.round_to_even,
     "Sigmoid": f.sigmoid,
-    "Sign": f.sign,
+    "Sign": lambda x: f.select(f.is_nan(x), x, f.sign(x)),
     "Sin": f.sin,
     "Sinh": f.sinh,
     "Softplus": f.softplus,
@@ -122,9 +122,10 @@ FORMULAS: dict[str, f.Formula] = {
 CONVERTERS.update({name: _mapping(formula) for name, formula in FORMULAS.items()})
 CONVERTERS.update(
     Det=matrices.determinant,
+    Div=lambda a, b: _dividing(f.divide, a, b),
     Identity=lambda x: x,
     Pow=lambda x, y: ops.cast(ops.elementwise(f.power, x, ops.cast(y, y.dtype.widened)), x.dtype),
-    Mod=lambda a, b, fmod=0: ops.elementwise(f.truncated_remainder if fmod else f.floored_remainder, a, b),
+    Mod=lambda a, b, fmod=0: _dividing(f.truncated_remainder if fmod else f.floored_remainder, a, b),
     BitCast=lambda x, to: _reinterpreted(x, element_type(to)),
     BitShift=lambda x, count, direction: ops.elementwise(
         f.shift_left if one_of(direction, ("LEFT", "RIGHT"), "direction") == "LEFT" else f.shift_right, x, count
@@ -137,13 +138,11 @@ CONVERTERS.update(
     CastLike=lambda x, like, saturate=1, round_mode="up": _cast(x, like.dtype, saturate, round_mode),
     Shape=lambda x, start=0, end=None: ops.from_sizes(x.shape[start:end]),
     Size=lambda x: ops.full([], x.size, I64),
-    Concat=lambda *parts, axis: ops.concatenate(parts, axis),
     Transpose=lambda x, perm=None: ops.transpose(x, range(x.rank)[::-1] if perm is None else perm),
     Unsqueeze=lambda x, axes: ops.unsqueeze(x, *fixed(axes, "the axes")),
     Tile=lambda x, repeats: ops.tile(x, known(repeats, "the repeats")),
     Gather=lambda x, indices, axis=0: ops.take(x, indices, axis),
     GatherElements=lambda x, indices, axis=0: ops.gather(x, ops.along_axis(x, indices, axis)),
-    Trilu=lambda x, k=None, upper=1: ops.triangle(x, 0 if k is None else single(k).to(INDEX), bool(upper)),
     TopK=lambda x, k, axis=-1, largest=1, sorted=1: ops.sort(
         x, axis, bool(largest), *([k] if isinstance(k, int) else known(ops.reshape(k, []), "the count"))
     ),
@@ -160,6 +159,11 @@ def single(x: Tensor) -> Expr:
     return ops.reshape(x, [])[()]
 
 
+def _dividing(formula: f.Formula, a: Tensor, b: Tensor) -> Tensor:
+    ops.require_divisor(b)
+    return ops.elementwise(formula, a, b)
+
+
 def _cast(x: Tensor, dtype: DType, saturates: int, rounding: str) -> Tensor:
     if dtype.name == "f8e8m0fnu" and one_of(rounding, ("up", "down", "nearest"), "rounding mode") != "nearest":
         spare = 2**23 - 1  # It has no mantissa.
@@ -169,6 +173,8 @@ def _cast(x: Tensor, dtype: DType, saturates: int, rounding: str) -> Tensor:
         )
     if saturates and dtype.kind == "coded float" and x.dtype is not dtype:
         x = ops.elementwise(lambda v: f.clamp(v, *dtype.limits), ops.cast(x, F32))
+    if x.dtype.is_float and dtype in (U32, U64):  # Negative numbers wrap, as they do for the narrower types.
+        return ops.elementwise(lambda v: f.select(v < 0, v.to(I64).to(dtype), v.to(dtype)), x)
     return ops.cast(x, dtype)
 
 
@@ -182,6 +188,12 @@ def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
 def _eye_like(x: Tensor, dtype: int = 0, k: int = 0) -> Tensor:
     ops.require_rank(x, 2, "the input")
     return compute(x.shape, lambda row, column: column.eq(row + k).to(element_type(dtype) if dtype else x.dtype))
+
+
+@CONVERTERS.of("Trilu")
+def _triangle(x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
+    diagonal = 0 if k is None else f.clamp(single(k).to(INDEX), -MOST_ELEMENTS, MOST_ELEMENTS)
+    return ops.triangle(x, diagonal, bool(upper))
 
 
 @CONVERTERS.of("OneHot")
@@ -227,22 +239,31 @@ def _is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Te
 
 @CONVERTERS.of("Clip")
 def _clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    for limit, formula in ((min, f.maximum), (max, f.minimum)):
-        if limit is not None:
-            x = ops.elementwise(formula, x, limit if isinstance(limit, Tensor) else ops.full([], limit, x.dtype))
-    return x
+    """A bound that is absent is the type's last finite number."""
+    lowest, highest = x.dtype.limits
+    if x.dtype.is_float:
+        highest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+        lowest = -highest
+
+    def bound(given: Tensor | float | None, default: float) -> Tensor:
+        if isinstance(given, Tensor):
+            return ops.reshape(given, [])
+        return ops.full([], default if given is None else given, x.dtype)
+
+    return ops.elementwise(f.clamp, x, bound(min, lowest), bound(max, highest))
 
 
 @CONVERTERS.of("Dropout")
 def _dropout(
-    x: Tensor, ratio: object = None, training_mode: Tensor | None = None, seed: int | None = None
+    x: Tensor, ratio: object = None, training_mode: Tensor | None = None, seed: int | None = None, *, opset: int
 ) -> list[Tensor]:
     def drop() -> list[Tensor]:
         share = single(ratio).to(F32) if isinstance(ratio, Tensor) else ops.as_value(0.5, F32)
         kept = ops.elementwise(lambda v: v >= share, ops.uniform(x.shape, F32, seed))
         return [ops.elementwise(lambda v, keep: f.select(keep, v / (1 - share).to(v.dtype), 0), x, kept), kept]
 
-    return ops.branch(training_mode or ops.full([], False, BOOL), drop, lambda: [x, ops.full(x.shape, True, BOOL)])
+    everywhere = ops.full(x.shape, True, BOOL if opset >= 10 else x.dtype)
+    return ops.branch(training_mode or ops.full([], False, BOOL), drop, lambda: [x, everywhere])
 
 
 @CONVERTERS.of("Constant")
@@ -325,10 +346,16 @@ def _reducing(reduction: Callable[..., Tensor]) -> Converter:
     return convert
 
 
+def _mean(x: Tensor, **options: Any) -> Tensor:
+    """The sum of narrow integers would wrap where their mean does not."""
+    is_narrow = x.dtype.is_integer and x.dtype.bits < 64
+    return ops.cast(ops.mean(ops.cast(x, I64) if is_narrow else x, **options), x.dtype)
+
+
 def _through_floats(reduction: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def convert(x: Tensor, **options: Any) -> Tensor:
-        working: DType = x.dtype if x.dtype.is_float else F32
-        return ops.cast(reduction(ops.cast(x, working), **options), x.dtype)
+        working: DType = x.dtype if x.dtype.is_float else F64
+        return ops.saturating_cast(reduction(ops.cast(x, working), **options), x.dtype)
 
     return convert
 
@@ -340,7 +367,7 @@ CONVERTERS.update(
     ReduceProd=_reducing(partial(ops.reduce, "product")),
     ReduceMax=_reducing(partial(ops.reduce, "max")),
     ReduceMin=_reducing(partial(ops.reduce, "min")),
-    ReduceMean=_reducing(ops.mean),
+    ReduceMean=_reducing(_mean),
     ReduceL1=_reducing(lambda x, **how: ops.reduce("sum", ops.elementwise(abs, x), **how)),
     ReduceL2=_reducing(_through_floats(partial(ops.vector_norm, order=2))),
     ReduceSumSquare=_reducing(lambda x, **how: ops.reduce("sum", ops.elementwise(lambda v: v * v, x), **how)),

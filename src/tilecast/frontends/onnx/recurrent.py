@@ -10,7 +10,7 @@ from tilecast import ops
 from tilecast.errors import InputError
 from tilecast.frontends.onnx.operators import one_of
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import ZERO, Expr
 from tilecast.ir.graph import Tensor
 from tilecast.ops import formulas as f
 
@@ -109,6 +109,9 @@ def _run(
         return [*map(chosen, new, old), chosen(new[0], ops.full([], 0, x.dtype))]
 
     *last, shown = ops.scan(x.shape[0], state, turn, backwards=backwards)
+    if lengths is not None:  # As in ONNX Runtime, an empty sequence ends with zeros, and not with its first state.
+        zero = ops.full([], 0, x.dtype)
+        last = [ops.elementwise(partial(_within, ZERO), ops.unsqueeze(lengths, 1), each, zero) for each in last]
     return [shown, *last]
 
 

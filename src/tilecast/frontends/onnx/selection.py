@@ -12,10 +12,15 @@ from tilecast.ops import formulas as f
 CONVERTERS = Converters(
     NonZero=lambda x: ops.swap_axes(ops.nonzero(x), 0, 1),
     Unique=lambda x, axis=None, sorted=1: ops.unique(x, axis, "sorted" if sorted else "first"),
-    Compress=lambda x, mask, axis=None: ops.take(
-        ops.flatten(x) if axis is None else x, ops.true_positions(mask), axis or 0
-    ),
 )
+
+
+@CONVERTERS.of("Compress")
+def _compress(x: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    """As in ONNX Runtime, flags past the end of the axis are ignored."""
+    rows = ops.flatten(x) if axis is None else x
+    along = ops.normalize_axis(axis or 0, rows.rank)
+    return ops.take(rows, ops.true_positions(ops.slice_axis(mask, 0, 0, rows.shape[along])), along)
 
 
 @CONVERTERS.of("NonMaxSuppression")

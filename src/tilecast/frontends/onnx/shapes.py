@@ -7,13 +7,14 @@ from tilecast.errors import InputError
 from tilecast.frontends.onnx.operators import Values, fixed, known, one_of, single
 from tilecast.frontends.program import Converters
 from tilecast.ir import index
-from tilecast.ir.expr import FALSE, TRUE, Expr, as_index, is_late
+from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, is_late
 from tilecast.ir.graph import Tensor, require
 from tilecast.ir.rewrite import find
-from tilecast.ir.scalar import all_of, maximum, select
+from tilecast.ir.scalar import all_of, clamp, maximum, select
 from tilecast.ops.control import RanksDiffer
 
 CONVERTERS = Converters()
+_FAR = 2**61  # Past any dimension, yet differences do not overflow.
 
 
 @CONVERTERS.of("Reshape")
@@ -88,10 +89,18 @@ def _slice(x: Tensor, starts: Values, ends: Values, axes: Values = None, steps: 
         # Unlike in Python, a backward slice that starts before the first element still takes that one.
         first = select(step < 0, maximum(first, -x.shape[axis]), first)
         # ONNX Runtime reads the greatest i32 or i64 as "to the end" in either direction.
-        is_open = last.eq(2**31 - 1) | (last >= 2**63 - 1)
-        last = select(is_open, select(step < 0, -(2**62), 2**62), last)
+        if last.value is not None or is_late(last):  # Arithmetic on dimensions gives no such number.
+            last = clamp(last, -_FAR, _FAR)
+            last = select(last.eq(2**31 - 1) | last.eq(_FAR), select(step < 0, -_FAR, _FAR), last)
         x = ops.slice_axis(x, axis, first, last, step)
     return x
+
+
+@CONVERTERS.of("Concat")
+def _concat(*parts: Tensor, axis: int) -> Tensor:
+    """As in ONNX Runtime, a part that adds nothing need not fit the others."""
+    adding = [x for x in parts if not x.rank or x.shape[ops.normalize_axis(axis, x.rank)] is not ZERO]
+    return ops.concatenate(adding or parts, axis)
 
 
 @CONVERTERS.of("Split")

@@ -9,7 +9,7 @@ translated with a size for each dimension. Those of one name become one size if 
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx
 
@@ -24,6 +24,7 @@ from tilecast.ir.rewrite import find, substitute
 from tilecast.ir.steps import Repeat, Requirement, Step
 
 _FIRST_WITH_DEFAULTS = 4  # Before this version of the format, every initializer had to be listed as an input.
+_PROBE = 240  # Many numbers divide it, so that a reshape into equal parts says nothing.
 _PLACEHOLDERS = {"", "?", "*", "-1", "none"}
 
 
@@ -72,7 +73,8 @@ class Signature:
         return own
 
     def inputs(self, boundary: Boundary) -> dict[str, Tensor]:
-        """With the sizes that have been merged so far."""
+        """For a new translation, with the sizes that have been merged so far."""
+        self._equalities = {}
         tensors = {}
         for value, shape in zip(self._values, self._shapes, strict=True):
             extents = [self._merged[extent] if isinstance(extent, Expr) else extent for extent in shape]
@@ -85,9 +87,9 @@ class Signature:
         return tensors
 
     @property
-    def is_settled(self) -> bool:
-        """Whether each name is one size, so that nothing is left to learn."""
-        return self._merged == self._named
+    def surplus(self) -> int:
+        """How many more sizes there are than names. At 0 nothing is left to learn."""
+        return len(set(self._merged.values())) - len(set(self._named.values()))
 
     def trust_names(self) -> None:
         self._merged = dict(self._named)
@@ -99,11 +101,15 @@ class Signature:
         self._equalities.update(dict.fromkeys(new))
         goes_on = bool(new)
         while goes_on:
-            goes_on = self._merge(_equal_sizes(self._equalities)) or self._merge(self._cancelling())
+            goes_on = self._merge(_equal_sizes(self._equalities)) or any(self._merge([x]) for x in self._compared())
 
-    def _cancelling(self) -> list[Collection[Expr]]:
-        """The sizes in an equality such as a // 2 = b // 2, which the names would make true."""
-        return next(([x.free] for x in self._equalities if substitute(x, self._named) is ZERO), [])
+    def _compared(self) -> Iterator[Collection[Expr]]:
+        """Sizes on which an equality such as a // 2 = min(b, 512) // 2 hangs, as a trial with numbers shows."""
+        for difference in self._equalities:
+            names = {self._named.get(own, own) for own in difference.free}
+            equal = dict.fromkeys(difference.free, _PROBE)
+            if len(names) < len(equal) and substitute(difference, equal) is ZERO:
+                yield [own for own in equal if substitute(difference, equal | {own: 2 * _PROBE}) is not ZERO]
 
     def _merge(self, groups: Iterable[Collection[Expr]]) -> bool:
         """Within each group, the first dimension of a name takes the others' place. Says whether any did."""
