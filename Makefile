@@ -10,7 +10,7 @@ PACKAGES = chromium g++ qemu-user gcc-riscv64-linux-gnu libc6-dev-riscv64-cross 
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes
 ROCM ?= build/rocm
 
-.PHONY: demo test programs lint test-pretrained test-slow test-onnx test-opinfo test-iree \
+.PHONY: demo test programs lint test-pretrained test-slow test-floors test-onnx test-opinfo test-iree \
 	test-architectures bench bench-generation gpu-report record-instructions
 
 demo: $(VENV)/.base
@@ -36,6 +36,20 @@ test-pretrained: $(VENV)/.dev programs
 
 test-slow: $(VENV)/.dev programs $(ROCM)/lib/libamdhip64.so
 	TILECAST_TEST_ROCM=$(ROCM) $(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
+
+# The oldest release of each dependency that pyproject.toml accepts, laid over the usual ones. torch is left out for its
+# size. transformers wants a later safetensors than Tilecast does, so each of those two has a round without the other.
+# The standard node tests come with onnx, and in another form with old releases.
+FLOORS = $(shell grep -oE '[a-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' | sort -u)
+define test_floors_without
+	rm -rf build/floors
+	$(BIN)/python -m pip install --quiet --target build/floors $(filter-out torch% $(1)%,$(FLOORS))
+	PYTHONPATH=$(abspath build/floors) $(BIN)/pytest --disable-plugin-autoload -k "not standard_node" $(patsubst %,tests/test_%.py,$(2))
+endef
+
+test-floors: $(VENV)/.dev
+	$(call test_floors_without,transformers,cli cuda_bindings jax model_cache narrow_types onnx parameters)
+	$(call test_floors_without,safetensors,generation_models generation_settings)
 
 test-onnx: $(VENV)/.dev
 	$(BIN)/python conformance/onnx_nodes.py $(ARGS)
