@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch.export import Dim
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.program import Model
@@ -109,8 +109,11 @@ def _cache_shapes(model: Any) -> list[list[torch.Size]]:
     except Exception as error:  # The model's own code.
         raise UnsupportedError(f"transformers cannot run this model on tokens alone: {error!r}") from None
     layers: Any = next((getattr(each, "layers", None) for each in results.values() if isinstance(each, Cache)), None)
-    if not layers or any(getattr(getattr(layer, "keys", None), "ndim", 0) != 4 for layer in layers):
-        raise UnsupportedError("only models whose layers all cache keys and values can generate text")
+    is_plain = layers and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    if not is_plain or any(getattr(layer.keys, "ndim", 0) != 4 for layer in layers):
+        raise UnsupportedError(
+            "only models whose layers all cache keys and values, and nothing else, can generate text"
+        )
     return [[layer.keys.shape, layer.values.shape] for layer in layers]
 
 
