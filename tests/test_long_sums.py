@@ -57,6 +57,10 @@ def test_matrix_products(is_dynamic):
     assert_accurate(products, 1_000_003, is_dynamic, tolerance=2e-5)
 
 
+def test_sums_on_a_gpu(two_gpus):
+    assert_accurate(lambda x: (x.mean(0), x.cumsum(0)), 3_001, True, **two_gpus)
+
+
 def test_matrix_products_on_a_gpu(two_gpus):
     assert_accurate(lambda x: x.T @ x, 4_100, True, columns=8, tolerance=2e-5, **two_gpus)
 

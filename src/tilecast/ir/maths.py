@@ -75,7 +75,15 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_of_nonpositive(x: Expr) -> Expr:
-    """A cheaper exp for softmax weights, which gives 0 in place of most denormals."""
+    """A cheaper exp for a softmax. A masked score makes no denormal on its way to 0, which some CPUs are slow at."""
+    _, mantissa_bits, bias = _format(x.dtype)
+    lift = mantissa_bits + 2
+    near_one, n = _split_exp(maximum(x, -(bias + lift) * math.log(2)))
+    return near_one * _power_of_two(n + lift, x.dtype) * 2.0**-lift
+
+
+def attention_weight(x: Expr) -> Expr:
+    """Cheaper still: it gives 0 in place of most denormals, which are nothing beside the row's weight of 1."""
     near_one, n = _split_exp(maximum(x, -_format(x.dtype)[2] * math.log(2)))
     return near_one * _power_of_two(n, x.dtype)
 
@@ -178,7 +186,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "tanh": tanh,
     "erf": erf,
     "normal_cdf": normal_cdf,
-    "sin": lambda x: _sine(x, 0),
+    "sin": lambda x: select(x.eq(0), x, _sine(x, 0)),  # A zero keeps its sign.
     "cos": lambda x: _sine(x, 0.5),
     "pow": power,
 }

@@ -101,7 +101,7 @@ def reduces(node: Expr, reducer: str, term: Expr, along: Expr) -> bool:
 
 def unrolled(node: Expr, longest: int = 16) -> Expr:
     """A short reduction written out term by term. Anything else is returned as it is."""
-    if node.op != "reduce" or not 0 < (extent_of(node).value or 0) <= longest:
+    if node.op != "reduce" or reducer_of(node) not in REDUCERS or not 0 < (extent_of(node).value or 0) <= longest:
         return node
     axes, (term,) = axes_of(node), operands_of(node)
     points = itertools.product(*(range(axis.extent.value) for axis in axes))

@@ -129,11 +129,19 @@ def _on_sizes(op: str, args: tuple[Expr, ...]) -> Expr | None:
         return cast(select(indices[1].eq(0), ZERO, indices[0] // indices[1]), args[0].dtype)
     if (on_indices := OPERATIONS[op].on_indices) is None:
         return None
+    if op == "xor" and not all(x.low >= 0 and x.high < math.inf for x in indices):
+        return None
     result = on_indices(*indices)
     if result.dtype is BOOL:
         return result
     small = all(abs(c) < _LARGEST_COEFFICIENT for c in index.terms(result).values())
-    return cast(result, args[0].dtype) if small else None
+    return cast(result, args[0].dtype) if small and not _may_wrap(result, args[0].dtype) else None
+
+
+def _may_wrap(x: Expr, dtype: DType) -> bool:
+    """Sizes are taken to fit. A power of a position, as in a hash of an arange, need not."""
+    is_power = any(sum(not index.is_size(atom) for atom in monomial) > 1 for monomial in index.terms(x))
+    return is_power and max(-x.low, x.high) > dtype.limits[1]
 
 
 def _drop_identity(op: str, args: tuple[Expr, ...]) -> Expr | None:

@@ -1,5 +1,6 @@
 """Convolution and pooling, on tensors of shape [batch, channels, *space]."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -98,6 +99,24 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequenc
     return _sum_over_taps(x, [x.shape[0], groups, outputs, *space], weight.shape[1:], factors, bias)
 
 
+@dataclass(frozen=True)
+class _Phases:
+    """Of a transposed convolution along one dimension: `count` phases from `first` on, with `taps` taps each."""
+
+    first: int
+    count: int
+    taps: Expr
+
+    @classmethod
+    def of(cls, window: Window) -> list["_Phases"]:
+        """Where the stride does not divide the window, the first phases have one tap more than the others."""
+        taps = index.ceildiv(window.span, window.stride)
+        longer = (window.span % window.stride).value if window.dilation == 1 else None
+        if not longer:
+            return [cls(0, window.stride, taps)]
+        return [cls(0, longer, taps), cls(longer, window.stride - longer, taps - 1)]
+
+
 def transposed_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1
 ) -> Tensor:
@@ -105,37 +124,47 @@ def transposed_convolution(
 
     Of a window's taps only every stride-th meets an input, and which ones depends on the output's position
     modulo the stride. So each such *phase* is an ordinary convolution, and the phases are then interleaved.
+    Those with equally many taps run as one. None is padded with zeros, which would spread a NaN past its window.
     """
     require_rank(x, len(windows) + 2, "the input")
     require_rank(weight, x.rank, "the weights")
     same_extent(x.shape[1], weight.shape[0], "the channels of the input and of the weights")
     inputs, outputs = _per_group(x.shape[1], groups), weight.shape[1]
-    strides = [window.stride for window in windows]
-    taps = [index.ceildiv(window.span, window.stride) for window in windows]
     full = [(extent - 1) * w.stride + w.span for w, extent in zip(windows, x.shape[2:], strict=True)]
     space = checked_shape([whole - w.before - w.after for w, whole in zip(windows, full, strict=True)])
     steps = [index.ceildiv(extent + w.before, w.stride) for w, extent in zip(windows, space, strict=True)]
-    phases = index.product(strides)
 
-    def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
-        (n, group, column, *at), (channel, *back) = outer, inner
-        reach = [
-            b * s + phase for b, s, phase in zip(back, strides, index.unravel(column // outputs, strides), strict=True)
-        ]
-        hits = all_of((r % w.dilation).eq(0) & (r < w.span) for r, w in zip(reach, windows, strict=True))
-        tap = [r // w.dilation for r, w in zip(reach, windows, strict=True)]
-        data = padded_element(x, [n, group * inputs + channel, *(a - b for a, b in zip(at, back, strict=True))])
-        return data, weight.element([group * inputs + channel, column % outputs, *tap], hits)
+    def convolved(phases: Sequence[_Phases]) -> Tensor:
+        counts = [each.count for each in phases]
 
-    by_phase = _sum_over_taps(
-        cast(x, x.dtype.widened), [x.shape[0], groups, phases * outputs, *steps], [inputs, *taps], factors, None
-    )
+        def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
+            (n, group, column, *at), (channel, *back) = outer, inner
+            own = zip(back, windows, phases, index.unravel(column // outputs, counts), strict=True)
+            reach = [b * w.stride + each.first + phase for b, w, each, phase in own]
+            hits = all_of((r % w.dilation).eq(0) & (r < w.span) for r, w in zip(reach, windows, strict=True))
+            tap = [r // w.dilation for r, w in zip(reach, windows, strict=True)]
+            source = [n, group * inputs + channel, *(a - b for a, b in zip(at, back, strict=True))]
+            data = x.element(source, all_of(map(in_range, source, x.shape)) & hits)
+            return data, weight.element([group * inputs + channel, column % outputs, *tap], hits)
+
+        shape = [x.shape[0], groups, index.product(counts) * outputs, *steps]
+        taps = [inputs, *(each.taps for each in phases)]
+        return _sum_over_taps(cast(x, x.dtype.widened), shape, taps, factors, None)
+
+    parts = {phases: convolved(phases) for phases in itertools.product(*map(_Phases.of, windows))}
 
     def interleave(n: Expr, channel: Expr, *at: Expr) -> Expr:
         shifted = [a + w.before for a, w in zip(at, windows, strict=True)]
-        phase = index.ravel([p % s for p, s in zip(shifted, strides, strict=True)], strides)
-        column = (channel // outputs * phases + phase) * outputs + channel % outputs
-        total = padded_element(by_phase, [n, column, *(p // s for p, s in zip(shifted, strides, strict=True))])
+        step = [p // w.stride for p, w in zip(shifted, windows, strict=True)]
+        total = None
+        for phases, part in parts.items():
+            counts = [each.count for each in phases]
+            phase = [p % w.stride - each.first for p, w, each in zip(shifted, windows, phases, strict=True)]
+            column = index.ravel([channel // outputs, *phase, channel % outputs], [groups, *counts, outputs])
+            is_own = all_of(map(in_range, phase, counts))
+            own = part.element([n, column, *step], is_own & all_of(map(in_range, step, steps)))
+            total = own if total is None else select(is_own, own, total)
+        assert total is not None
         return (total if bias is None else total + bias[channel].to(total.dtype)).to(x.dtype)
 
     return compute([x.shape[0], outputs * groups, *space], interleave)

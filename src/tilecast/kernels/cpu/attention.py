@@ -8,12 +8,13 @@ no reduction across lanes. Only a task's own queries, and its results, are trans
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from tilecast.dtypes import F32, DType
 from tilecast.ir import index
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, const, lane, variable
 from tilecast.ir.kernel import Builder
-from tilecast.ir.maths import exp_of_nonpositive
+from tilecast.ir.maths import attention_weight
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
 from tilecast.ir.patterns import AttentionParts, anchor_of, without_casts
 from tilecast.ir.reduction import (
@@ -32,7 +33,7 @@ from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product
 from tilecast.tiles.cpu.registers import RegisterTile, TileShape, ranked_shapes, tile_rows, unrolled_steps
 from tilecast.tiles.cpu.transpose import Source, for_each_vector
-from tilecast.tiles.vectors import Step, block_length, evaluate, prefetch
+from tilecast.tiles.vectors import Step, block_length, evaluate, prefetch, vector_steps
 
 Bindings = dict[Expr, Expr]
 
@@ -105,6 +106,7 @@ class AttentionKernel(CpuKernel):
         self.queries, self.batch = parts.queries_and_batch(nest.axes)
         depth = axis("depth", extent_of(parts.dot))
         key, query = (substitute(x, flattened(axes_of(parts.dot), depth)) for x in (parts.key, parts.query))
+        self.key_row = key, depth
         self.dot = Product.of(cpu, key, query, depth)
         self.column = axis("column", index.product(extents(parts.depth)))
         self.value = substitute(parts.value, flattened(parts.depth, self.column))
@@ -181,7 +183,7 @@ class AttentionKernel(CpuKernel):
                 self._finish_scores(code, block, peaks)
                 # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
                 shifts = [code.let(select(peak.eq(-math.inf), 0, peak)) for peak in peaks]
-                decays = [code.let(exp_of_nonpositive(old - shift)) for old, shift in zip(earlier, shifts, strict=True)]
+                decays = [code.let(attention_weight(old - shift)) for old, shift in zip(earlier, shifts, strict=True)]
                 self._exponentiate(code, block, shifts, decays, totals)
                 self._multiply_values(code, block, results, decays)
         self._store_results(code, at, query_block, results, totals)
@@ -221,7 +223,23 @@ class AttentionKernel(CpuKernel):
                 for_all_queries([self._at_score(code, self.is_masked, block, key, lanes) for lanes in self.lanes]),
             )
             code.assign(key, key + 1)
+        with code.when(hidden):
+            code.assign(hidden, self._is_finite(code, block))
         return hidden
+
+    def _is_finite(self, code: Builder, block: _Block) -> Expr:
+        """Whether a block's keys and values are. A weight of 0 hides no NaN or infinity, so those are never skipped."""
+        finite = code.local(TRUE, lane(self.width))
+        rows = [(self.value, self.column)]
+        if any(_DOT in node.free for node in find(self.score, "add")):  # A mask that selects does hide its keys.
+            rows.append(self.key_row)
+        with code.loop(block.count) as key:
+            for row, along in rows:
+                for steps in vector_steps(code, along.extent, self.width, 4):
+                    at = block.at | {self.keys: block.first + key}
+                    parts = (evaluate(row, at | {along: step.position}, step.mask) for step in steps)
+                    code.assign(finite, finite & (abs(reduce(Expr.__add__, parts)) < math.inf))
+        return reduce_lanes("min", finite)
 
     def _multiply_keys(self, code: Builder, block: _Block, queries: _Rows) -> None:
         height, depth = self.schedule.tile_rows, self.dot.depth
@@ -253,7 +271,7 @@ class AttentionKernel(CpuKernel):
             if self.keys.extent.high > self.schedule.block_keys:
                 self._prefetch_key(code, block.at, block.first + self.schedule.block_keys + key)
             for lanes, shift, total in zip(self.lanes, shifts, sums, strict=True):
-                weight = code.let(exp_of_nonpositive(block.scores.get(key, lanes) - shift))
+                weight = code.let(attention_weight(block.scores.get(key, lanes) - shift))
                 block.scores.put(code, key, lanes, weight)
                 code.assign(total, total + weight)
         for total, decay, own in zip(totals, decays, sums, strict=True):
