@@ -147,7 +147,7 @@ def transposed_convolution(
             data = x.element(source, all_of(map(in_range, source, x.shape)) & hits)
             return data, weight.element([group * inputs + channel, column % outputs, *tap], hits)
 
-        shape = [x.shape[0], groups, index.product(counts) * outputs, *steps]
+        shape: list[Size] = [x.shape[0], groups, index.product(counts) * outputs, *steps]
         taps = [inputs, *(each.taps for each in phases)]
         return _sum_over_taps(cast(x, x.dtype.widened), shape, taps, factors, None)
 
