@@ -23,6 +23,7 @@ from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, acro
 MOST_QUERY_REGISTERS = 32
 _FIRST_TURN = FIRST_BARRIER + 4  # The named barriers by which groups of waves take turns.
 _F16_SUBNORMAL_BITS = 10
+_COARSE_EXPONENT = 2**25  # Past this, neighbouring f32 numbers give weights that are a factor of 16 apart.
 _larger = partial(apply, "max_number")  # A NaN reaches the total regardless.
 
 
@@ -182,8 +183,6 @@ class OnlineSoftmax:
     def _softmax(self, step: Expr) -> None:
         """Turn the scores into weights, and note by how much earlier ones have decayed."""
         code, factor = self.code, self.plan.score.scale * math.log2(math.e)
-        # Where the product would flush small weights, all are made larger. The total is too, so that cancels.
-        is_lifted = self.plan.atom.operand is F16 and self.threads.gpu.has("mfma_flushes_subnormals")
         self._mask(step)
         scores = [elements(code.let(total)) for total in self.scores.accumulators]
         by_row = [
@@ -198,18 +197,25 @@ class OnlineSoftmax:
             # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
             shift = code.let(select(peak.eq(-math.inf), 0, peak))
             code.assign(decay, apply("exp2", (earlier - shift) * factor))
+            exponent = self._exponent(shift, factor)
             for part, n in own:
-                if self.plan.score.value is DOT:
-                    offset = multiply_add(shift, -factor, _F16_SUBNORMAL_BITS) if is_lifted else shift * -factor
-                    exponent = multiply_add(part[n], factor, offset)
-                elif is_lifted:
-                    exponent = multiply_add(part[n] - shift, factor, _F16_SUBNORMAL_BITS)
-                else:  # A mask of the least float must not overflow before it cancels.
-                    exponent = (part[n] - shift) * factor
-                part[n] = apply("exp2", exponent)
+                part[n] = apply("exp2", exponent(part[n]))
             code.assign(total, multiply_add(total, decay, _in_two_chains(Expr.__add__, [part[n] for part, n in own])))
         for total, part in zip(self.scores.accumulators, scores, strict=True):
             self.code.assign(total, rearranged(part))
+
+    def _exponent(self, shift: Expr, factor: float) -> Callable[[Expr], Expr]:
+        """(score - shift) * factor, for the scores of one row."""
+        # Where the product would flush small weights, all are made larger. The total is too, so that cancels.
+        if self.plan.atom.operand is F16 and self.threads.gpu.has("mfma_flushes_subnormals"):
+            return lambda score: multiply_add(score - shift, factor, _F16_SUBNORMAL_BITS)
+        if self.plan.score.value is not DOT:  # A mask of the least float must not overflow before it cancels.
+            return lambda score: (score - shift) * factor
+        # As one multiply-add, the peak's exponent is the rounding error of shift * factor, which could overflow a
+        # weight. A power of two has no such error, and it is as good where the scores' own rounding is this coarse.
+        is_coarse = abs(shift) > _COARSE_EXPONENT / factor
+        slope = self.code.let(select(is_coarse, const(2.0 ** math.ceil(math.log2(factor)), F32), factor))
+        return lambda score: multiply_add(score, slope, -shift * slope)
 
     def _by_element(self, by_row: Sequence[Expr]) -> Expr:
         return rearranged([by_row[self._row_of(n)] for n in range(self.plan.atom.c.count)])
