@@ -81,6 +81,9 @@ def test_a_setting_that_makes_no_sense_is_named(opened, monkeypatch):
     monkeypatch.setattr(opened, "_settings", {"bad_words_ids": [[9999]]})
     with pytest.raises(tilecast.InputError, match=r"cannot have bad_words_ids = \[\[9999\]\]"):
         list(opened.stream(PROMPT))
+    monkeypatch.setattr(opened, "_settings", {"suppress_tokens": list(range(258))})
+    with pytest.raises(tilecast.InputError, match="no token can be sampled"):
+        list(opened.stream(PROMPT, temperature=1))
 
 
 WARPERS = {

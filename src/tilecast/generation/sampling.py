@@ -91,8 +91,10 @@ def sampler(
     generator = np.random.default_rng(seed)
 
     def sample(logits: Array) -> int:
+        if not math.isfinite(largest := logits.max()):
+            raise InputError(f"no token can be sampled, since the largest of the model's logits is {largest}")
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()) / np.float32(max(temperature, 1e-30)))
+            weights = np.exp((logits - largest) / np.float32(max(temperature, 1e-30)))
         tokens = np.arange(len(weights))
         for keep, value in filters:
             kept = keep(weights / weights.sum(), value)
