@@ -3,7 +3,7 @@
 import pytest
 import torch
 from gpu_support import F16, assembly, assert_exact, check_on
-from support import as_module, randint
+from support import as_module, randint, randn
 from torch.nn import functional
 
 import tilecast
@@ -64,3 +64,23 @@ def test_attention_on_gfx90a_keeps_its_small_weights(has_bias):
     k[..., 0, 0], v[..., 0, :] = 10, 0
     module = check_on({"target": "gfx90a", "device": "emulator"}, attention, q, k, v, bias)
     assert "v_mfma" in assembly(module)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(F16, 1e4), (torch.bfloat16, 1e5), (torch.bfloat16, 1e12)], ids=str)
+@pytest.mark.parametrize("chip", ["sm_90a", "gfx90a"])
+def test_attention_with_huge_scores_picks_the_largest(chip, dtype, size):
+    q, k, v = (randn(1, 1, 70, 32, seed=seed, dtype=dtype) for seed in range(3))
+    check_on({"target": chip, "device": "emulator"}, functional.scaled_dot_product_attention, q * size, k * size, v)
+
+
+@pytest.mark.parametrize(
+    ("opcode", "chip", "dtype", "function"),
+    [
+        ("v_ashr_pk_i8_i32", "gfx950", torch.int32, lambda x, y: (x >> 7).clamp(-128, 127).to(torch.int8)),
+        ("s_absdiff_i32", "gfx942", torch.int32, lambda x, y: (x - y).abs()),
+        ("s_cvt_hi_f32_f16", "gfx1201", F16, lambda x, y: x.float() * y),
+    ],
+)
+def test_a_tensor_of_two_elements_draws_rare_instructions(opcode, chip, dtype, function):
+    x, y = torch.tensor([[-30000, 900], [7, 40000]], dtype=dtype)
+    assert opcode in assembly(check_on({"target": chip, "device": "emulator"}, function, x.clone(), y.clone()))

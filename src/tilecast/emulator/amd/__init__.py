@@ -20,8 +20,11 @@ _SPELLINGS = {
     r"^s_sub_co_ci": "s_subb",
     r"^(s_add|s_sub|s_addk|v_mad)_co": r"\1",
     r"_(and|or)_not1": r"_\1n2",
+    r"_(cls_i32|flbit_i32)_i64": "_ffbh_i64",
     r"_cls_i32": "_ffbh_i32",
-    r"_(clz_i32_u32|flbit_i32_b32)": "_ffbh_u32",
+    r"_(clz_i32_u|flbit_i32_b)": "_ffbh_u",
+    r"_(ctz|ff1)_i32": "_ffbl",
+    r"(_bcnt[01]?)_[iu]32": r"\1",
     r"_flbit_i32$": "_ffbh_i32",
 }
 

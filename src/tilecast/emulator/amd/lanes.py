@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilecast.emulator.amd.state import U32, AmdMachine, Decoders, Statement, operand
+from tilecast.emulator.amd.state import TYPES, U32, AmdMachine, Decoders, Statement, operand
 from tilecast.emulator.machine import Instruction
 from tilecast.emulator.memory import Array
 
@@ -83,6 +83,15 @@ def _swap(s: Statement, span: str | None) -> Instruction:
     return s.does(execute)
 
 
+def _swap_halves(s: Statement) -> Instruction:
+    def execute(m: AmdMachine) -> None:
+        values = [m.get(x, TYPES["u16"]) for x in s.operands]
+        for target, value in zip(s.operands, reversed(values), strict=True):
+            m.set(target, value)
+
+    return s.does(execute)
+
+
 def _count_lanes_below(s: Statement, half: str) -> Instruction:
     def execute(m: AmdMachine) -> None:
         below = (1 << np.clip(np.arange(m.width) - 32 * (half == "hi"), 0, 32)) - 1
@@ -97,5 +106,6 @@ DECODERS: Decoders = (
     (r"v_read(?:first)?lane_b32", _read_lane),
     (r"v_writelane_b32", _write_lane),
     (r"v_(?:permlane(16|32)_)?swap_b32", _swap),
+    (r"v_swap_b16", _swap_halves),
     (r"v_mbcnt_(lo|hi)_u32_b32", _count_lanes_below),
 )

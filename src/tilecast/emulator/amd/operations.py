@@ -44,6 +44,10 @@ def _first_bit_from_the_top(x: Array) -> Array:
     return np.where(differing == 0, 2**32 - 1, leading_zeros(differing)).astype(U32)
 
 
+def _first_bit_from_the_bottom(x: Array) -> Array:
+    return np.where(x == 0, U32.type(2**32 - 1), np.bitwise_count(~x & (x - 1)))
+
+
 def _approximation(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: flushed(function(flushed(x))) if x.itemsize == 4 else function(x)
 
@@ -68,10 +72,14 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("maximum", "maximum3"), _fold(np.maximum)),
     "minmax": lambda a, b, c: np.fmax(np.fmin(a, b), c),
     "maxmin": lambda a, b, c: np.fmin(np.fmax(a, b), c),
+    "minimummaximum": lambda a, b, c: np.maximum(np.minimum(a, b), c),
+    "maximumminimum": lambda a, b, c: np.minimum(np.maximum(a, b), c),
     "med3": lambda a, b, c: np.where(
         np.isnan(a) | np.isnan(b) | np.isnan(c), np.fmin(np.fmin(a, b), c), np.clip(c, np.fmin(a, b), np.fmax(a, b))
     ),
     "abs": np.abs,
+    "absdiff": lambda a, b: np.abs(a - b),
+    "sad": lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c,
     "and": np.bitwise_and,
     **dict.fromkeys(("or", "or3"), _fold(np.bitwise_or)),
     **dict.fromkeys(("xor", "xor3"), _fold(np.bitwise_xor)),
@@ -96,6 +104,10 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "bfm": lambda length, start: _left(_left(np.ones_like(length), length) - 1, start),
     **dict.fromkeys(("bfrev", "brev"), _reversed),
     "ffbh": _first_bit_from_the_top,
+    "ffbl": _first_bit_from_the_bottom,
+    "bcnt": lambda x, before: np.bitwise_count(x) + before,
+    "bcnt0": lambda x: np.bitwise_count(~x).astype(U32),
+    "bcnt1": lambda x: np.bitwise_count(x).astype(U32),
     "perm": _permuted,
     "alignbit": lambda a, b, count: ((a.astype(U64) << 32 | b) >> (count & 31)).astype(U32),
     "alignbyte": lambda a, b, count: ((a.astype(U64) << 32 | b) >> 8 * (count & 3)).astype(U32),

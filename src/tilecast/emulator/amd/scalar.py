@@ -13,6 +13,7 @@ from tilecast.emulator.numbers import bit_field
 
 # These set the condition code if their result is not zero.
 _TESTED = {"and", "or", "xor", "not", "andn2", "orn2", "nand", "nor", "xnor", "lshl", "lshr", "ashr", "abs"}
+_TESTED |= {"absdiff", "bcnt0", "bcnt1"}
 _COUNTERS = {"vmcnt": "vm", "loadcnt": "vm", "lgkmcnt": "lds", "dscnt": "lds", "kmcnt": "km"}
 
 
@@ -82,9 +83,10 @@ def _test_bit(s: Statement, wanted: str, kind: str) -> Instruction:
     return s.does(execute)
 
 
-def _set_bit(s: Statement, wanted: str) -> Instruction:
+def _set_bit(s: Statement, wanted: str, kind: str) -> Instruction:
     def execute(m: AmdMachine) -> None:
-        x, bit = m.get(s.operands[0], U32), U32.type(1) << m.get(s.operands[1], U32) % 32
+        x = m.get(s.operands[0], TYPES[kind])
+        bit = OPERATIONS["lshl"](np.ones_like(x), m.get(s.operands[1], U32))
         m.set(s.operands[0], x | bit if wanted == "1" else x & ~bit)
 
     return s.does(execute)
@@ -174,7 +176,7 @@ DECODERS: Decoders = (
     (r"s_(\w+)_saveexec_(b\d\d)", _save_mask),
     (r"s_cmp(k?)_(\w+)_(\w\d\d)", _compare),
     (r"s_bitcmp([01])_(b\d\d)", _test_bit),
-    (r"s_bitset([01])_b32", _set_bit),
+    (r"s_bitset([01])_(b\d\d)", _set_bit),
     (r"s_cselect_(b\d\d)", _select),
     (r"s_(addc|subb)_u32", _with_carry),
     (r"s_bfe_(\w\d\d)", _field),

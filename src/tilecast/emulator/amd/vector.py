@@ -131,6 +131,27 @@ def _convert_pair(s: Statement, target: str = "f16", source: str = "f16") -> Ins
     return _computed(s, lambda *x: _pair(*(each.astype(TYPES[target]) for each in x)), [TYPES[source]] * 2)
 
 
+def _convert_upper_half(s: Statement) -> Instruction:
+    return s.does(lambda m: m.set(s.operands[0], m.get(s.operands[1], TYPES["f16"], half=1).astype(np.float32)))
+
+
+def _saturate_pair(s: Statement, target: str, source: str) -> Instruction:
+    return _computed(s, lambda *x: _pair(*(saturated(each, TYPES[target]) for each in x)), [TYPES[source]] * 2)
+
+
+def _saturated_bytes(low: Array, high: Array, kind: str) -> Array:
+    first, second = (saturated(x, TYPES[kind]).view(np.uint8).astype(np.uint16) for x in (low, high))
+    return first | second << 8
+
+
+def _shift_to_bytes(s: Statement, kind: str) -> Instruction:
+    return _computed(s, lambda a, b, n: _saturated_bytes(a >> (n & 31), b >> (n & 31), kind), [TYPES["i32"]] * 3)
+
+
+def _halves_to_bytes(s: Statement) -> Instruction:
+    return _computed(s, lambda x: _saturated_bytes(x << 16 >> 16, x >> 16, "u8"), [TYPES["i32"]])
+
+
 def _select(s: Statement, kind: str) -> Instruction:
     s.allow(*_OPTIONS[:5])
 
@@ -256,6 +277,10 @@ DECODERS: Decoders = (
     (r"v_(?:fma|mad)_mix(lo|hi|)_f\d\d", _mixed),
     (r"v_pack_b32_f16", _convert_pair),
     (r"v_cvt_pk_(b?f16)_(f32)", _convert_pair),
+    (r"v_cvt_pk_([iu]16)_([iu]32)", _saturate_pair),
+    (r"v_ashr_pk_([iu]8)_i32", _shift_to_bytes),
+    (r"v_sat_pk_u8_i16", _halves_to_bytes),
+    (r"s_cvt_hi_f32_f16", _convert_upper_half),
     (r"[vs]_cvt_(\w\d\d)_(ubyte\d|b?\w\d\d)", _convert),
     (r"v_pk_(\w+)_(\w\d\d)", _packed),
     (r"(?:v_s|v|s)_(\w+)_(\w\d\d)", _operation),
