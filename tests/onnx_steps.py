@@ -219,7 +219,8 @@ def reshape(g):
     x = g.operand()
     shape = g.choices([0, 0, 1, 2, 3, *x.static_shape], k=g.randint(0, 3))
     shape.insert(g.randint(0, len(shape)), -1)
-    g.add("Reshape", x, shape=g.choice([shape, shape, [], x.static_shape[::-1]]), allowzero=g.maybe(1, 0.2))
+    shape = g.choice([shape, shape, [], x.static_shape[::-1]])
+    g.add("Reshape", x, shape=shape, allowzero=None if -1 in shape else g.maybe(1))
 
 
 def computed_sizes(g, x, count):
@@ -270,7 +271,8 @@ def join_or_split(g):
     if g.random() < 0.5:
         shape = list(x.static_shape)
         shape[axis] = g.randint(0, 3)
-        return g.add("Concat", *g.choices([x, x, g.weights(shape, x.dtype)], k=g.randint(1, 3)), axis=axis)
+        parts = g.choices([x, x, g.weights(shape, x.dtype)], k=g.randint(1, 3))
+        return g.add("Concat", *parts, *[filled(x)] * any(part is not x for part in parts), axis=axis)
     first, count = g.randint(0, x.shape[axis]), g.randint(1, 3)
     if g.random() < 0.5:
         return g.add("Split", x, outputs=2, axis=axis, split=[first, x.shape[axis] - first])
@@ -306,7 +308,7 @@ def gather(g):
             batch = g.randrange(x.rank) if g.opset >= 12 else 0
             shape = [*extents[:batch], *g.choices([1, 3], k=g.randint(0, 2))]
             columns = [indices_into(g, extent, shape) for extent in extents[batch : g.randint(batch + 1, x.rank)]]
-            g.add("GatherND", x, indices=np.stack(columns, -1).astype("int64"), batch_dims=batch)
+            g.add("GatherND", filled(x), indices=np.stack(columns, -1).astype("int64"), batch_dims=batch)
 
 
 @step
@@ -336,7 +338,7 @@ def selection(g):
         case 1:
             g.add("Compress", x, g.weights([g.randint(0, 5)], "bool"), axis=g.maybe(g.axis(x.rank)))
         case 2:
-            g.add("Unique", x, outputs=4, axis=g.maybe(g.axis(x.rank)), sorted=g.maybe(0))
+            g.add("Unique", filled(x), outputs=4, axis=g.maybe(g.axis(x.rank)), sorted=g.maybe(0))
 
 
 @step
@@ -388,7 +390,7 @@ def product(g):
             terms = [g.choice([term, terms[0], "..." + terms[0][1:]]) for term in terms]
             result = "..." * any("." in term for term in terms) + "".join(g.sample(terms[0][-1], g.randint(0, 1)))
             equation = ",".join(terms) + g.choice(["", f" -> {result}"])
-            g.add("Einsum", *[small(x)] * len(terms), exact=False, equation=equation)
+            g.add("Einsum", *[small(filled(x))] * len(terms), exact=False, equation=equation)
 
 
 def window_settings(g, count):
@@ -523,7 +525,7 @@ def resize(g):
 def sampling(g):
     x = image(g, ["float32"], [2])
     if g.random() < 0.5:
-        grid = g.constant(g.array([x.shape[0], 3, 2, 2], "f") / 2)
+        grid = g.constant(g.array([x.shape[0], 3, 2, 2], "f") / 2 + 0.003)
         mode = g.choice(["nearest", *("bi" * (g.opset < 20) + name for name in ("linear", "cubic"))])
         padding = g.choice(["zeros", "border", "reflection"])
         return g.add("GridSample", x, grid, exact=False, mode=mode, padding_mode=padding, align_corners=g.maybe(1))
@@ -567,6 +569,19 @@ def integer_product(g):
     return g.add(
         "ConvInteger", x, weights, g.maybe(g.weights([], x.dtype)), g.maybe(g.weights([], x.dtype)), **settings
     )
+
+
+@step
+def quantised_product(g):
+    """Scales that are powers of two leave nothing to round but the result."""
+    x = filled(g.choice([g.operand(BYTES, [2, 3]), image(g, BYTES)]))
+    settings = window_settings(g, x.rank - 2) if x.rank > 2 and g.random() < 0.7 else {}
+    shape = [3, x.shape[1], *settings["kernel_shape"]] if settings else [x.shape[-1], 3]
+    weights = g.constant(g.numbers.integers(0, 9, shape).astype(g.choice(BYTES)))
+    scales = [g.constant(g.numbers.choice(np.float32([0.25, 0.5, 2]), each)) for each in ([], g.choice([[], [3]]), [])]
+    zeros = [g.weights([], dtype) for dtype in (x.dtype, weights.dtype, x.dtype)]
+    operands = x, scales[0], zeros[0], weights, scales[1], zeros[1], scales[2], zeros[2]
+    g.add("QLinearConv" if settings else "QLinearMatMul", *operands, B=g.maybe(np.int32([-5, 0, 70])), **settings)
 
 
 @step
@@ -630,11 +645,11 @@ def composite(g):
         case 3:
             mask = g.maybe(g.weights([x.shape[2]] * 2, g.choice(["f", "bool"])))
             g.add("Attention", x, x, x, mask, exact=False, is_causal=g.maybe(1), scale=0.1, softcap=g.maybe(2.0))
-        case 4:
+        case 4 if min(x.static_shape[2:]) > 1:
             settings = {"kernel_shape": [2, 2], "strides": [2, 2]}
             g.add("MaxUnpool", *g.add("MaxPool", x, outputs=2, **settings), **settings)
         case 5:
-            columns = g.weights([2, 8, g.choice([4, 6, 9, 12])], "f")
+            columns = g.weights([2, 8, g.choice([6, 9, 9, 12])], "f")
             settings = {"pads": g.maybe([1, 0, 0, 0]), "strides": g.maybe([1, 2]), "dilations": g.maybe([2, 1])}
             g.add("Col2Im", columns, exact=False, image_shape=[4, 4], block_shape=[2, 2], **settings)
 

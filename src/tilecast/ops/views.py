@@ -121,8 +121,9 @@ def _tamed(step: Size, extent: Expr) -> Expr:
 
 def slice_range(extent: Expr, start: Size | None, stop: Size | None, step: Size) -> tuple[Expr, Expr]:
     """The first position and the length of a slice, by Python's rules."""
-    require(as_index(step).ne(0), "a slice's step cannot be 0")
-    forwards = as_index(step) > 0
+    stride = _tamed(step, extent)
+    require(stride.ne(0), "a slice's step cannot be 0")
+    forwards = stride > 0
     low, high = select(forwards, 0, -1), select(forwards, extent, extent - 1)
 
     def bound(position: Size | None, default: Expr) -> Expr:
@@ -134,7 +135,7 @@ def slice_range(extent: Expr, start: Size | None, stop: Size | None, step: Size)
         return clamp(_from_end(position, extent), low, high)
 
     first, last = bound(start, select(forwards, low, high)), bound(stop, select(forwards, high, low))
-    length = index.ceildiv(select(forwards, last - first, first - last), abs(_tamed(step, extent)))
+    length = index.ceildiv(select(forwards, last - first, first - last), abs(stride))
     return settled(first), settled(maximum(length, 0))
 
 
@@ -268,7 +269,9 @@ def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
 
 
 def sliding_windows(x: Tensor, axis: int, length: Size, step: Size) -> Tensor:
-    """The axis counts windows, and a new last axis runs within each."""
+    """The axis counts windows, and a new last axis runs within each. A scalar has one window, and no such axis."""
+    if not x.rank:
+        return pick(sliding_windows(unsqueeze(x, 0), 0, length, step), 0, 0)
     require((as_index(step) > 0) & (as_index(length) >= 0), "windows of {} cannot advance by {}", length, step)
     axis = normalize_axis(axis, x.rank)
     require(x.shape[axis] >= length, "a window of {} does not fit into a dimension of {}", length, x.shape[axis])

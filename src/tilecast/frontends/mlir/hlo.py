@@ -53,8 +53,6 @@ _FORMULAS: dict[str, f.Formula] = FUNCTIONS | {
     "shift_left": f.shift_left,
     "shift_right_arithmetic": _arithmetic_shift,
     "shift_right_logical": unsigned(f.shift_right),
-    "count_leading_zeros": FUNCTIONS["ctlz"],
-    "popcnt": FUNCTIONS["ctpop"],
     "cosine": f.cos,
     "sine": f.sin,
     "exponential": f.exp,
@@ -107,6 +105,23 @@ _OWN.update(
 
 def _sizes(shape: Tensor) -> list[Any]:
     return ops.sizes_in(shape, "the sizes")
+
+
+@_OWN.of("shift_right_arithmetic", "shift_right_logical", "count_leading_zeros", "popcnt")
+def _on_bits(node: Node, x: Tensor, *count: Tensor) -> Tensor:
+    """The smallest integers are worked on as i32s, in whose highest bits they are put."""
+    spare = I32.bits - x.dtype.width if x.dtype.is_coded else 0
+
+    def formula(value: Expr, *by: Expr) -> Expr:
+        high = value << spare if spare else value
+        if node.name == "count_leading_zeros":
+            return f.minimum(FUNCTIONS["ctlz"](high), x.dtype.width)
+        if node.name == "popcnt":
+            return FUNCTIONS["ctpop"](high)
+        shifted = _FORMULAS[node.name](high, *by)
+        return shifted >> spare if spare else shifted
+
+    return mapped(formula, x, *count)
 
 
 @_OWN.of("compare")

@@ -119,8 +119,7 @@ def _cast(node: Node, x: Tensor) -> Tensor:
     dtype = node.dtype
     if not (x.dtype.is_float and dtype.is_integer):
         return ops.cast(x, dtype)
-    low, high = dtype.limits
-    return _map(lambda v: f.select(v >= high, high, f.round_to_even(f.maximum(v, low)).to(dtype)), x)
+    return ops.saturating_cast(_map(f.round_to_even, x), dtype)
 
 
 @_OWN.of("negate")

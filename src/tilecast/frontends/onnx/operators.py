@@ -20,11 +20,12 @@ from tilecast.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import FALSE, Expr
 from tilecast.ir.graph import MOST_ELEMENTS, Constant, Tensor, compute
 from tilecast.ir.scalar import bitcast
 from tilecast.ops import formulas as f
 from tilecast.ops import matrices
+from tilecast.ops.reductions import Axes, count
 
 CONVERTERS = Converters()
 Values = Tensor | Sequence[Any] | None  # An input or an attribute.
@@ -346,10 +347,12 @@ def _reducing(reduction: Callable[..., Tensor]) -> Converter:
     return convert
 
 
-def _mean(x: Tensor, **options: Any) -> Tensor:
-    """The sum of narrow integers would wrap where their mean does not."""
-    is_narrow = x.dtype.is_integer and x.dtype.bits < 64
-    return ops.cast(ops.mean(ops.cast(x, I64) if is_narrow else x, **options), x.dtype)
+def _mean(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    """As in ONNX Runtime, the mean of nothing is 0."""
+    is_narrow = x.dtype.is_integer and x.dtype.bits < 64  # Then the sum may wrap where the mean does not.
+    means = ops.cast(ops.mean(ops.cast(x, I64) if is_narrow else x, axes, keepdims), x.dtype)
+    is_empty = count(x, axes).eq(0)
+    return means if is_empty is FALSE else ops.elementwise(lambda v: f.select(is_empty, 0, v), means)
 
 
 def _through_floats(reduction: Callable[..., Tensor]) -> Callable[..., Tensor]:

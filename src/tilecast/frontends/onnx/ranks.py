@@ -25,6 +25,7 @@ from tilecast.ir.graph import Tensor, literally, require
 from tilecast.ops.control import RanksDiffer
 
 MOST_OPEN_CONDITIONS = 5  # Each one doubles the code.
+_NODES_TRIED_SINGLY = 16
 
 # A value is None when the node that makes it is unsupported.
 Scope = MutableMapping[str, Tensor | None]
@@ -69,7 +70,9 @@ class Walk:
                 return self._branch(fork.condition, region, dict.fromkeys(filter(None, live)), scope)
             if not pending:
                 return self._settle(fork, region, {name: self.results[name] for name in filter(None, live)}, scope)
-            wanted = 2 * len(region)  # Doubling keeps the attempts linear in all.
+            # A branch hides its results' values, so it should end early. Doubling keeps the attempts linear in all.
+            is_short = len(region) < _NODES_TRIED_SINGLY and not self.open_conditions
+            wanted = len(region) + 1 if is_short else 2 * len(region)
             while pending and len(region) < wanted:
                 node = pending.popleft()
                 if not (made.isdisjoint(uses(node)) and self._translates(node, scope)):

@@ -110,8 +110,9 @@ def _resampled(
     y = x if is_nearest or x.dtype is F64 else ops.cast(x, wide)
     for n, axis in enumerate(axes):
         own = replace(sampling, precision=F32 if is_nearest else F64, region=regions[n] if regions else None)
-        # ONNX Runtime copies a tensor whose shape stays, whatever its scales are.
-        scale = f.select(keeps_shape, 1, ops.as_value(scales[n], F32)) if scales else None
+        # ONNX Runtime copies a tensor whose shape stays, whatever its scales are; with antialiasing, an axis too.
+        is_copied = lengths[n].eq(x.shape[axis]) if sampling.antialias else keeps_shape
+        scale = f.select(is_copied, 1, ops.as_value(scales[n], F32)) if scales else None
         y = ops.resize_axis(y, axis, lengths[n], own, scale)
     if is_nearest or x.dtype.is_float:
         return ops.cast(y, x.dtype)

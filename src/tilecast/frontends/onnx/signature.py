@@ -5,7 +5,7 @@ name to sizes that have nothing in common, and ONNX Runtime never looks. So a mo
 translated with a size for each dimension. Those of one name become one size if the model's requirements compare them:
 
     Add(a[n], b[n])       requires that they are equal, or broadcast      a[n], b[n]
-    Concat(a[n], b[n])    requires nothing                                a[n], b[b_dim0]
+    Concat(a[n], b[n])    requires nothing                                a[n], b[n#2]
 """
 
 import itertools
@@ -47,7 +47,6 @@ class Signature:
         self._values += [value for value in model.graph.input if value.name in overridden]
         self._shapes: list[list[Expr | int]] = []
         self._named: dict[Expr, Expr] = {}  # For each dimension's own size, the size that its name stands for.
-        self._taken = {dim.dim_param for value in self._values for dim in value.type.tensor_type.shape.dim}
         for value in self._values:
             self._shapes.append(self._shape(value, stored.get(value.name)))
         self._merged = {own: own for own in self._named}
@@ -61,14 +60,13 @@ class Signature:
             raise UnsupportedError(f"input '{value.name}' must be a tensor of known rank")
         return list(default.dims)
 
-    def _extent(self, dim: onnx.TensorShapeProto.Dimension, spare_name: str) -> Expr | int:
+    def _extent(self, dim: onnx.TensorShapeProto.Dimension, place: str) -> Expr | int:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)
-        while spare_name in self._taken:
-            spare_name += "_"
-        self._taken.add(spare_name)
-        named = size(spare_name if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param)
-        own = size(spare_name) if named in self._named else named
+        name = place if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param
+        named = size(name)
+        spares = (size(f"{name}#{n}") for n in itertools.count(2))
+        own = next(each for each in itertools.chain([named], spares) if each not in self._named)
         self._named[own] = named
         return own
 
