@@ -1,92 +1,149 @@
-"""PyTorch's OpInfo samples in f32 and int64, beside eager PyTorch: `torch_ops.py [WORD...] [--samples N]`.
+"""PyTorch's OpInfo samples beside eager PyTorch: `torch_ops.py [WORD...] [--samples N] [--dynamic] [--dtypes ...]`.
 
-An op counts if its samples export to core ATen and are deterministic, and it passes if all those drawn do.
+Every sample of every op is tried in every type that torch takes on a CPU. Many go into one program, which is split
+when it is not right. A sample counts unless torch itself cannot run it or export it, or its result is not specified.
 """
 
 import argparse
 import logging
+import multiprocessing
 import random
 import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
 import torch
-from tally import failure, tally
+from opinfo_oracle import Sample, departure
+from tally import failure
+from torch.export import Dim
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils import _pytree as pytree
 
 import tilecast
 
 OPS = {op.full_name: op for op in op_db if "empty" not in op.name}  # Those give memory as they find it.
 VERDICTS = ("not counted", "passed", "refused", "FAILED")  # An op has the last one that any of its samples has.
+SAMPLES_OF_A_PROGRAM = 48
 
 
-class Sample(torch.nn.Module):
-    def __init__(self, op, sample):
+class Batch(torch.nn.Module):
+    def __init__(self, samples):
         super().__init__()
-        leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
-        self.inputs = lambda: tuple(x.detach().clone() for x in leaves if isinstance(x, torch.Tensor))
-        fixed = [... if isinstance(x, torch.Tensor) else (x,) for x in leaves]
+        self.samples = samples
 
-        def call(tensors):
-            first, args, kwargs = spec.unflatten([next(tensors) if x is ... else x[0] for x in fixed])
-            return pytree.tree_leaves(op.op(first, *args, **kwargs))
+    def forward(self, groups):
+        return [sample(*tensors) for sample, tensors in zip(self.samples, groups, strict=True)]
 
-        self.call = call
-        self.has_free_ties = op.name == "topk" and not sample.input.is_floating_point()  # Their order is not specified.
-
-    def forward(self, *tensors):
-        return self.call(iter(tensors))
+    def inputs(self):
+        return [sample.inputs() for sample in self.samples]
 
 
-def tags_of(program) -> list:
-    return [node.target.tags for node in program.run_decompositions().graph.nodes if hasattr(node.target, "tags")]
+def outcomes_together(samples: list[Sample], options) -> list[tuple[str, str]]:
+    """Raises if the program as a whole cannot be compiled or called."""
+    batch = Batch(samples)
+    inputs = batch.inputs()
+    shapes = [[dict.fromkeys(range(x.ndim), Dim.AUTO) for x in group] for group in inputs]
+    module = tilecast.compile(
+        batch,
+        (inputs,),
+        dynamic_shapes=(shapes,) if options.dynamic else None,
+        threads=1,
+        target=options.target,
+        device=options.device,
+    )
+    reasons = map(departure, samples, module(batch.inputs()))
+    return [("FAILED", reason) if reason else ("passed", "") for reason in reasons]
 
 
-def sample_outcome(sample: Sample) -> tuple[str, str]:
+def outcomes_of(samples: list[Sample], options) -> list[tuple[str, str]]:
     try:
-        expected, program = sample(*sample.inputs()), torch.export.export(sample, sample.inputs())
-        program.module()(*sample.inputs())  # Some exported programs refuse their own inputs.
-        tags = tags_of(program)
-    except Exception:
-        return "not counted", ""
-    if any(torch.Tag.nondeterministic_seeded in each for each in tags):  # Our generator is another.
-        return "not counted", ""
-    counts = all(torch.Tag.core in each for each in tags)
-    try:
-        results = tilecast.compile(program, threads=1)(*sample.inputs())
-        results = [
-            torch.as_tensor(y) if torch.is_tensor(want) else torch.as_tensor(y).item()
-            for y, want in zip(results, expected, strict=True)
-        ]
-        if sample.has_free_ties:
-            results, expected = results[:1], expected[:1]
-        torch.testing.assert_close(results, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
-    except tilecast.UnsupportedError as error:
-        return ("refused", str(error).splitlines()[:2][-1].strip()) if counts else ("not counted", "")
+        return outcomes_together(samples, options)
     except Exception as error:
-        return failure(error)
-    return "passed" if counts else "not counted", ""
+        if len(samples) > 1:
+            return outcomes_apart(samples, options)
+        if "torch.export could not trace" in str(error):
+            return [("not counted", "")]
+        if isinstance(error, tilecast.UnsupportedError):
+            return [("refused", str(error).splitlines()[:2][-1].strip())]
+        return [failure(error)]
 
 
-def outcome(name: str, count: int) -> tuple[str, str]:
-    op, outcomes = OPS[name], [("not counted", "")]
-    for dtype in torch.float32, torch.int64:
-        samples = list(op.sample_inputs("cpu", dtype)) if dtype in op.supported_dtypes("cpu") else []
-        drawn = random.Random(f"{name} {dtype}").sample(samples, min(count, len(samples)))
-        outcomes += [sample_outcome(Sample(op, sample)) for sample in drawn]
-    return max(outcomes, key=lambda each: VERDICTS.index(each[0]))
+def outcomes_apart(samples: list[Sample], options) -> list[tuple[str, str]]:
+    """One by one, until so many pass in a row that the rest may be worth a try together."""
+    outcomes = []
+    for n, sample in enumerate(samples):
+        if n >= 3 and all(verdict == "passed" for verdict, _ in outcomes[-3:]):
+            middle = (n + len(samples) + 1) // 2
+            parts = filter(None, (samples[n:middle], samples[middle:]))
+            return outcomes + [each for part in parts for each in outcomes_of(part, options)]
+        outcomes += outcomes_of([sample], options)
+    return outcomes
+
+
+def outcomes_of_op(name: str, options) -> tuple[Counter, dict[str, list[str]]]:
+    """The count of each verdict, and the first samples that fail or are refused in each type."""
+    op, counts, examples = OPS[name], Counter(), {"FAILED": [], "refused": []}
+    for dtype in sorted(op.supported_dtypes("cpu"), key=str):
+        if options.dtypes and str(dtype).removeprefix("torch.") not in options.dtypes:
+            continue
+        torch.manual_seed(options.seed)
+        given = list(op.sample_inputs("cpu", dtype, set_seed=False))
+        if options.samples:
+            given = random.Random(f"{name} {dtype} {options.seed}").sample(given, min(options.samples, len(given)))
+        samples = [sample for each in given if (sample := Sample(op, each)).is_specified]
+        counts["not counted"] += len(given) - len(samples)
+        first = {}
+        for start in range(0, len(samples), SAMPLES_OF_A_PROGRAM):
+            batch = samples[start : start + SAMPLES_OF_A_PROGRAM]
+            for sample, (verdict, reason) in zip(batch, outcomes_of(batch, options), strict=True):
+                counts[verdict] += 1
+                first.setdefault(verdict, f"{dtype} {sample}: {reason}" if verdict == "FAILED" else reason)
+        for verdict in examples.keys() & first.keys():
+            examples[verdict].append(first[verdict])
+    return counts, examples
+
+
+def in_own_process(name: str, options) -> tuple[Counter, dict[str, list[str]]]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        try:
+            return pool.submit(outcomes_of_op, name, options).result()
+        except BrokenProcessPool:
+            return Counter(FAILED=1), {"FAILED": ["the process crashed"], "refused": []}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", default=[""])
-    parser.add_argument("--samples", type=int, default=2, help="how many to draw for each op and type")
+    parser.add_argument("words", nargs="*", default=[""], help="parts of ops' names, or =NAME for one op")
+    parser.add_argument("--samples", type=int, help="how many to draw for each op and type, in place of all")
+    parser.add_argument("--dtypes", nargs="+", help="such as float32 and int64, in place of all")
+    parser.add_argument("--dynamic", action="store_true", help="make every dimension dynamic that export allows")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--device")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(1)
-    names = [name for name in OPS if any(word in name for word in options.words)]
-    return tally(partial(outcome, count=options.samples), names, "ops")
+    warm_up = Batch([lambda x: x.clone().fill_diagonal_(1)])  # So that each process finds torch's machinery imported.
+    tilecast.compile(warm_up, ([[torch.ones(2, 2)]],), threads=1)
+    names = [name for name in OPS if any(word in name or word == f"={name}" for word in options.words)]
+    samples, ops = Counter(), Counter()
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = pool.map(partial(in_own_process, options=options), names)
+        for name, (counts, examples) in zip(names, results, strict=True):
+            samples += counts
+            ops[max(+counts, key=VERDICTS.index, default=VERDICTS[0])] += 1
+            print(f"{name}: {summary(counts)}", flush=True)
+            for line in [*(f"FAILED {x}" for x in examples["FAILED"]), *(f"refused {x}" for x in examples["refused"][:1])]:
+                print(f"  {line}", flush=True)
+    print(f"of {len(names)} ops: {summary(ops)}\nof {samples.total()} samples: {summary(samples)}")
+    return int(samples["FAILED"] > 0)
+
+
+def summary(counts: Counter) -> str:
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
 
 
 if __name__ == "__main__":
