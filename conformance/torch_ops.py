@@ -136,7 +136,10 @@ def main() -> int:
             samples += counts
             ops[max(+counts, key=VERDICTS.index, default=VERDICTS[0])] += 1
             print(f"{name}: {summary(counts)}", flush=True)
-            for line in [*(f"FAILED {x}" for x in examples["FAILED"]), *(f"refused {x}" for x in examples["refused"][:1])]:
+            for line in [
+                *(f"FAILED {x}" for x in examples["FAILED"]),
+                *(f"refused {x}" for x in examples["refused"][:1]),
+            ]:
                 print(f"  {line}", flush=True)
     print(f"of {len(names)} ops: {summary(ops)}\nof {samples.total()} samples: {summary(samples)}")
     return int(samples["FAILED"] > 0)

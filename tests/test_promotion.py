@@ -3,6 +3,7 @@
 import operator
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from support import as_module, assert_same, check, randint, randn
@@ -109,3 +110,10 @@ def test_searching_sorted_rows(length):
         return torch.searchsorted(rows, values, right=True), torch.bucketize(values / 2, rows[0], out_int32=True)
 
     check(function, randint(-9, 9, 3, length).sort().values, randint(-11, 11, 3, 20))
+
+
+def test_remainders_of_huge_quotients_are_exact():
+    a = torch.tensor([1e300, -1.7e308, 3.0, -0.0, 1e308], dtype=torch.float64)
+    b = torch.tensor([1e-20, 3e-310, 7e-200, 2, 1e308 / 3], dtype=torch.float64)
+    got, want = tilecast.compile(as_module(torch.fmod), (a, b))(a, b), np.fmod(a.numpy(), b.numpy())
+    assert got.numpy().tobytes() == want.tobytes()

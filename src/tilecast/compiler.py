@@ -1,7 +1,9 @@
 """The pipeline, from a source model to a module."""
 
+import copy
 import gc
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -41,7 +43,7 @@ from tilecast.progress import Progress, showing_progress
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.machine import checked_threads
 from tilecast.runtime.memory import refusing_exhaustion
-from tilecast.runtime.module import Module, open_module
+from tilecast.runtime.module import Module, Restructure, open_module
 from tilecast.runtime.recipe import deferred
 from tilecast.targets import Target, find_target
 from tilecast.targets.cpu import OLDEST_CPU, Cpu, host_cpu
@@ -83,9 +85,25 @@ def compile(
     if isinstance(model, str | os.PathLike) and all(x is None for x in (dump, *examples)) and not external_parameters:
         cache = ModelCache(Path(model), f"{options.chip} {host_cpu()} {precision} {tuning}")
         if (archive := cache.load()) is not None:
-            return open_module(archive, threads, device)
+            return open_module(archive, threads, device, None, _overriding(archive, model, options))
     with _without_garbage_collection(), compiling(model, examples, options) as compilation:
-        return compilation.build(tuning.choose, cache)[0]
+        archive = compilation.archive(tuning.choose, cache)[0]
+        return open_module(archive, threads, device, compilation.restructures, _overriding(archive, model, options))
+
+
+def _overriding(archive: Archive, model: Any, options: "Options") -> Callable[[frozenset[str]], Module] | None:
+    """How to compile the model as it is now, with some of its defaults as inputs."""
+    if not archive.manifest["overridable"]:
+        return None
+    source = Path(model).absolute() if isinstance(model, str | os.PathLike) else copy.deepcopy(model)
+    return partial(_compile_overriding, source, replace(options, dump=None), time.time_ns())
+
+
+def _compile_overriding(model: Any, options: "Options", since: int, names: frozenset[str]) -> Module:
+    with _without_garbage_collection(), compiling(model, (), replace(options, overridden=names)) as compilation:
+        if changed := [path for path in compilation.files if path.stat().st_mtime_ns > since]:
+            raise InputError(f"{changed[0]} has changed since the module was compiled, so no default can be replaced")
+        return compilation.build(Tuning.read().choose)[0]
 
 
 @contextmanager
@@ -109,6 +127,7 @@ class Options:
     device: str | None = None
     dma: bool = True
     external_parameters: bool = False
+    overridden: frozenset[str] = frozenset()  # Inputs with a default that are to be ordinary inputs.
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
@@ -128,7 +147,7 @@ class Compilation:
         self.options, self.target, self.precision = options, options.chip, options.precision
         self.files, self.progress = ModelFiles(), progress
         self.files.keeps_names = options.external_parameters
-        self.model: Model = import_model(model, examples, self.files)
+        self.model: Model = import_model(model, examples, self.files, options.overridden)
         self.dump = None if options.dump is None else Dump(options.dump)
 
     def passes(self) -> dict[str, Callable[[Graph], Graph]]:
@@ -169,10 +188,13 @@ class Compilation:
                 self.dump.graphs(stage, graphs)
         return graphs
 
-    def build(self, choose: Chooser, cache: ModelCache | None = None) -> tuple[Module, list[Dispatch]]:
-        archive, dispatches = self.archive(choose, cache)
-        restructures = {name: program.restructure for name, program in self.model.items()}
-        return open_module(archive, self.options.threads, self.options.device, restructures), dispatches
+    @property
+    def restructures(self) -> dict[str, Restructure | None]:
+        return {name: program.restructure for name, program in self.model.items()}
+
+    def build(self, choose: Chooser) -> tuple[Module, list[Dispatch]]:
+        archive, dispatches = self.archive(choose)
+        return open_module(archive, self.options.threads, self.options.device, self.restructures), dispatches
 
     def archive(self, choose: Chooser, cache: ModelCache | None = None) -> tuple[Archive, list[Dispatch]]:
         """Also gives the dispatches of the first function."""
@@ -230,4 +252,5 @@ def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) ->
         "result": program.result,
         "updates": program.updates,
         "layouts": program.layouts,
+        "overridable": [name for name in program.overridable if name not in program.parameters],
     }

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def import_model(model: Any, examples: Sequence[Any], files: ModelFiles) -> Model:
+def import_model(model: Any, examples: Sequence[Any], files: ModelFiles, overridden: Collection[str] = ()) -> Model:
+    """`overridden` are inputs with a default that are to be ordinary inputs."""
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     suffix, is_module = path.suffix.lower() if path else None, _is_instance(model, "torch.nn", "Module")
     if not is_module and any(example is not None for example in examples):
@@ -51,5 +52,5 @@ def import_model(model: Any, examples: Sequence[Any], files: ModelFiles) -> Mode
     if path or _is_instance(model, "onnx", "ModelProto"):
         from tilecast.frontends.onnx import import_onnx
 
-        return {"main": import_onnx(path or model, files)}
+        return {"main": import_onnx(path or model, files, overridden)}
     raise InputError(f"cannot compile a {type(model).__name__}; pass an ONNX, PyTorch or JAX model, or a model's path")

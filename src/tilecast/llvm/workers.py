@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from tilecast.errors import InternalError
-from tilecast.runtime.machine import available_cores
+from tilecast.runtime.machine import available_cores, libc
 
 MOST_WORKERS = 8
+_MFD_CLOEXEC = 1  # Some builds of Python lack `os.memfd_create`.
 
 # LLVM's options hold for a whole process, so each architecture has workers of its own.
 _OPTIONS = {
@@ -45,7 +46,7 @@ def _stop(process: subprocess.Popen[bytes], errors: IO[bytes], parent: int) -> N
 
 class _Worker:
     def __init__(self, options: list[str]) -> None:
-        self._errors = open(os.memfd_create("llvm-errors"), "w+b")  # noqa: SIM115
+        self._errors = open(libc().memfd_create(b"llvm-errors", _MFD_CLOEXEC), "w+b")  # noqa: SIM115
         their_input, requests = os.pipe()
         replies, their_output = os.pipe()
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *options]

@@ -8,6 +8,7 @@ from tilecast.ir.complex_numbers import hypotenuse, pair, parts, partwise
 from tilecast.ir.expr import Expr
 from tilecast.ir.scalar import select
 from tilecast.ops import formulas as f
+from tilecast.ops import special
 
 
 def real(z: Expr) -> Expr:
@@ -78,11 +79,57 @@ def power(z: Expr, exponent: Expr) -> Expr:
     return select(z.eq(0), exponent.eq(0).to(z.dtype), exp(exponent.to(z.dtype) * log(z)))
 
 
+def acos(z: Expr) -> Expr:
+    """This and the next three are from Kahan, "Branch cuts for complex elementary functions" (1987)."""
+    left, right = sqrt(_from_one(z)), sqrt(_plus(z, 1))
+    return pair(2 * f.atan2(real(left), real(right)), f.asinh(imaginary(conjugate(right) * left)))
+
+
+def asin(z: Expr) -> Expr:
+    left, right = sqrt(_from_one(z)), sqrt(_plus(z, 1))
+    return pair(f.atan2(real(z), real(left * right)), f.asinh(imaginary(conjugate(left) * right)))
+
+
+def acosh(z: Expr) -> Expr:
+    left, right = sqrt(_plus(z, -1)), sqrt(_plus(z, 1))
+    return pair(f.asinh(real(conjugate(left) * right)), 2 * f.atan2(imaginary(left), real(right)))
+
+
+def atanh(z: Expr) -> Expr:
+    x, y = parts(z)
+    size = abs(x)
+    magnitude = f.log1p(4 * size / ((1 - size) * (1 - size) + y * y)) / 4
+    return pair(f.with_sign_of(magnitude, x), f.atan2(2 * y, (1 - x) * (1 + x) - y * y) / 2)
+
+
+def _plus(z: Expr, number: int) -> Expr:
+    """Unlike a complex sum, it keeps the sign of a zero imaginary part, which picks the side of a branch cut."""
+    return pair(real(z) + number, imaginary(z))
+
+
+def _from_one(z: Expr) -> Expr:
+    return _plus(-z, 1)
+
+
+def _logarithm_to(base: float) -> f.Formula:
+    return lambda z: partwise(lambda part: part / math.log(base), log(z))
+
+
 _COUNTERPARTS: dict[f.Formula, Callable[..., Expr]] = {
     f.exp: exp,
     f.expm1: expm1,
     f.log: log,
     f.log1p: log1p,
+    f.log2: _logarithm_to(2),
+    f.log10: _logarithm_to(10),
+    f.acos: acos,
+    f.asin: asin,
+    f.atan: lambda z: _times_i(atanh(_times_i(z)), -1),
+    f.acosh: acosh,
+    f.asinh: lambda z: _times_i(asin(_times_i(z)), -1),
+    f.atanh: atanh,
+    f.reciprocal: f.reciprocal,
+    f.silu: lambda z: z / (1 + exp(-z)),
     f.sqrt: sqrt,
     f.rsqrt: lambda z: 1 / sqrt(z),
     f.sin: sin,
@@ -99,11 +146,12 @@ _COUNTERPARTS: dict[f.Formula, Callable[..., Expr]] = {
     f.cube_root: lambda z: polar(f.cube_root(abs(z)), angle(z) / 3),
     f.is_infinite: lambda z: abs(real(z)).eq(math.inf) | abs(imaginary(z)).eq(math.inf),
 }
-_REAL_ONLY = (f.truncated_remainder, f.floored_remainder, f.floored_divide, f.floor, f.ceil, f.trunc, f.round_to_even)
 
 
 def counterpart(formula: f.Formula) -> f.Formula:
-    """A formula that is plain arithmetic is its own."""
-    if formula in _REAL_ONLY:
+    """Plain arithmetic is its own. A named function is written for real numbers, so it needs one."""
+    if formula in _COUNTERPARTS:
+        return _COUNTERPARTS[formula]
+    if getattr(formula, "__module__", None) in (f.__name__, special.__name__):
         raise UnsupportedError("not implemented for complex numbers")
-    return _COUNTERPARTS.get(formula, formula)
+    return formula

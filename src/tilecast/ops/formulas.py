@@ -11,6 +11,8 @@ from tilecast.ir.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, 
 __all__ = ["clamp", "is_nan", "maximum", "minimum", "select"]
 
 Formula = Callable[..., Expr]
+# By the bits of a float. Each step is exact, and removes 50 bits of the quotient or more.
+_REMAINDER_STEPS = {16: 6, 32: 6, 64: 43}
 _HUGE = 2.0**28  # Beside its square, 1 is lost in rounding.
 
 exp, log, sqrt, tanh, erf, sin, cos = (partial(apply, op) for op in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos"))
@@ -95,11 +97,12 @@ def truncated_remainder(a: Expr, b: Expr) -> Expr:
     if not a.dtype.is_float:
         return a - truncated_divide(a, b) * b
     x, y = abs(a).to(F64), abs(b).to(F64)
-    # Each step is exact and removes 50 bits of the quotient or more; six cover any f32.
-    for _ in range(6):
-        x = select(abs(x) < y, x, multiply_add(-trunc(x / y), y, x))
-    magnitude = select(x < 0, x + y, x).to(a.dtype)
-    return select(a < 0, -magnitude, magnitude)
+    for _ in range(_REMAINDER_STEPS[a.dtype.bits]):
+        step = y
+        for _ in range(2 if a.dtype is F64 else 0):  # A multiple of the divisor does as well, and cannot overflow.
+            step = select(abs(x) * 2.0**-1000 > step, step * 2.0**1000, step)
+        x = select(abs(x) < y, x, multiply_add(-trunc(x / step), step, x))
+    return with_sign_of(select(x < 0, x + y, x).to(a.dtype), a)
 
 
 def _overshoots(remainder: Expr, b: Expr) -> Expr:
@@ -253,12 +256,11 @@ def mish(x: Expr) -> Expr:
 
 
 def gelu(x: Expr, approximate: str = "none") -> Expr:
+    """Neither form adds 1 to a value near -1, which would cancel far below 0."""
     if approximate == "tanh":
-        slope = math.sqrt(2 / math.pi)
-        gate = tanh(x * multiply_add(x * x, slope * 0.044715, slope))
-    else:
-        gate = erf(x * math.sqrt(0.5))
-    return x * multiply_add(gate, 0.5, 0.5)
+        slope = -2 * math.sqrt(2 / math.pi)
+        return x / (1 + exp(x * multiply_add(x * x, slope * 0.044715, slope)))
+    return x * apply("normal_cdf", x)
 
 
 def as_float(x: Expr) -> Expr:

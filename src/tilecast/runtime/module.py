@@ -18,6 +18,7 @@ from tilecast.runtime.executable import Executable, HostCode
 from tilecast.runtime.lazy import lazy
 from tilecast.runtime.machine import address_of, checked_threads
 from tilecast.runtime.memory import exhaustion, refusing_exhaustion, require_memory
+from tilecast.runtime.overrides import Overrides
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.signature import TensorSpec, bind_sizes, example_shapes, resolved, shown
 from tilecast.runtime.state import HostState, StateMemory
@@ -52,6 +53,7 @@ class Shared:
 
     def __init__(self, archive: Archive, threads: int | None, restructures: Mapping[str, Restructure | None]) -> None:
         self.archive, self.threads, self.restructures = archive, checked_threads(threads), restructures
+        self.overrides: Overrides[Module] = Overrides(archive.manifest["overridable"], None)
 
     @lazy
     def host_state(self) -> HostState:
@@ -63,7 +65,7 @@ class Shared:
 
     @property
     def has_used_state(self) -> bool:
-        return bool(self.archive.manifest["state"]) and not vars(self).keys().isdisjoint({"host_state", "residence"})
+        return "host_state" in vars(self)
 
 
 class Module:
@@ -91,7 +93,8 @@ class Module:
         """A copy has the same code and weights, and a state of its own that starts as this one's is now."""
         shared = self._shared
         snapshot = shared.state.snapshot() if shared.has_used_state else None
-        return _reopened, (shared.archive, self.threads, self.device, shared.restructures, self.name, snapshot)
+        opening = shared.archive, self.threads, self.device, shared.restructures, shared.overrides.compile_with
+        return _reopened, (opening, self.name, snapshot)
 
     @property
     def archive(self) -> Archive:
@@ -159,11 +162,17 @@ class Module:
         )
         return open_module(filled, self.threads, self.device, self._shared.restructures).function(self.name)
 
+    def overriding(self, *names: str) -> "Module":
+        """A module that also takes these inputs, for which the model has defaults. They come after the others."""
+        return self._shared.overrides.module(frozenset(names))
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
         return f"<tilecast.Module ({inputs}) -> {', '.join(map(str, self.outputs))} for {self.target}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and (replaced := self._shared.overrides.names.intersection(kwargs)):
+            return self.overriding(*replaced)(*args, **kwargs)
         tensors = self._bind(args, kwargs)
         results = self._results(tensors)
         if tensors and type(tensors[0]) is not np.ndarray and (convert := converter_to_kind_of(tensors[0])):
@@ -273,25 +282,23 @@ def open_module(
     threads: int | None,
     device: str | None,
     restructures: Mapping[str, Restructure | None] | None = None,
+    compile_with: Callable[[frozenset[str]], Module] | None = None,
 ) -> Module:
+    """`compile_with` compiles the model again, with some of its defaults as inputs; see `overrides`."""
     if "gpu" in archive.manifest:
         from tilecast.runtime.gpu.module import GpuModule, GpuShared
 
-        return GpuModule(GpuShared(archive, threads, restructures or {}, device), archive.manifest)
-    if device not in (None, "cpu"):
+        module: Module = GpuModule(GpuShared(archive, threads, restructures or {}, device), archive.manifest)
+    elif device in (None, "cpu"):
+        module = Module(Shared(archive, threads, restructures or {}), archive.manifest)
+    else:
         raise InputError(f"the module is for the CPU {archive.manifest['target']}, so it cannot run on {device!r}")
-    return Module(Shared(archive, threads, restructures or {}), archive.manifest)
+    module._shared.overrides.compile_with = compile_with
+    return module
 
 
-def _reopened(
-    archive: Archive,
-    threads: int,
-    device: str,
-    restructures: Mapping[str, Restructure | None],
-    name: str,
-    snapshot: Mapping[str, Any] | None,
-) -> Module:
-    module = open_module(archive, threads, device, restructures)
+def _reopened(opening: tuple[Any, ...], name: str, snapshot: Mapping[str, Any] | None) -> Module:
+    module = open_module(*opening)
     if snapshot is not None:
         module._shared.state.restore(snapshot)
     return module.function(name)

@@ -76,7 +76,7 @@ def example_shapes(manifest: Mapping[str, Any], wanted: Mapping[str, int]) -> li
     inner = {d["size"] for entry in manifest["inputs"] for d in entry["shape"][1:] if not isinstance(d, int)}
     values = [
         wanted.get(
-            size["name"],
+            size["name"] if size["name"] in wanted else size["name"].rpartition("#")[0],  # A name that ONNX reused.
             min(max(128 if position in inner else 1, size["least"]), size["greatest"] or 128 + size["least"]),
         )
         for position, size in enumerate(manifest["sizes"])

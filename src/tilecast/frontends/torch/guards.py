@@ -145,8 +145,12 @@ def input_symbols(program: ExportedProgram) -> dict[Any, int]:
     extents: Iterable[Any] = (
         n for x in examples if isinstance(x, torch.Tensor) for n in x.shape if isinstance(n, torch.SymInt)
     )
-    symbols = {symbol for extent in extents for symbol in extent.node.expr.free_symbols}
-    return {symbol: int(shape_environment(program).backed_var_to_val.get(symbol, 0)) for symbol in symbols}
+    sizes = {}
+    for extent in extents:
+        formula, hint = extent.node.expr, extent.node.hint or 0
+        for symbol in formula.free_symbols:  # The formula is a * symbol + b.
+            sizes[symbol] = int((hint - formula.coeff(symbol, 0)) // (formula.coeff(symbol) or 1))
+    return sizes
 
 
 def traced_guards(program: ExportedProgram) -> list[Any]:

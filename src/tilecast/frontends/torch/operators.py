@@ -273,6 +273,7 @@ CONVERTERS["fake_quantize_per_tensor_affine_cachemask"] = _fake_quantized
     "_to_copy",
     "type_as",
     "prims.convert_element_type",
+    "prims.copy_strided",
 )
 def _unchanged(x: Tensor, *_: Any, copy: bool = False) -> Tensor:
     return x

@@ -41,6 +41,10 @@ class GpuShared(Shared):
     def state(self) -> StateMemory:
         return self.residence.state
 
+    @property
+    def has_used_state(self) -> bool:
+        return "residence" in vars(self) and bool(self.archive.manifest["state"])
+
 
 class GpuModule(Module):
     _shared: GpuShared
