@@ -176,6 +176,12 @@ def test_an_output_has_the_rank_that_the_model_declares(declared, taken, refused
         module(ramp(refused, 1, 3))
 
 
+def test_the_back_end_gives_ranks_that_follow_from_small_inputs():
+    text = f"(float[9, 9] x, bool flag) => (z) {{ {in_a_branch('inner = Unsqueeze(x, one)')} }}"
+    prepared = tilecast.onnx_backend.prepare(onnx_model(text, one=[1]))
+    assert [prepared.run([ramp(9, 9), flag]).z.shape for flag in (True, False)] == [(9, 1, 9), (9, 9)]
+
+
 def test_too_many_open_conditions_are_refused():
     with pytest.raises(tilecast.UnsupportedError, match="at node 'y', ranks hang on more than 5 conditions"):
         tilecast.compile(onnx_model("(float[a, b, c, d, e, f] x) => (y) { y = Squeeze(x) }"))
@@ -229,6 +235,9 @@ def test_only_newer_models_have_defaults():
     model = onnx_model("(float[2] w, float[2] x) => (float[2] y) { y = Mul(x, w) }", w=ramp(2))
     assert import_onnx(model, ModelFiles()).overridable == ("w",)
     assert [x.name for x in import_onnx(model, ModelFiles(), ["w"]).graph.inputs] == ["x", "w"]
+    prepared = tilecast.onnx_backend.prepare(model)
+    assert prepared.run([ramp(2)]).y.tolist() == [1, 4]
+    assert prepared.run({"x": ramp(2), "w": -ramp(2)}).y.tolist() == [-1, -4]
     model.ir_version = 3
     assert import_onnx(model, ModelFiles()).overridable == ()
 

@@ -25,6 +25,7 @@ from tilecast.ir.graph import Tensor, literally, require
 from tilecast.ops.control import RanksDiffer
 
 MOST_OPEN_CONDITIONS = 5  # Each one doubles the code.
+RANK_IS_FIXED = "a rank is fixed in a module"
 _NODES_TRIED_SINGLY = 16
 
 # A value is None when the node that makes it is unsupported.
@@ -107,7 +108,7 @@ class Walk:
         if self.open_conditions:
             raise fork
         names = literally(", ".join(map(repr, live)))
-        require(fork.usually, f"this call would change the rank of {names}, which is fixed in a module")
+        require(fork.usually, f"this call would change the rank of {names}, but {RANK_IS_FIXED}")
         return self.run(region, scope)
 
 
@@ -115,5 +116,5 @@ def _of_rank(x: Tensor | None, rank: int | None, name: str) -> Tensor:
     if x is None:
         raise Incomplete
     if rank not in (None, x.rank):
-        raise InputError(f"this call would give '{name}' {x.rank} dimensions, but the model declares {rank}")
+        raise InputError(f"this call would give '{name}' {x.rank} dimensions and not {rank}, but {RANK_IS_FIXED}")
     return x
