@@ -180,7 +180,7 @@ UPDATES = """
     {x}.add_({y}.clone())
     {x}.copy_({y}.to({x}.dtype, copy=True) if {y}.dtype == {x}.dtype else {x}.flip({d}))
     {x}.masked_fill_({y} > {c}, {k})
-    {x}.index_fill_({d}, torch.tensor([{j}]), {k})
+    {x}.index_put_((torch.tensor([{j}, -1]),), {x}.new_ones(()))
     {x}.select({d}, {i}).fill_({k})
     {x}[..., {j}::{k}].mul_(2)
 """

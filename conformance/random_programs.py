@@ -26,9 +26,10 @@ from program_generator import BATCH, Program, magnitude, random_program
 import tilecast
 
 VERDICTS = ("right", "not exported", "refused", "wrong", "crashed")  # A program has the last that any call has.
-LENGTHS = (None, 0, 1, 2, 37, 131)  # None is the example's.
+NEAR, FAR = 37, 300
+LENGTHS = (0, 1, 2, NEAR, FAR)
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 3e-5, torch.float16: 8e-3, torch.bfloat16: 6e-2}
-LARGEST_EAGER_VALUE = 200_000
+LARGEST_VALUE = 60_000
 REFUSALS = (tilecast.InputError, tilecast.UnsupportedError)
 
 Outcome = tuple[str, str]  # A verdict and its reason.
@@ -58,11 +59,14 @@ class Case:
 
     @classmethod
     def of(cls, program: Program, length: int | None) -> "Case | None":
+        """None as the length is the example's. There is no case where eager PyTorch fails, or a value is huge."""
+        if length == FAR and cls.of(program, NEAR) is None:  # A power of the size could exhaust the memory.
+            return None
         try:
             values = program.values(program.tensors(length))
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return None
-        return cls(program, length, values) if max(x.numel() for x in values.values()) <= LARGEST_EAGER_VALUE else None
+        return cls(program, length, values) if max(x.numel() for x in values.values()) <= LARGEST_VALUE else None
 
     def judge(self, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Outcome:
         """The inputs are judged too, since a program may update them."""
@@ -117,7 +121,7 @@ class Checker:
                 return self.outcomes(programs[:half]) + self.outcomes(programs[half:])
             return [("not exported", _one_line(error)) if exported is None else _failure(error, "as exported")]
         if any(program.is_dynamic for program in programs):
-            found += [self._call_at(module, examples, length) for length in LENGTHS[1:]]
+            found += [self._call_at(module, examples, length) for length in LENGTHS]
         return [max(own, key=lambda outcome: VERDICTS.index(outcome[0])) for own in zip(*found, strict=True)]
 
     def _call(self, module: tilecast.Module, cases: Sequence[Case]) -> list[Outcome]:

@@ -64,6 +64,10 @@ def test_zeros_keep_their_signs_and_hide_no_nan():
     check(function, torch.tensor([0.0, -0.0, -2, 0.25, -0.25, -1e-30, math.inf, math.nan]))
 
 
+def test_the_sign_of_a_truth_value_that_is_known():
+    check(lambda x: (x.isnan().sign(), (x > 1).sign()), torch.arange(4))
+
+
 def test_a_size_that_is_read_from_a_scatter():
     def function(x, places):
         count = torch.zeros(4, dtype=torch.int64).scatter(0, places, 2)[1].item()

@@ -61,8 +61,9 @@ def test_sums_on_a_gpu(two_gpus):
     assert_accurate(lambda x: (x.mean(0), x.cumsum(0)), 3_001, True, **two_gpus)
 
 
-def test_matrix_products_on_a_gpu(two_gpus):
-    assert_accurate(lambda x: x.T @ x, 4_100, True, columns=8, tolerance=2e-5, **two_gpus)
+@pytest.mark.parametrize(("length", "is_dynamic"), [(4_100, True), (8_200, False)])
+def test_matrix_products_on_a_gpu(length, is_dynamic, two_gpus):
+    assert_accurate(lambda x: x.T @ x, length, is_dynamic, columns=8, tolerance=2e-5, **two_gpus)
 
 
 @pytest.mark.parametrize("length", [262_144, 262_145, 524_289])

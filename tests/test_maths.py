@@ -62,6 +62,12 @@ def test_f64_functions(name):
     torch.testing.assert_close(run(function, x), function(x), rtol=1e-14, atol=floor, equal_nan=True)
 
 
+def test_f64_sines_of_any_magnitude():
+    x = torch.logspace(0, 308.25, 5000, dtype=torch.float64) * torch.tensor([1, -1]).repeat(2500)
+    expected = [torch.tensor(list(map(function, x.tolist())), dtype=x.dtype) for function in (math.sin, math.cos)]
+    torch.testing.assert_close(run(lambda x: [x.sin(), x.cos()], x), expected, rtol=0, atol=1e-14)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"])
 def test_inverse_and_hyperbolic_functions(name, dtype):

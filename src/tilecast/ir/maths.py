@@ -36,7 +36,12 @@ _LOG_NORMAL_TAIL = (
     *(0.00817881722, -0.00083803528, 4.96576459e-05, -1.26376941e-06),
 )
 _NORMAL_END = 12.9488
-_INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5  # 2**224 / pi
+_INVERSE_PI = (  # The hexadecimal digits of 1/pi.
+    "517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5EF5DE2B0DB92371D2126E9700324977504E8C9"
+    "0E7F0EF58E5894D39F74411AFA975DA24274CE38135A2FBF209CC8EB1CC1A99CFA4E422FC5DEFC941D8FFC4BFFEF02"
+    "CC07F79788C5AD05368FB69B3F6793E584DBA7A31FB34F2FF516BA93DD63F5F2F8BD9E839CFBC529497535FDAFD8"
+)
+_INVERSE_PI_PIECES = [int(_INVERSE_PI[n : n + 7], 16) for n in range(0, len(_INVERSE_PI), 7)]  # Of 28 bits.
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -141,9 +146,29 @@ def normal_cdf(x: Expr) -> Expr:
     return select(x < 0, tail, 1 - tail)
 
 
+def _with_inverse_pi(x: Expr) -> tuple[Expr, list[Expr]]:
+    """An f64 and some factors whose products add up to x/pi, but for whole turns.
+
+    The leading pieces of 1/pi give a huge x only whole turns, so it is scaled down and meets later ones.
+    """
+
+    def factors_from(first: int, count: int) -> list[Expr]:
+        return [const(math.ldexp(_INVERSE_PI_PIECES[first + n], -28 * (n + 1)), F64) for n in range(count)]
+
+    if x.dtype is not F64:
+        return x.to(F64), factors_from(0, 7)
+    scale = const(1, F64)
+    factors = factors_from(0, 8)
+    for first in range(4, len(_INVERSE_PI_PIECES) - 7, 4):
+        is_past = abs(x) >= 2.0 ** (28 * first + 53)
+        scale = select(is_past, 2.0 ** (-28 * first), scale)
+        factors = [select(is_past, later, own) for later, own in zip(factors_from(first, 8), factors, strict=True)]
+    return x * scale, factors
+
+
 def _sine(x: Expr, phase: float) -> Expr:
-    """sin(x + phase*pi). Products with 28-bit pieces of 1/pi are exact, so whole turns drop out for any f32."""
-    wide = x.to(F64)
+    """sin(x + phase*pi). Products with 28-bit pieces of 1/pi are exact, so whole turns drop out."""
+    wide, factors = _with_inverse_pi(x)
     pieces = [wide]
     if x.dtype is F64:
         head = bitcast(bitcast(wide, I64) & -(2**29), F64)
@@ -154,10 +179,9 @@ def _sine(x: Expr, phase: float) -> Expr:
         return half_turns - 2 * apply("round", half_turns * 0.5)
 
     total = const(phase, F64)
-    for shift in range(196, -1 if x.dtype is F64 else 27, -28):
-        digits = math.ldexp(_INVERSE_PI >> shift & (2**28 - 1), shift - 224)
+    for factor in factors:
         for piece in pieces:
-            total = total + wrapped(piece * digits)
+            total = total + wrapped(piece * factor)
     total = wrapped(total)
     angle = (select(abs(total) > 0.5, select(total > 0, 1 - total, -1 - total), total) * math.pi).to(x.dtype)
     terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7 if x.dtype is F32 else 12)]

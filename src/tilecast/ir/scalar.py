@@ -67,6 +67,7 @@ OPERATIONS = {
     "pow": Operation(120),
 }
 COMPARISONS = ("lt", "le", "eq")
+_ON_TRUTH_VALUES = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
 _ON_FLOATS = frozenset({"div", "sqrt", "exp", "exp_of_nonpositive", "log", "tanh", "erf", "sin", "cos"})
 
 # i64 arithmetic on sizes becomes index arithmetic while its coefficients stay too small to wrap.
@@ -86,7 +87,10 @@ def _typed(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
 
 def apply(op: str, *operands: Operand) -> Expr:
     args = _typed(operands)
-    dtype, operation = args[0].dtype, OPERATIONS[op]
+    dtype = args[0].dtype
+    if dtype is BOOL:
+        op = _ON_TRUTH_VALUES.get(op, op)
+    operation = OPERATIONS[op]
     if dtype is INDEX and operation.on_indices:
         return operation.on_indices(*args)
     if dtype.is_complex:
@@ -100,8 +104,6 @@ def apply(op: str, *operands: Operand) -> Expr:
     if operation.fold and all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
             return const(operation.fold(*(dtype.numpy.type(arg.attr) for arg in args)), result_type)
-    if dtype is BOOL:
-        op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
     simpler = _on_sizes(op, args) if dtype in (I64, I32) else None
     if simpler is None:
         simpler = _drop_identity(op, args)

@@ -7,9 +7,12 @@ from tilecast.ir.nest import extents
 from tilecast.ir.patterns import Roles, anchor_of, axes_in, factors, is_contraction
 from tilecast.ir.rewrite import estimate, find, masked, substitute
 from tilecast.ir.scalar import select
+from tilecast.passes.operands import Operands
 
 TERMS_OF_A_PART = 2**13
-DEEPEST_WHOLE_CONTRACTION, DEPTH_OF_A_PART = 2**16, 2**10
+DEEPEST_WHOLE_CONTRACTION = 2**16
+FEW_RESULTS = 2**16
+SHALLOW_PART = 2**10  # As deep as a CPU's block.
 NARROWEST_TILE = 4  # Anything thinner runs in the general kernel, which keeps its digits itself.
 
 
@@ -24,21 +27,26 @@ def split_reductions(graph: Graph, splits_contractions: bool) -> Graph:
         if anchor_of(body) is None:
             if _is_long(tensor, whole):
                 body = substitute(body, {whole: _in_two_steps(tensor, whole, TERMS_OF_A_PART)})
-        elif splits_contractions and not tensor.is_constant and _is_deep(tensor, whole):
-            body = substitute(body, {whole: _in_two_steps(tensor, whole, DEPTH_OF_A_PART)})
+        elif splits_contractions and (depth := _depth_of_a_part(tensor, whole)):
+            body = substitute(body, {whole: _in_two_steps(tensor, whole, depth)})
         return tensor.with_body(body)
 
     return graph.rewrite(rule)
 
 
-def _is_deep(tensor: Compute, contraction: Expr) -> bool:
-    """A dynamic depth counts if the result does not grow with it, as for a covariance over any number of samples."""
+def _depth_of_a_part(tensor: Compute, contraction: Expr) -> int | None:
+    """None if a GPU's contraction stays whole. Each part stores a set of results, so many results get few parts."""
     pair, depth = factors(contraction), reduction.extent_of(contraction)
-    if pair is None or not contraction.dtype.is_float or depth.high <= DEEPEST_WHOLE_CONTRACTION:
-        return False
+    if pair is None or tensor.is_constant or not contraction.dtype.is_float:
+        return None
     roles = Roles.of(tensor.axes, *pair)
-    is_tiled = all(estimate(index.product(extents(side))) >= NARROWEST_TILE for side in (roles.left, roles.right))
-    return is_tiled and depth.free.isdisjoint(tensor.size.free)
+    if any(estimate(index.product(extents(side))) < NARROWEST_TILE for side in (roles.left, roles.right)):
+        return None
+    # As for a covariance over any number of samples. Attention's results, in contrast, grow with its depth.
+    is_statistic = depth.free.isdisjoint(tensor.size.free) and not Operands.of(contraction).has_weights
+    if is_statistic and estimate(tensor.size) <= FEW_RESULTS and depth.high > TERMS_OF_A_PART:
+        return SHALLOW_PART
+    return TERMS_OF_A_PART if depth.low > DEEPEST_WHOLE_CONTRACTION else None
 
 
 def _is_long(tensor: Compute, whole: Expr) -> bool:
