@@ -1,6 +1,10 @@
 """An OpInfo sample as a function of its tensors, and what counts as its right result."""
 
+import math
+import re
+
 import torch
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,9 +26,35 @@ class RandomnessWatch(TorchDispatchMode):
         return result
 
 
+def corner_samples(op, dtype) -> list[SampleInput]:
+    """For an elementwise op, all pairs of the values at which such ops go wrong. OpInfo's own are moderate."""
+    if not isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) or dtype.is_complex or dtype is torch.bool:
+        return []
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        # Torch's remainders are NaN if the quotient overflows f64.
+        is_remainder = dtype is torch.float64 and re.search("mod|remainder", op.name)
+        limits = torch.finfo(torch.float32) if is_remainder else limits
+        sizes = [0, limits.tiny, 1e-4, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 7, 20.7, 100, 1e4, limits.max, math.inf]
+        values = torch.tensor([*sizes, *(-float(x) for x in sizes), math.nan], dtype=torch.float64).to(dtype)
+    else:
+        limits = torch.iinfo(dtype)
+        wanted = [limits.min, limits.min + 1, -100, -7, -2, -1, 0, 1, 2, 3, 7, 64, 100, limits.max - 1, limits.max]
+        values = torch.tensor([x for x in wanted if limits.min <= x], dtype=dtype)
+    kwargs = op.sample_kwargs("cpu", dtype, values)[0]
+    if isinstance(op, UnaryUfuncInfo):
+        return [SampleInput(values, kwargs=kwargs)]
+    # Torch's process ends if it divides the least integer by -1, and it refuses to divide by 0.
+    divides = not dtype.is_floating_point and re.search("div|mod|remainder|lcm", op.name)
+    others = (
+        values[(values != 0) & (values != -1)] if divides and dtype.is_signed else values[1:] if divides else values
+    )
+    return [SampleInput(values[:, None].repeat(1, len(others)), args=(others.repeat(len(values), 1),), kwargs=kwargs)]
+
+
 class Sample:
-    def __init__(self, op, sample):
-        self.op = op
+    def __init__(self, op, sample, is_corners=False):
+        self.op, self.is_corners = op, is_corners
         self.leaves, self.structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         try:
             with RandomnessWatch() as watch:
@@ -70,11 +100,14 @@ def departure(sample: Sample, results: list) -> str:
             return f"result {n} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
         if sample.is_random or has_free_order(sample, n):
             continue
-        wrong = ~agrees(got, want)
+        wrong = ~agrees(got, want, sample.is_corners)
+        if got.dtype is torch.uint8 and re.search("(interpolate|upsample).*(linear|cubic)", sample.op.full_name):
+            wrong = (got.int() - want.int()).abs() > 1  # Torch rounds the filter's weights to 16 bits.
         if wrong.any() and (exact := sample.exact()[n]).shape == want.shape:
-            wrong &= ~agrees(got, exact)
+            wrong &= ~agrees(got, exact, sample.is_corners)
         if wrong.any():
-            return f"result {n} has {got[wrong][:3].tolist()} for {want[wrong][:3].tolist()}"
+            operands = [x[wrong][:4].tolist() for x in sample.inputs() if x.shape == wrong.shape]
+            return f"result {n} has {got[wrong][:4].tolist()} for {want[wrong][:4].tolist()}, from {operands}"
     return ""
 
 
@@ -83,10 +116,10 @@ def has_free_order(sample: Sample, n: int) -> bool:
     return n == 1 and sample.op.name in ("topk", "kthvalue", "median", "nanmedian", "mode")
 
 
-def agrees(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+def agrees(got: torch.Tensor, want: torch.Tensor, is_corners: bool) -> torch.Tensor:
     slack = TOLERANCES.get(got.dtype.to_real())
     if slack is None or not got.numel():
         return got == want
     got, want = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (got, want))
-    scale = min(float(want.abs().nan_to_num(0, 0).max()), 1e3)
+    scale = 1e-2 if is_corners else min(float(want.abs().nan_to_num(0, 0).max()), 1e3)
     return torch.isclose(got, want, slack, slack * scale, equal_nan=True)

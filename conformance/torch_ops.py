@@ -15,7 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
 import torch
-from opinfo_oracle import Sample, departure
+from opinfo_oracle import Sample, corner_samples, departure
 from tally import failure
 from torch.export import Dim
 from torch.testing._internal.common_methods_invocations import op_db
@@ -56,13 +56,24 @@ def outcomes_together(samples: list[Sample], options) -> list[tuple[str, str]]:
     return [("FAILED", reason) if reason else ("passed", "") for reason in reasons]
 
 
+def fails_in_torch_too(error: Exception, batch: Batch) -> bool:
+    """Some exported programs assert what their own examples break."""
+    if "Runtime assertion failed" not in str(error):
+        return False
+    try:
+        torch.export.export(batch, (batch.inputs(),)).module()(batch.inputs())
+    except RuntimeError:
+        return True
+    return False
+
+
 def outcomes_of(samples: list[Sample], options) -> list[tuple[str, str]]:
     try:
         return outcomes_together(samples, options)
     except Exception as error:
         if len(samples) > 1:
             return outcomes_apart(samples, options)
-        if "torch.export could not trace" in str(error):
+        if "torch.export could not trace" in str(error) or fails_in_torch_too(error, Batch(samples)):
             return [("not counted", "")]
         if isinstance(error, tilecast.UnsupportedError):
             return [("refused", str(error).splitlines()[:2][-1].strip())]
@@ -89,9 +100,10 @@ def outcomes_of_op(name: str, options) -> tuple[Counter, dict[str, list[str]]]:
             continue
         torch.manual_seed(options.seed)
         given = list(op.sample_inputs("cpu", dtype, set_seed=False))
-        if options.samples:
+        if options.samples is not None:
             given = random.Random(f"{name} {dtype} {options.seed}").sample(given, min(options.samples, len(given)))
-        samples = [sample for each in given if (sample := Sample(op, each)).is_specified]
+        given = [Sample(op, each) for each in given] + [Sample(op, each, True) for each in corner_samples(op, dtype)]
+        samples = [sample for sample in given if sample.is_specified]
         counts["not counted"] += len(given) - len(samples)
         first = {}
         for start in range(0, len(samples), SAMPLES_OF_A_PROGRAM):

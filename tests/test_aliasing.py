@@ -80,6 +80,29 @@ def test_an_addressed_input_must_lie_as_its_example_did(options, tmp_path):
         module(randn(4, 2).T)
 
 
+def test_a_write_through_a_reshape_depends_on_strides_and_sizes():
+    def function(x):
+        y = x * 2
+        y.reshape(-1).add_(1)
+        y.T.flatten().add_(10)
+        return y
+
+    module = tilecast.compile(as_module(function), (randn(3, 4),), dynamic_shapes=(({0: Dim.AUTO},),))
+    assert_same(module(randn(5, 4)), function(randn(5, 4)))
+    for x in randn(4, 5).T, randn(1, 4):
+        with pytest.raises(tilecast.InputError, match=r"must be dense|sizes above 1"):
+            module(x)
+
+
+def test_a_write_through_dropout_under_torch_compile():
+    def function(x):
+        y = x + 1
+        functional.dropout(y, 0.3, training=False).mul_(2)
+        return y
+
+    assert_same(torch.compile(function, backend="tilecast")(randn(3)), function(randn(3)))
+
+
 class Tied(nn.Module):
     def __init__(self, view, writes_view):
         super().__init__()

@@ -99,6 +99,8 @@ SMALL = {
     "a derived size of 1": (by_height, [0, 9]),
     "strides of a derived size": (lambda x: (x[1:] - x[:-1]).T.contiguous(), [0, 1, 2, 3, 9]),
     "the length of a slice": (lambda x: x[:2].sum(0) / len(x[:2]), [2, 3, 9]),
+    "the length of a rest": (lambda x: x[2:].sum(0) + x[2:].shape[0], [2, 3, 9]),
+    "arithmetic": (lambda x: x * round(x.shape[0] / 2) + x.shape[0] // -2 + x.shape[0] % -4, [0, 1, 2, 3, 9]),
     "squeeze": (lambda x: x.squeeze(0) * 2, [0, 2, 3, 9]),
     "squeeze of all axes": (lambda x: x.sum(1, keepdim=True).squeeze(), [0, 2, 3, 9]),
     "chunks": (lambda x: [part.sum(0) for part in x.chunk(2)], [2, 3, 9]),

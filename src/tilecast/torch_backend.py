@@ -4,6 +4,7 @@ AOTAutograd removes mutation and derives gradients. It counts on results that ar
 eager PyTorch. So a module computes each result in its memory order, and torch takes any views of them afterwards.
 """
 
+import inspect
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule, Node
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -26,6 +28,7 @@ from tilecast.runtime.arrays import numpy_to_torch
 from tilecast.runtime.module import Module
 
 OPTIONS = ("freeze", "target", "device", "threads", "precision", "dma", "dump")
+_DROPOUTS = [function for name, function in vars(functional).items() if "dropout" in name]
 
 
 def backend(
@@ -36,6 +39,7 @@ def backend(
     if unknown := chosen.keys() - set(OPTIONS):
         raise InputError(f"unknown option {min(unknown)!r}; the known ones are {', '.join(OPTIONS)}")
     freezes = chosen.pop("freeze", False)
+    _drop_idle_dropouts(graph)
     needs_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
     compiler = aot_autograd(
         fw_compiler=partial(_compile_graph, chosen, False),
@@ -45,6 +49,18 @@ def backend(
     # The gradient of fused attention is one opaque op.
     with sdpa_kernel(SDPBackend.MATH) if needs_gradients else nullcontext():
         return compiler(graph, examples)
+
+
+def _drop_idle_dropouts(module: GraphModule) -> None:
+    """They return their operand, so writes pass through them. AOTAutograd would make them copies."""
+    for node in list(module.graph.nodes):
+        if node.target in _DROPOUTS:
+            call = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+            call.apply_defaults()
+            if call.arguments["training"] is False or call.arguments["p"] == 0:
+                node.replace_all_uses_with(call.arguments["input"])
+                module.graph.erase_node(node)
+    module.recompile()
 
 
 def _compile_graph(options: Mapping[str, Any], freezes: bool, module: GraphModule, examples: Sequence[Any]) -> Any:

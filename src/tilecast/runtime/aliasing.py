@@ -1,7 +1,7 @@
 """What a call asks of its arguments' memory, beside their values.
 
 Generated code reads dense inputs that do not change while it runs, and updates reach the caller afterwards. That is
-what the source does too, unless an updated argument overlaps another, or the model addresses an argument's storage.
+what the source does too, unless an updated argument overlaps another, or the model depends on an argument's storage.
 """
 
 import sys
@@ -63,7 +63,7 @@ def _obstacle_to_update(position: int, value: Any, footprints: Sequence[Array], 
 
 def _check_layout(layout: Mapping[str, Any], value: Any, footprint: Array, name: str) -> None:
     """`order` has the axes as they are stored, outermost first. `offset` is None if any will do."""
-    refusal = f"the model addresses the storage of input '{name}', so that must"
+    refusal = f"the model depends on the storage of input '{name}', so that must"
     if not footprint.transpose(layout["order"]).flags.c_contiguous:
         raise InputError(f"{refusal} be dense, with its axes in the order {layout['order']}")
     if is_torch(value) and layout["offset"] not in (None, value.storage_offset()):

@@ -29,6 +29,7 @@ MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 # These read or write memory by address, so they need the layouts that only a functional graph keeps true.
 _BY_ADDRESS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
+_VIEWS_OR_COPIES = frozenset({"contiguous", "flatten", "ravel", "reshape", "reshape_as"})
 
 
 def _updates_temporary(node: Any) -> bool:
@@ -40,9 +41,16 @@ def _updates_temporary(node: Any) -> bool:
     return is_fresh(node) and not is_in_place(node)
 
 
-def _writes_first_operand(node: Any) -> bool:
-    written = [bool(each.alias_info and each.alias_info.is_write) for each in node.target._schema.arguments]
-    return written[0] and not any(written[1:]) and converter_name(node) not in _BY_ADDRESS
+def _written(node: Any) -> list[Node]:
+    """The operands that an in-place op changes."""
+    parameters = node.target._schema.arguments
+    given = dict(zip((each.name for each in parameters), node.args, strict=False)) | node.kwargs
+    changed = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [x for x in pytree.tree_leaves(changed) if isinstance(x, Node)]
+
+
+def _writes_first_operand(node: Node) -> bool:
+    return _written(node) == [node.args[0]] and not node.kwargs.get("out") and converter_name(node) not in _BY_ADDRESS
 
 
 def buffer_updates(program: ExportedProgram) -> dict[Node, str]:
@@ -63,18 +71,33 @@ def changed_tensors(program: ExportedProgram) -> set[str]:
     return declared.union(buffer_updates(program).values())
 
 
+def _viewed(node: Any) -> list[Node]:
+    """The operands whose memory the node's result may be."""
+    operands: list[Node] = [] if is_fresh(node) else node.all_input_nodes
+    return operands[:1] if isinstance(node.target, torch._ops.OpOverload) else operands
+
+
+def telling_reshapes(program: ExportedProgram) -> list[Node]:
+    """Those where a later write shows whether the result is a view or a copy. That depends on strides and sizes."""
+    nodes = list(program.graph.nodes)
+    writes = [(node, postorder([x], _viewed)[0]) for node in nodes if is_in_place(node) for x in _written(node)]
+    found = []
+    for node in nodes if writes else ():
+        if name_of(node.target) in _VIEWS_OR_COPIES:
+            *sources, _ = postorder([node], _viewed)
+            is_watched = any(x.op == "placeholder" or len(x.users) > 1 for x in sources)
+            if is_watched and any(owner is sources[0] and node < write for write, owner in writes):
+                found.append(node)
+    return found
+
+
 def possibly_changed_tensors(program: ExportedProgram) -> set[str]:
     """The stored tensors that any program changes, and perhaps a few more."""
     writes = [node for node in calls(program) if is_in_place(node)]
-    written = [x for node in writes for x in (node.args[:1] if _writes_first_operand(node) else node.all_input_nodes)]
+    written = [x for node in writes for x in _written(node)]
     if any(node.graph is not program.graph for node in writes):
         written += [node for node in calls(program) if isinstance(node.target, torch._ops.HigherOrderOperator)]
-
-    def viewed(node: Any) -> list[Node]:
-        operands: list[Node] = [] if is_fresh(node) else node.all_input_nodes
-        return operands[:1] if isinstance(node.target, torch._ops.OpOverload) else operands
-
-    reached = {node.name for node in postorder(pytree.tree_leaves(written), viewed) if node.graph is program.graph}
+    reached = {node.name for node in postorder(written, _viewed) if node.graph is program.graph}
     inputs = (spec for spec in program.graph_signature.input_specs if spec.arg.name in reached)
     return changed_tensors(program) | {str(spec.target) for spec in inputs}
 

@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from tilecast import ops
@@ -17,15 +18,15 @@ from tilecast.dtypes import I64, INDEX
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Boundary, Model, Program, Translation
 from tilecast.frontends.torch import autocast
-from tilecast.frontends.torch.functional import MUTATIONS, buffer_updates, translatable
+from tilecast.frontends.torch.functional import MUTATIONS, buffer_updates, telling_reshapes, translatable
 from tilecast.frontends.torch.guards import Assumptions, Path, Sizes, as_python, input_at, require_guards, traced_guards
-from tilecast.frontends.torch.nodes import placeholders
+from tilecast.frontends.torch.nodes import example_of, placeholders
 from tilecast.frontends.torch.operators import element_type
 from tilecast.frontends.torch.strided import Memory
 from tilecast.frontends.torch.walk import MISSING, run_graph
 from tilecast.frontends.torch.weights import Weights, stored_tensors, tied_to_changed, with_views
 from tilecast.ir.expr import Expr, as_index, size
-from tilecast.ir.graph import Input, Location, State, Tensor, literally, recording
+from tilecast.ir.graph import Input, Location, State, Tensor, literally, recording, require
 from tilecast.ir.scalar import is_nan
 from tilecast.runtime.structure import Tree
 
@@ -86,6 +87,7 @@ def _import_program(
             assumed = Assumptions.of(original)
             require_guards([*assumed.guards, *map(as_python, traced_guards(program))], memory.sizes)
             _require_equal_where_merged(assumed.examples, leaves)
+            _require_same_aliases(original, memory)
         results = run_graph(program.graph_module, memory, translation)
         translation.finish()
         specs = list(zip(program.graph_signature.output_specs, results, strict=True))
@@ -119,6 +121,18 @@ def _require_equal_where_merged(examples: Any, leaves: Mapping[Node, Any]) -> No
             same = ops.elementwise(lambda a, b: a.eq(b) | (is_nan(a) & is_nan(b)), leaves[first], leaves[node])
             message = f"inputs '{first.name}' and '{node.name}' differ, but one tensor was the example for both"
             ops.require_all(same, literally(f"{message}, so torch.export made them one; export it with a copy"))
+
+
+def _require_same_aliases(program: ExportedProgram, memory: Memory) -> None:
+    for node in telling_reshapes(program):
+        operand = example_of(node.args[0])
+        memory.assume_layouts()
+        if operand.is_contiguous():
+            continue
+        for extent in operand.shape:  # Where a size is 1, a copy can turn into a view.
+            if not isinstance(extent, int) and not has_free_unbacked_symbols(extent):
+                message = f"the model writes through '{node.name}', which was traced for sizes above 1"
+                require(memory.sizes.of(extent).ne(1), literally(message))
 
 
 def _input(

@@ -47,7 +47,7 @@ CONVERTERS = Converters(
     linalg_det=matrices.determinant,
     linalg_householder_product=matrices.householder_product,
     prelu=lambda x, slope: ops.elementwise(
-        f.leaky_relu, x, ops.per_channel(slope, x) if x.rank > 1 and slope.rank else slope
+        f.leaky_relu, x, ops.per_channel(slope, x) if x.rank > 1 and slope.rank else ops.reshape(slope, [])
     ),
 )
 

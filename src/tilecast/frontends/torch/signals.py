@@ -1,5 +1,6 @@
 """ATen's complex numbers and Fourier transforms. Converters are called as described in `operators`."""
 
+import operator
 from collections.abc import Sequence
 
 from tilecast import ops
@@ -12,13 +13,17 @@ from tilecast.ops import complex_formulas as c
 from tilecast.ops import formulas as f
 
 CONVERTERS = Converters(
-    view_as_real=ops.as_real, view_as_complex=ops.as_complex, resolve_conj=lambda x: x, resolve_neg=lambda x: x
+    _neg_view=lambda x: ops.elementwise(operator.neg, x),
+    view_as_real=ops.as_real,
+    view_as_complex=ops.as_complex,
+    resolve_conj=lambda x: x,
+    resolve_neg=lambda x: x,
 )
 _FORMULAS: dict[str, f.Formula] = {
     "real": c.real,
     "imag": c.imaginary,
     "complex": complex_numbers.pair,
-    "polar": c.polar,
+    "polar": lambda length, turn: complex_numbers.pair(length * f.cos(turn), length * f.sin(turn)),
     "angle": lambda z: c.angle(z) if z.dtype.is_complex else c.angle(f.as_float(z) + 0.0),
     **dict.fromkeys(("conj", "_conj", "conj_physical", "_conj_physical"), c.conjugate),
 }

@@ -7,7 +7,7 @@ from tilecast import ops
 from tilecast.dtypes import BOOL, F64, I64, INDEX
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import COMPARISONS
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.graph import literally, require
 from tilecast.ops import formulas as f
 
@@ -27,10 +27,18 @@ def _divide_sizes(on_sizes: f.Formula, in_general: f.Formula) -> f.Formula:
     def divide(a: Expr, b: Expr) -> Expr:
         if a.dtype is not INDEX:
             return in_general(a, b)
+        if (b < 0) is TRUE:
+            return in_general(a.to(I64), b.to(I64)).to(INDEX)
         require(b > 0, "a size is divided by {}", b)
         return on_sizes(a, b)
 
     return divide
+
+
+def _round(number: Expr, digits: int | None = None) -> Expr:
+    if digits is None:
+        return f.round_to_even(number).to(INDEX)
+    return f.round_to_even(number.to(F64) * 10.0**digits) / 10.0**digits
 
 
 _ON_NUMBERS: dict[str, f.Formula] = {
@@ -43,7 +51,6 @@ _ON_NUMBERS: dict[str, f.Formula] = {
     "pow": lambda x, y: f.power(x.to(I64), y.to(I64)).to(INDEX) if x.dtype is INDEX else f.power(x, y),
     "floordiv": _divide_sizes(operator.floordiv, f.floored_divide),
     "mod": _divide_sizes(operator.mod, f.floored_remainder),
-    "round": lambda x: f.round_to_even(x).to(INDEX),
     "and_": operator.and_,
     "or_": operator.or_,
     "sym_not": operator.invert,
@@ -60,6 +67,7 @@ CONVERTERS.update(
     {
         "python.truediv": _on_numbers(operator.truediv, as_floats=True),
         "python._sym_sqrt": _on_numbers(f.sqrt, as_floats=True),
+        "python.round": _round,
         "python.log2": _on_numbers(f.log2, as_floats=True),
         "python.getitem": lambda items, position: items[position],
         "sym_size": lambda x, dim: x.shape[dim],
