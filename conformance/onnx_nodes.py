@@ -28,9 +28,6 @@ KNOWN_DIFFERENCES = {
     r"attention_4d_causal_fp16(_expanded)?": "it expects each step's rounding to f16, where attention stays in f32",
     r"training_dropout(_default)?(_mask)?": "it expects the random numbers of NumPy's generator",
     r"dft_inverse(_opset19)?": "it expects its reference's rounding error of 2e-7 where the exact value is 0",
-    r"geglu(_approximate_none|_tanh)?(_expanded)?": (
-        "a shortfall of ours: far below 0, GELU is right to 1e-6 in absolute terms, but not to 1e-3 of its value"
-    ),
 }
 
 

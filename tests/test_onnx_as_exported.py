@@ -256,6 +256,7 @@ def test_only_newer_models_have_defaults():
         (11, "z = Unsqueeze<axes = [0, 2]>(x)  y = Squeeze<axes: ints = []>(z)"),
         (13, "z = Unsqueeze(x, one)  y = Squeeze(z, none)"),
         (13, "z = Slice(x, one, one)  y = ReduceMean<axes = [0]>(z)"),
+        (23, "z = Sqrt(x)  q = Cast<to = 22>(z)  y = Cast<to = 1>(q)"),
         (13, "z = Div(x, zero)  y = Clip(z, zero)"),
         (13, "z = Sub(zero, x)  r = Sqrt(z)  y = Sign(r)"),
     ],
@@ -283,6 +284,19 @@ def test_dequantising_multiplies_in_the_type_of_its_result(scale, result):
     x, (narrow, wide) = np.int8([127, -101, 3]), map(onnx.helper.tensor_dtype_to_np_dtype, codes)
     actual = tilecast.compile(onnx_model(text, 23))(x, np.array(100.5, narrow))
     np.testing.assert_array_equal(actual, (x * 100.5).astype(wide), strict=True)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_keeps_its_digits_far_below_0(approximate):
+    x = np.linspace(-9, 9, 4001, dtype=np.float32)
+    wide = x.astype(np.float64)
+    gates = {
+        "none": np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2,
+        "tanh": 1 / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))),
+    }
+    y = tilecast.compile(onnx_model(f'(float[n] x) => (y) {{ y = Gelu<approximate = "{approximate}">(x) }}'))(x)
+    np.testing.assert_allclose(y, wide * gates[approximate], rtol=1e-3)
+    np.testing.assert_allclose(y, wide * gates[approximate], rtol=2e-7, atol=7e-7)
 
 
 # Hugging Face's cache

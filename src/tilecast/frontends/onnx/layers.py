@@ -50,7 +50,7 @@ def _padded_by(window: ops.Window, total: Expr, auto_pad: str) -> ops.Window:
 
 
 def _auto_padded(x: Tensor, windows: Sequence[ops.Window], auto_pad: str, ceil_mode: int = 0) -> list[ops.Window]:
-    if one_of(auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad") == "VALID":
+    if one_of(auto_pad or "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad") == "VALID":
         windows = [replace(window, before=0, after=0) for window in windows]
     if not auto_pad.startswith("SAME"):
         return [replace(window, ceil_mode=bool(ceil_mode)) for window in windows]

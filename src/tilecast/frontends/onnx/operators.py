@@ -174,6 +174,8 @@ def _cast(x: Tensor, dtype: DType, saturates: int, rounding: str) -> Tensor:
         )
     if saturates and dtype.kind == "coded float" and x.dtype is not dtype:
         x = ops.elementwise(lambda v: f.clamp(v, *dtype.limits), ops.cast(x, F32))
+    if x.dtype.is_float and dtype.kind == "coded integer":  # Unlike the wider integers, these are rounded.
+        x = ops.elementwise(f.round_away, x)
     if x.dtype.is_float and dtype in (U32, U64):  # Negative numbers wrap, as they do for the narrower types.
         return ops.elementwise(lambda v: f.select(v < 0, v.to(I64).to(dtype), v.to(dtype)), x)
     return ops.cast(x, dtype)
@@ -292,6 +294,8 @@ def _constant_of_shape(shape: Tensor, value: Tensor | None = None) -> Tensor:
 def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
     read = numbers if start.dtype.is_float else known
     first, stop, step = (read(ops.reshape(x, []), "a range's bounds")[0] for x in (start, limit, delta))
+    if isinstance(step, Expr) and step.dtype is INDEX:  # The least i64 has no magnitude.
+        step = ops.read_size(f.clamp(step, -(2**62), 2**62))
     return ops.arange(first, stop, step, start.dtype)
 
 
