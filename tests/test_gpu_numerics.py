@@ -1,5 +1,7 @@
 """Where a GPU's arithmetic could differ from a CPU's: the signs of zeros, subnormal numbers, and rare instructions."""
 
+import re
+
 import pytest
 import torch
 from gpu_support import F16, assembly, assert_exact, check_on
@@ -84,3 +86,11 @@ def test_attention_with_huge_scores_picks_the_largest(chip, dtype, size):
 def test_a_tensor_of_two_elements_draws_rare_instructions(opcode, chip, dtype, function):
     x, y = torch.tensor([[-30000, 900], [7, 40000]], dtype=dtype)
     assert opcode in assembly(check_on({"target": chip, "device": "emulator"}, function, x.clone(), y.clone()))
+
+
+def test_a_masked_read_of_one_element_picks_between_two_parameters():
+    def repeated_sums(x):
+        return (x.view(1, -1) @ x).view(1, 1).tile(2, 3).flatten().cumsum(0)
+
+    module = check_on({"target": "sm_90a", "device": "emulator"}, repeated_sums, randn(17))
+    assert re.search(r"ld\.param\S*\s+%\w+, \[%", assembly(module))

@@ -30,8 +30,11 @@ def _load(s: Statement) -> Instruction:
     size = dtype.itemsize * len(parts(target))
 
     def from_parameter(m: PtxMachine) -> None:
-        word = np.array([[m.arguments[m.kernel.facts["parameters"].index(parts(source)[0])]]], np.int64)
-        m.set_vector(target, word.view(dtype)[None])
+        """A parameter's address is its number, and each lane may have picked its own."""
+        address, _, offset = parts(source)[0].partition("+")
+        words = np.array([0 if isinstance(x, TensorMap) else x for x in m.arguments], np.int64)
+        picked = words.take(m.get(address, TYPES["s64"]), mode="clip") >> 8 * int(offset or 0)
+        m.set_vector(target, picked[..., None].view(dtype))
 
     def from_memory(m: PtxMachine) -> None:
         if s.has("shared"):
