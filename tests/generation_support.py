@@ -19,6 +19,7 @@ MODELS = {
     "Mixtral": (torch.bfloat16, {"num_key_value_heads": 2, "num_local_experts": 4}),
     "Phi3": (torch.float32, {"num_key_value_heads": 2, "pad_token_id": 0}),
     "GPTNeo": (torch.bfloat16, {"attention_types": [[["global", "local"], 1]], "window_size": 260}),
+    "XGLM": (torch.float32, {"ffn_dim": 96}),
     "Falcon": (torch.float32, {"alibi": True}),
 }
 TEMPLATE = "{% for m in messages %}\n{{ bos_token }}{{ m.role }}: {{ m.content }}\n{% endfor %}\n"

@@ -48,7 +48,7 @@ def test_weights_are_stored_once_and_the_cache_stays_in_place(llama):
     assert module.weight_bytes < 1.15 * (llama / "model.safetensors").stat().st_size
     updates = [d for d in module.function("decode").dispatches if "_scatter_" in d.name]
     assert len(updates) == 4 and all("in place" in d.reasons[-1] for d in updates)
-    assert not any("_copy_2x700" in d.name for d in module.function("decode").dispatches)
+    assert not any("_copy_2x701" in d.name for d in module.function("decode").dispatches)
 
 
 @pytest.mark.parametrize("precision", [None, "int4-weights"])

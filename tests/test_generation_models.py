@@ -33,6 +33,11 @@ def test_long_rope_turns_all_keys_by_the_factors_of_the_whole_text(tmp_path, mon
     assert "".join(ours.stream("x" * 25, 20)) == by_transformers(tmp_path, "x" * 25, 20)
 
 
+def test_a_text_may_fill_the_whole_context(tmp_path):
+    ours = tilecast.LanguageModel(save_model("XGLM", tmp_path), context=20)
+    assert max(error(ours, loaded(tmp_path), length) for length in (1, 20, 19, 20)) < 1e-4
+
+
 @pytest.mark.parametrize(("name", "may"), [("Llama", True), ("Mistral", True), ("GPTNeo", False), ("Falcon", False)])
 def test_which_models_may_have_their_window_padded(name, may, tmp_path):
     assert export.takes_padding(export.load_model(save_model(name, tmp_path)), 700) == may

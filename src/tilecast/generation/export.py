@@ -51,8 +51,9 @@ class _Step(torch.nn.Module):
         self.model, self.layers = model, len(shapes)
         for number, pair in enumerate(shapes):
             for kind, (_, heads, _, depth) in zip(("keys", "values"), pair, strict=True):
-                zero = torch.zeros((), dtype=model.dtype)
-                self.register_buffer(f"{kind}{number}", zero.new_zeros(1, heads, context, depth), persistent=False)
+                # One position is spare, since a trace may hold only for windows that are narrower than the cache.
+                zeros = torch.zeros(1, heads, context + 1, depth, dtype=model.dtype)
+                self.register_buffer(f"{kind}{number}", zeros, persistent=False)
 
     def forward(self, tokens: torch.Tensor, start: torch.Tensor, window: torch.Tensor) -> Any:
         positions = start + torch.arange(tokens.shape[1])
