@@ -138,6 +138,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(1)
+    torch.fx.config.do_not_emit_stack_traces = True  # They take long, and name only the runner.
     warm_up = Batch([lambda x: x.clone().fill_diagonal_(1)])  # So that each process finds torch's machinery imported.
     tilecast.compile(warm_up, ([[torch.ones(2, 2)]],), threads=1)
     names = [name for name in OPS if any(word in name or word == f"={name}" for word in options.words)]

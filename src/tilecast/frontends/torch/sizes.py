@@ -1,6 +1,7 @@
 """Arithmetic on dynamic sizes, and export's checks on them. Converters are called as described in `operators`."""
 
 import operator
+from functools import partial
 from typing import Any
 
 from tilecast import ops
@@ -67,6 +68,7 @@ CONVERTERS.update(
     {
         "python.truediv": _on_numbers(operator.truediv, as_floats=True),
         "python._sym_sqrt": _on_numbers(f.sqrt, as_floats=True),
+        "python.sym_ite": lambda condition, a, b: _on_numbers(partial(f.select, ops.as_value(condition, BOOL)))(a, b),
         "python.round": _round,
         "python.log2": _on_numbers(f.log2, as_floats=True),
         "python.getitem": lambda items, position: items[position],

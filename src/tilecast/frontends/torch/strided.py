@@ -104,6 +104,11 @@ def _elements(flat: Tensor, shape: Sequence[Size], strides: Sequence[Size], star
     return extents, place
 
 
+@CONVERTERS.of("sym_stride")
+def _stride(x: Tensor, axis: int, *, node: Node, memory: Memory) -> Expr:
+    return memory.sizes.of(example_of(node.args[0]).stride(axis))
+
+
 @CONVERTERS.of("as_strided", "as_strided_copy")
 def _as_strided(
     x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None, *, node: Node, memory: Memory

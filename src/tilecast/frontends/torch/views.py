@@ -91,7 +91,9 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 def _pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: float | None = None) -> Tensor:
     widths = [*zip(amounts[::2], amounts[1::2], strict=True)][::-1]
     how: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    return ops.pad(x, [(0, 0)] * (x.rank - len(widths)) + widths, how, value or 0, cuts_first=how == "wrap")
+    return ops.pad(
+        x, [(0, 0)] * (x.rank - len(widths)) + widths, how, 0 if value is None else value, cuts_first=how == "wrap"
+    )
 
 
 def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> ops.Selection:
@@ -237,7 +239,9 @@ CONVERTERS.update(
     repeat=lambda x, repeats: ops.tile(x, repeats),
     constant_pad_nd=lambda x, amounts, value=0: _pad(x, amounts, "constant", value),
     diagonal=lambda x, offset=0, first=0, second=1: ops.diagonal(x, offset, first, second),
-    unfold=ops.sliding_windows,
+    unfold=lambda x, dim, length, step: (
+        ops.sliding_windows(x, dim, length, step) if x.rank else ops.narrow(ops.flatten(x), 0, 0, length)
+    ),
     index=lambda x, indices: ops.gather(x, _advanced(x, indices)),
     scatter_add=lambda x, dim, ids, source: _scatter(x, dim, ids, source, "add"),
     tril=lambda x, diagonal=0: ops.triangle(x, diagonal, upper=False),
