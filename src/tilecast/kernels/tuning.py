@@ -5,9 +5,10 @@ schedule is used only if it is among the kernel's own candidates, so no entry ca
 """
 
 import json
+import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ import xxhash
 
 from tilecast.errors import InputError
 from tilecast.files import refusing_os_errors, user_folder, write_text
+from tilecast.ir.expr import Expr
+from tilecast.ir.rewrite import transform
+from tilecast.ir.scalar import apply, multiply_add
 from tilecast.kernels.base import Kernel
 
 FORMAT_VERSION = 1
@@ -26,7 +30,15 @@ def tuning_path() -> Path:
 
 
 def tuning_key(kernel: Kernel) -> str:
-    return xxhash.xxh3_128_hexdigest(f"{kernel.target.name} {kernel.nest}".encode())
+    nest = replace(kernel.nest, value=transform(kernel.nest.value, _by_definition))
+    return xxhash.xxh3_128_hexdigest(f"{kernel.target.name} {nest}".encode())
+
+
+def _by_definition(node: Expr) -> Expr:
+    """A key says what is computed, so stored entries outlive a better way to compute it."""
+    if node.op != "normal_cdf":
+        return node
+    return multiply_add(apply("erf", node.args[0] * math.sqrt(0.5)), 0.5, 0.5)
 
 
 @dataclass(frozen=True)
