@@ -240,7 +240,12 @@ def scan(
     ]
 
     def continues(step: Expr, *values: Tensor) -> Expr:
-        return (TRUE if length is None else step < length) & (truth(goes_on(*values[:kept])) if goes_on else TRUE)
+        has_turns = TRUE if length is None else step < length
+        if goes_on is None:
+            return has_turns
+        if length is not None and length.value is None:  # It may be any i64, which a GPU's kernel takes for a size.
+            has_turns = read_size(has_turns.to(INDEX)).ne(0)
+        return has_turns & truth(goes_on(*values[:kept]))
 
     def turn(step: Expr, *values: Tensor) -> list[Value]:
         time = step if length is None else maximum(length - 1 - step, 0) if backwards else step

@@ -43,7 +43,7 @@ def _suppress(
         batch,
         count,
     )
-    limit = next(iter(known(most, "the greatest count")), 0)
+    limit = ops.read_size(clamp(as_index(next(iter(known(most, "the greatest count")), 0)), 0, count))
 
     def corner(image: Expr, box: Expr, side: Expr) -> Expr:
         a, b = boxes[image, box, side % 2], boxes[image, box, side % 2 + 2]
@@ -61,7 +61,7 @@ def _suppress(
         places = ops.elementwise(lambda box: box + (step * count).to(I64), chosen)
         return [step + 1, used + chosen.shape[0], ops.overwrite(found, places, [used])]
 
-    room = ops.full([batch * classes * clamp(as_index(limit), 0, count)], 0, I64)
+    room = ops.full([batch * classes * limit], 0, I64)
     _, used, found = ops.loop([ZERO, ZERO, room], lambda step, *_: step < batch * classes, add_class)
     return ops.coordinates(ops.narrow(found, 0, 0, used), scores.shape)
 
