@@ -39,6 +39,7 @@ VIEWS = """
     {x}.narrow({d}, {j}, {k})
     {x}.unsqueeze({d})
     {x}.unflatten({d}, ({f}, -1))
+    {x}.diagonal({i}, {d}, {e})
     {x}.chunk(2, {d})[{b}]
 """
 MAY_BE_VIEWS = """
@@ -49,8 +50,7 @@ MAY_BE_VIEWS = """
     {x}.reshape({f}, -1)
     {x}.contiguous()
 """
-READ_ONLY_VIEWS = """
-    {x}.diagonal({i}, {d}, {e})
+OVERLAPPING_VIEWS = """
     {x}.unfold({d}, {k}, {j} + 1)
     {x}.expand({k}, *{x}.shape)
     {x}.unsqueeze(-1).expand(*{x}.shape, 16)
@@ -320,7 +320,7 @@ def random_program(seed: int) -> Program:
     is_dynamic, has_updates = FLAVOURS[seed // BATCH % len(FLAVOURS)]
     views = _lines(VIEWS)
     if not has_updates:
-        views += _lines(READ_ONLY_VIEWS)
+        views += _lines(OVERLAPPING_VIEWS)
     if not (has_updates and is_dynamic):  # Whether these copy depends on the sizes, which export does not follow.
         views += _lines(MAY_BE_VIEWS)
     kinds = {"view": views, "exact": _lines(EXACT), "jump": _lines(JUMPING), "round": _lines(ROUNDING)}
