@@ -262,7 +262,7 @@ class Program:
         return "\n    ".join([head, *notes, *self.lines, f"return {', '.join(self.results)}"])
 
 
-def _random_inputs(rng: random.Random, is_dynamic: bool) -> list[Input]:
+def _random_inputs(rng: random.Random, is_dynamic: bool, layouts: list[str]) -> list[Input]:
     rank = rng.choice([0, 1, 2, 2, 2, 3, 3, 3, 4, 4]) or int(is_dynamic)
     shape = [rng.choice(EXTENTS) for _ in range(rank)]
     while math.prod(shape) > LARGEST_INPUT:
@@ -275,8 +275,7 @@ def _random_inputs(rng: random.Random, is_dynamic: bool) -> list[Input]:
     dtype = rng.choice(DTYPES)
 
     def one(shape: list[int], dtype: str, dynamic: int | None) -> Input:
-        layout = rng.choice(["dense", "dense", "dense", "reversed", "spaced"])
-        return Input(tuple(shape), dtype, dynamic, layout, rng.random() < 0.25)
+        return Input(tuple(shape), dtype, dynamic, rng.choice(layouts), rng.random() < 0.25)
 
     first = one(shape, dtype, dynamic)
     other_dtype = rng.choice([dtype, rng.choice(DTYPES)])
@@ -326,8 +325,11 @@ def random_program(seed: int) -> Program:
     kinds = {"view": views, "exact": _lines(EXACT), "jump": _lines(JUMPING), "round": _lines(ROUNDING)}
     kinds["update"] = _lines(UPDATES)
     shares = [5, 2, 1, 1, 4] if has_updates else [3, 4, 2, 3, 0]
+    layouts = ["dense", "dense", "dense", "reversed"]
+    if is_dynamic or not has_updates:  # A module that writes through what may be a view refuses an input with gaps.
+        layouts.append("spaced")
 
-    program = Program(seed, _random_inputs(rng, is_dynamic))
+    program = Program(seed, _random_inputs(rng, is_dynamic, layouts))
     values = {f"x{n}": x for n, x in reversed(list(enumerate(program.tensors())))}
     length = rng.randint(2, 7)
     for _ in range(20 * length):
