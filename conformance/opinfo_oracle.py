@@ -8,6 +8,8 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, Un
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tilecast.runtime.arrays import numpy_to_torch
+
 # Of a value's own size, and of the largest in its tensor.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 WIDER = {torch.float16: torch.float64, torch.bfloat16: torch.float64, torch.float32: torch.float64}
@@ -95,7 +97,7 @@ def departure(sample: Sample, results: list) -> str:
             if got != want and got == got:
                 return f"result {n} is {got}, not {want}"
             continue
-        got = torch.as_tensor(got)
+        got = got if isinstance(got, torch.Tensor) else numpy_to_torch(got)  # As from a program without inputs.
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"result {n} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
         if sample.is_random or has_free_order(sample, n):

@@ -4,7 +4,8 @@ from collections import namedtuple
 
 import pytest
 import torch
-from support import as_module, assert_same, randn
+import transformers
+from support import as_module, assert_same, randint, randn
 from torch import nn
 from torch.export import Dim
 
@@ -112,6 +113,16 @@ def test_sizes_below_2(case):
     function, right = SMALL[case]
     taken = accepted(rows(function, torch.ones(12, 3)), function, [0, 1, 2, 3, 9])
     assert set(taken) - {0} == set(right) - {0}
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_a_transformer_takes_a_single_token(kind):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=50, use_cache=False, **sizes)
+    net, dynamic = transformers.AutoModel.from_config(config).eval(), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    module = tilecast.compile(net, (randint(0, 50, 2, 5),), dynamic_shapes=(dynamic,))
+    for ids in randint(0, 50, 1, 1), randint(0, 50, 3, 1), randint(0, 50, 1, 2):
+        assert_same(module(ids)[0], net(ids)[0].detach())
 
 
 def test_trying_small_sizes_leaves_the_model_as_it_was():

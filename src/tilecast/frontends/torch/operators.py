@@ -12,12 +12,12 @@ import torch
 from torch.fx import Node
 
 from tilecast import dtypes, ops
-from tilecast.dtypes import BOOL, I64, DType
+from tilecast.dtypes import BOOL, I64, INDEX, DType
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.nodes import example_of, is_in_place
 from tilecast.ir.expr import ONE, Expr, const
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph import Tensor, compute
 from tilecast.ops import formulas as f
 from tilecast.ops import special
 
@@ -282,9 +282,14 @@ def _unchanged(x: Tensor, *_: Any, copy: bool = False) -> Tensor:
 @CONVERTERS.of("arange")
 def _arange(*bounds: Any, node: Node) -> Tensor:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if result_type(node) is I64:  # The bounds are converted first, which decides the length.
-        start, stop, step = (int(x) if isinstance(x, float) else x for x in (start, stop, step))
-    return ops.arange(start, stop, step, result_type(node))
+    dtype = result_type(node)
+    if not dtype.is_integer or not any(isinstance(x, float) for x in (start, stop, step)):
+        return ops.arange(start, stop, step, dtype)
+    # Torch converts the bounds to integers. Only for int64 do those decide the length too.
+    first, last, stride = (ops.as_value(x, I64).to(INDEX) for x in (start, stop, step))
+    if dtype is I64:
+        return ops.arange(first, last, stride, dtype)
+    return compute(ops.arange(start, stop, step, dtype).shape, lambda i: (first + i * stride).to(dtype))
 
 
 def _filling(value: float) -> dict[str, Converter]:

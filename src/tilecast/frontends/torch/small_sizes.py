@@ -34,11 +34,8 @@ _ASKING |= {"__bool__": "!=", "__sym_max__": "<", "__sym_min__": ">"}
 _COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt}
 _COMPARISONS[">="] = operator.ge
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
-_GO_BETWEENS = (
-    "torch",
-    "torch.overrides",
-    "torch._export.non_strict_utils",
-)  # They stand for Python's `max` and `min`.
+# Under export, Python's `max` and `min` reach a size through these.
+_GO_BETWEENS = ("torch", "torch.overrides", "torch._export.non_strict_utils")
 
 
 @dataclass(frozen=True)
@@ -139,7 +136,9 @@ class Trial:
 
     def _run_module(self, inputs: Sequence[Any]) -> list[Any]:
         """The results, and then all that a call may change."""
-        twin = copy.deepcopy(self._module, {id(x): x for x in self._module.parameters()})
+        attributes = (x for part in self._module.modules() for x in vars(part).values())
+        derived = [x for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf]  # Torch will not copy them.
+        twin = copy.deepcopy(self._module, {id(x): x for x in (*self._module.parameters(), *derived)})
         own = _copies(inputs)
         args, kwargs = self._structure.unflatten(own)
         torch.default_generator.manual_seed(1)
@@ -192,11 +191,9 @@ def guards_for_small_sizes(program: ExportedProgram, questions: Sequence[Questio
 
         suspects = [{symbol: max(low, 1) for symbol, low in least.items()}]
         for symbol in sorted(symbols, key=str):
-            larger = (
-                {**example, symbol: n}
-                for n in reversed(range(max(least[symbol], 2), min(example[symbol], _LARGEST_TRIED)))
-            )
-            suspects += [{**example, symbol: max(least[symbol], 1)}, next(filter(departs, larger), example)]
+            values = range(min(example[symbol], _LARGEST_TRIED) - 1, max(least[symbol] - 1, 1), -1)
+            suspects.append({**example, symbol: max(least[symbol], 1)})
+            suspects.append(next(filter(departs, ({**example, symbol: n} for n in values)), example))
             empty = {**example, symbol: least[symbol]}
             if not least[symbol] and departs(empty) and not trial.agrees(empty):
                 yield f"{symbol} != 0"
