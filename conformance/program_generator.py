@@ -7,6 +7,7 @@ exact operands, so a rounding error can never grow into a different answer.
 
 import math
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -309,6 +310,11 @@ def _is_modest(value: torch.Tensor) -> bool:
     return not value.is_floating_point() or magnitude(value) <= LARGEST_MAGNITUDE
 
 
+def misleads(text: str, values: Iterable[torch.Tensor]) -> bool:
+    """Eager PyTorch unshuffles an empty tensor without changing its shape, though its own export does change it."""
+    return "pixel_unshuffle" in text and not all(value.numel() for value in values)
+
+
 def magnitude(value: torch.Tensor) -> float:
     """The largest finite one."""
     return float(value.nan_to_num(0, 0, 0).abs().max()) if value.numel() else 0.0
@@ -326,7 +332,7 @@ def random_program(seed: int) -> Program:
     kinds["update"] = _lines(UPDATES)
     shares = [5, 2, 1, 1, 4] if has_updates else [3, 4, 2, 3, 0]
     layouts = ["dense", "dense", "dense", "reversed"]
-    if is_dynamic or not has_updates:  # A module that writes through what may be a view refuses an input with gaps.
+    if not has_updates:  # A module that writes through what may be a view refuses an input with gaps.
         layouts.append("spaced")
 
     program = Program(seed, _random_inputs(rng, is_dynamic, layouts))
@@ -349,7 +355,7 @@ def random_program(seed: int) -> Program:
             continue
         if kind == "update":
             program.lines.append(text)
-        elif _is_modest(value) and (value.numel() or rng.random() < 0.1):
+        elif _is_modest(value) and not misleads(text, [value]) and (value.numel() or rng.random() < 0.1):
             name = f"v{len(program.lines)}"
             program.lines.append(f"{name} = {text}")
             values[name] = value

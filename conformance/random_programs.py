@@ -21,7 +21,7 @@ from itertools import groupby
 
 import torch
 import torch._dynamo
-from program_generator import BATCH, Program, magnitude, random_program
+from program_generator import BATCH, Program, magnitude, misleads, random_program
 
 import tilecast
 
@@ -65,6 +65,8 @@ class Case:
         try:
             values = program.values(program.tensors(length))
         except (RuntimeError, IndexError, ValueError, AssertionError):
+            return None
+        if misleads(str(program), values.values()):
             return None
         return cls(program, length, values) if max(x.numel() for x in values.values()) <= LARGEST_VALUE else None
 

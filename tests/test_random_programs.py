@@ -31,7 +31,7 @@ def test_random_programs_on_a_gpu(two_gpus):
 
 def test_one_wrong_element_is_noticed():
     for program in map(random_program, range(BATCH)):
-        case = Case.of(program, None)
+        case = Case(program, None, program.values(program.tensors()))
         inputs = [case.expected["x0"], case.expected["x1"]]
         first, *others = (case.expected[name] for name in program.results)
         assert case.judge([first, *others], inputs)[0] == "right"
