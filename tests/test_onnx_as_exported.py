@@ -63,7 +63,7 @@ def test_a_loop_gives_its_body_the_shapes_that_it_declares(shape):
 
 def test_a_trip_count_that_means_no_limit_on_a_gpu(two_gpus):
     text = """(float x, int64 most) => (y) {
-        y = Loop(most, yes, x) <body = double (int64 i, bool go, old) => (more, new) {
+        y = Loop(most, yes, x) <body = twice (int64 i, bool go, old) => (more, new) {
             new = Add(old, old)  more = Less(new, limit) }> }"""
     check(onnx_model(text, yes=True, limit=np.float32(9)), (np.float32(1), HIGHEST), (np.float32(1), 2), **two_gpus)
 
