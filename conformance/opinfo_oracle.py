@@ -123,5 +123,6 @@ def agrees(got: torch.Tensor, want: torch.Tensor, is_corners: bool) -> torch.Ten
     if slack is None or not got.numel():
         return got == want
     got, want = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (got, want))
-    scale = 1e-2 if is_corners else min(float(want.abs().nan_to_num(0, 0).max()), 1e3)
+    largest = 0 if is_corners else float(want.abs().nan_to_num(0, 0).max())
+    scale = min(max(largest, 1e-2), 1e3)  # A result that cancels to 0 keeps the rounding of its terms.
     return torch.isclose(got, want, slack, slack * scale, equal_nan=True)

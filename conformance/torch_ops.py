@@ -5,6 +5,7 @@ when it is not right. A sample counts unless torch itself cannot run it or expor
 """
 
 import argparse
+import gc
 import logging
 import multiprocessing
 import random
@@ -141,6 +142,7 @@ def main() -> int:
     torch.fx.config.do_not_emit_stack_traces = True  # They take long, and name only the runner.
     warm_up = Batch([lambda x: x.clone().fill_diagonal_(1)])  # So that each process finds torch's machinery imported.
     tilecast.compile(warm_up, ([[torch.ones(2, 2)]],), threads=1)
+    gc.freeze()  # Or each process would copy all of torch's objects, by looking at them.
     names = [name for name in OPS if any(word in name or word == f"={name}" for word in options.words)]
     samples, ops = Counter(), Counter()
     with ThreadPoolExecutor(options.jobs) as pool:
