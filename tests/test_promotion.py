@@ -93,6 +93,15 @@ def test_autocast_within_the_model_and_around_it():
         check(Mixed(False), x, tolerance=2e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float32])
+def test_evenly_spaced_numbers_convert_their_ends_first(dtype):
+    def function(x):
+        lines = [torch.linspace(4.3, -3, count, dtype=dtype) for count in (0, 1, 2, 50)]
+        return x * 1, *lines, torch.linspace(x, 9, 7, dtype=dtype), torch.logspace(0.5, 4.2, 6, base=3, dtype=dtype)
+
+    check(function, torch.tensor(2.6))
+
+
 def test_fake_quantisation():
     def function(x, scales, zero_points):
         return (

@@ -3,10 +3,12 @@
 from tilecast.frontends.torch import (
     collectives,
     control,
+    creation,
     draws,
     images,
     layers,
     operators,
+    quantized,
     reductions,
     signals,
     sizes,
@@ -14,5 +16,19 @@ from tilecast.frontends.torch import (
     views,
 )
 
-_FAMILIES = collectives, control, draws, images, layers, operators, reductions, signals, sizes, strided, views
+_FAMILIES = (
+    collectives,
+    control,
+    creation,
+    draws,
+    images,
+    layers,
+    operators,
+    quantized,
+    reductions,
+    signals,
+    sizes,
+    strided,
+    views,
+)
 CONVERTERS = {name: converter for family in _FAMILIES for name, converter in family.CONVERTERS.items()}

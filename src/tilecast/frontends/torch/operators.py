@@ -1,4 +1,4 @@
-"""ATen's arithmetic, and its ways of making tensors.
+"""ATen's arithmetic.
 
 A converter serves all overloads of an op and takes its arguments as the op's schema lists them. Dynamic sizes
 arrive as index expressions. A converter with a parameter `node` is given the graph node, which records types.
@@ -12,12 +12,12 @@ import torch
 from torch.fx import Node
 
 from tilecast import dtypes, ops
-from tilecast.dtypes import BOOL, I64, INDEX, DType
+from tilecast.dtypes import BOOL, DType
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.nodes import example_of, is_in_place
 from tilecast.ir.expr import ONE, Expr, const
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops import special
 
@@ -225,91 +225,3 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None, *, node: Node) -> Tenso
     for limit, formula in ((low, f.maximum), (high, f.minimum)):
         x = x if limit is None else promoted(formula, node, x, limit)
     return x
-
-
-def _fake_quantized(x: Tensor, scale: Any, zero_point: Any, least: int, greatest: int) -> list[Tensor]:
-    """The result, and where the codes were within their range."""
-
-    def code(value: Expr, step: Expr, zero: Expr) -> Expr:
-        return f.round_to_even(value * (1 / step)) + zero
-
-    wide = x.dtype.widened
-    operands = [as_operand(each, wide) for each in (x, scale, zero_point)]
-    return [
-        ops.elementwise(lambda v, step, zero: (f.clamp(code(v, step, zero), least, greatest) - zero) * step, *operands),
-        ops.elementwise(lambda *xs: (code(*xs) >= least) & (code(*xs) <= greatest), *operands),
-    ]
-
-
-@CONVERTERS.of("fake_quantize_per_channel_affine_cachemask")
-def _fake_quantized_channels(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *limits: int) -> list[Tensor]:
-    trailing = range(1, x.rank - ops.normalize_axis(axis, x.rank))
-    return _fake_quantized(x, ops.unsqueeze(scale, *trailing), ops.unsqueeze(zero_point, *trailing), *limits)
-
-
-@CONVERTERS.of("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
-def _fake_quantized_if(x: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor, *limits: int) -> list[Tensor]:
-    scale, zero_point, enabled = (ops.reshape(each, []) for each in (scale, zero_point, enabled))
-    rounded, inside = _fake_quantized(x, scale, zero_point, *limits)
-    return [
-        ops.elementwise(lambda on, new, old: f.select(on.ne(0), new, old), enabled, rounded, x),
-        ops.elementwise(lambda on, fits: on.eq(0) | fits, enabled, inside),
-    ]
-
-
-CONVERTERS["fake_quantize_per_tensor_affine_cachemask"] = _fake_quantized
-
-
-# Making tensors. The importer converts every result to its recorded type, which is all that `to` does.
-
-
-@CONVERTERS.of(
-    "alias",
-    "clone",
-    "contiguous",
-    "detach",
-    "lift_fresh_copy",
-    "to",
-    "_to_copy",
-    "type_as",
-    "prims.convert_element_type",
-    "prims.copy_strided",
-)
-def _unchanged(x: Tensor, *_: Any, copy: bool = False) -> Tensor:
-    return x
-
-
-@CONVERTERS.of("arange")
-def _arange(*bounds: Any, node: Node) -> Tensor:
-    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    dtype = result_type(node)
-    if not dtype.is_integer or not any(isinstance(x, float) for x in (start, stop, step)):
-        return ops.arange(start, stop, step, dtype)
-    # Torch converts the bounds to integers. Only for int64 do those decide the length too.
-    first, last, stride = (ops.as_value(x, I64).to(INDEX) for x in (start, stop, step))
-    if dtype is I64:
-        return ops.arange(first, last, stride, dtype)
-    return compute(ops.arange(start, stop, step, dtype).shape, lambda i: (first + i * stride).to(dtype))
-
-
-def _filling(value: float) -> dict[str, Converter]:
-    return {
-        "{}": lambda shape, *, node: ops.full(shape, value, result_type(node)),
-        "{}_like": lambda x, *, node: ops.full(x.shape, value, result_type(node)),
-        "new_{}": lambda x, shape, *, node: ops.full(shape, value, result_type(node)),
-    }
-
-
-for _word, _value in (("zeros", 0), ("ones", 1), ("empty", 0)):
-    CONVERTERS.update({pattern.format(_word): converter for pattern, converter in _filling(_value).items()})
-CONVERTERS.update(
-    full=lambda shape, value, *, node: ops.full(shape, value, result_type(node)),
-    full_like=lambda x, value, *, node: ops.full(x.shape, value, result_type(node)),
-    new_full=lambda x, shape, value, *, node: ops.full(shape, value, result_type(node)),
-    new_empty_strided=lambda x, shape, strides, *, node: ops.full(shape, 0, result_type(node)),
-    empty_permuted=lambda shape, order, *, node: ops.full(shape, 0, result_type(node)),
-    empty_strided=lambda shape, strides, *, node: ops.full(shape, 0, result_type(node)),
-    scalar_tensor=lambda value, *, node: ops.full([], value, result_type(node)),
-    fill=lambda x, value: ops.broadcast_to(as_operand(value, x.dtype), x.shape),
-    copy=lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape),
-)
