@@ -94,6 +94,15 @@ def test_a_write_through_a_reshape_depends_on_strides_and_sizes():
             module(x)
 
 
+def test_a_write_through_a_reshape_of_a_product_takes_any_strides():
+    def function(x):
+        y = x @ x
+        y.reshape(-1).add_(1)
+        return y
+
+    assert_same(tilecast.compile(as_module(function), (randn(3, 3),))(randn(3, 3).T), function(randn(3, 3).T))
+
+
 def test_a_write_through_dropout_under_torch_compile():
     def function(x):
         y = x + 1
@@ -123,6 +132,24 @@ def test_tied_buffers_change_together(view, writes_view):
     module = tilecast.compile(net, (x,))
     for _ in range(2):
         assert_same(module(x), net(x))
+
+
+class Sum(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.register_buffer("total", torch.full((2,), first))
+
+    def forward(self, x):
+        return self.total.add_(x) * 1
+
+
+def test_functions_share_a_buffer_by_its_memory_and_not_its_name():
+    one, other, reader, x = Sum(0.0), Sum(100.0), nn.Module(), torch.ones(2)
+    reader.inner = one
+    reader.forward = lambda x: reader.inner.total * x
+    nets = {"one": one, "other": other, "read": reader}
+    module = tilecast.compile({name: torch.export.export(net, (x,)) for name, net in nets.items()})
+    assert [module.function(name)(x)[0] for name in ("one", "other", "one", "read")] == [1, 101, 2, 2]
 
 
 def test_buffers_that_overlap_without_a_base_are_refused():

@@ -1,5 +1,6 @@
 """A trace is the model only for the sizes that export assumed. At any others a call is right or refused."""
 
+import threading
 from collections import namedtuple
 
 import pytest
@@ -102,6 +103,10 @@ SMALL = {
     "the length of a slice": (lambda x: x[:2].sum(0) / len(x[:2]), [2, 3, 9]),
     "the length of a rest": (lambda x: x[2:].sum(0) + x[2:].shape[0], [2, 3, 9]),
     "arithmetic": (lambda x: x * round(x.shape[0] / 2) + x.shape[0] // -2 + x.shape[0] % -4, [0, 1, 2, 3, 9]),
+    "a slice whose length is not used": (lambda x: x[-2:] * 2, [0, 1, 2, 3, 9]),
+    "paths that agree near the example": (lambda x: x.relu() if x.shape[0] == 1 else x + 0, [2, 3, 9]),
+    "broadcasting of a derived size": (lambda x: x.diff(dim=0) + 1, [1, 2, 3, 9]),
+    "pooling after a stride": (lambda x: nn.functional.max_pool1d(x[::2].T * 2, 2, ceil_mode=True), [1, 2, 3, 9]),
     "squeeze": (lambda x: x.squeeze(0) * 2, [0, 2, 3, 9]),
     "squeeze of all axes": (lambda x: x.sum(1, keepdim=True).squeeze(), [0, 2, 3, 9]),
     "chunks": (lambda x: [part.sum(0) for part in x.chunk(2)], [2, 3, 9]),
@@ -120,9 +125,28 @@ def test_a_transformer_takes_a_single_token(kind):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.AutoConfig.for_model(kind, vocab_size=50, use_cache=False, **sizes)
     net, dynamic = transformers.AutoModel.from_config(config).eval(), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-    module = tilecast.compile(net, (randint(0, 50, 2, 5),), dynamic_shapes=(dynamic,))
+    examples = randint(0, 50, 2, 5), torch.ones(2, 5, dtype=torch.int64)
+    module = tilecast.compile(net, examples, dynamic_shapes=(dynamic, dynamic))
     for ids in randint(0, 50, 1, 1), randint(0, 50, 3, 1), randint(0, 50, 1, 2):
-        assert_same(module(ids)[0], net(ids)[0].detach())
+        mask = torch.ones_like(ids)
+        assert_same(module(ids, mask)[0], net(ids, mask)[0].detach())
+
+
+@SOURCES
+def test_the_length_of_a_slice_is_checked(source, tmp_path):
+    def function(x):
+        return x[:2].sum(0) / len(x[:2]) + x[2:].shape[0]
+
+    module = compiled_from(source, as_module(function), (randn(7, 3),), None, ((ROWS,),), tmp_path)
+    assert accepted(module, function, [0, 1, 4, 9]) == [4, 9]
+
+
+def test_an_image_may_shrink_to_one_pixel():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(2), nn.Conv2d(4, 4, 3, 2, 1), nn.Flatten(2)).eval()
+    net.lock = threading.Lock()
+    module = tilecast.compile(net, (randn(2, 3, 32, 24),), dynamic_shapes=(dict.fromkeys([0, 2, 3], Dim.AUTO),))
+    for x in randn(1, 3, 4, 4), randn(2, 3, 8, 40):
+        assert_same(module(x), net(x).detach())
 
 
 def test_trying_small_sizes_leaves_the_model_as_it_was():
@@ -130,6 +154,7 @@ def test_trying_small_sizes_leaves_the_model_as_it_was():
         def __init__(self):
             super().__init__()
             self.register_buffer("seen", torch.zeros(()))
+            self.lock = threading.Lock()
 
         def forward(self, x):
             self.seen += 1 if x.shape[0] > 1 else 100

@@ -208,6 +208,15 @@ def test_freezing_ends_with_an_optimisers_step(averages):
         assert_same(frozen(x), net(x))
 
 
+def test_freezing_follows_running_statistics():
+    net, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), randn(5, 2)
+    frozen = torch.compile(net, backend="tilecast", options={"freeze": True})
+    with torch.no_grad():
+        frozen(x)
+        net.train()(5 * x + 3)
+        assert_same(frozen.eval()(x), net(x))
+
+
 def test_numbers_of_any_size_vary_without_recompiling(modules):
     function = torch.compile(lambda x, a, b, c: x * (a - b + c % 7), backend="tilecast", dynamic=True)
     for n in range(3):

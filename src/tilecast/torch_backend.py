@@ -123,7 +123,7 @@ class _Computation(torch.nn.Module):
         self.placeholders = graph.graph.find_nodes(op="placeholder")
         examples = {n: node.meta.get("val") for n, node in enumerate(self.placeholders) if node.users}
         self.tensors = [n for n, x in examples.items() if isinstance(x, torch.Tensor)]
-        self.weights = [n for n in weights if n in self.tensors]
+        self.weights = [n for n in weights if n in self.tensors and not _is_statistic(self.placeholders[n])]
         extents = {formula_of(extent) for n in self.tensors if n not in self.weights for extent in examples[n].shape}
         self.numbers = [n for n, x in examples.items() if _varies(x) and formula_of(x) not in extents]
         self.homes = [node.meta["val"].device for node in results]
@@ -158,6 +158,15 @@ class _Computation(torch.nn.Module):
         if not inputs:
             results = map(numpy_to_torch, results)
         return [y.to(home) for y, home in zip(results, self.homes, strict=True)]
+
+
+def _is_statistic(node: Node) -> bool:
+    """Training a batch norm changes its running statistics without raising their versions."""
+    for user in node.users:
+        names = (each.name for each in getattr(getattr(user.target, "_schema", None), "arguments", ()))
+        if any(x is node and name.startswith("running_") for name, x in zip(names, user.args, strict=False)):
+            return True
+    return False
 
 
 def _state(weight: torch.Tensor) -> tuple[int, int]:

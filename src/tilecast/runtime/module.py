@@ -51,9 +51,16 @@ class Plan:
 class Shared:
     """What the functions of one module have in common."""
 
+    device = "cpu"
+
     def __init__(self, archive: Archive, threads: int | None, restructures: Mapping[str, Restructure | None]) -> None:
         self.archive, self.threads, self.restructures = archive, checked_threads(threads), restructures
         self.overrides: Overrides[Module] = Overrides(archive.manifest["overridable"], None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same code and weights, and a state of its own that starts as this one's is now."""
+        opening = self.archive, self.threads, self.device, self.restructures, self.overrides.compile_with
+        return _reopened, (opening, self.state.snapshot() if self.has_used_state else None)
 
     @lazy
     def host_state(self) -> HostState:
@@ -90,11 +97,7 @@ class Module:
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the same code and weights, and a state of its own that starts as this one's is now."""
-        shared = self._shared
-        snapshot = shared.state.snapshot() if shared.has_used_state else None
-        opening = shared.archive, self.threads, self.device, shared.restructures, shared.overrides.compile_with
-        return _reopened, (opening, self.name, snapshot)
+        return type(self), (self._shared, self._manifest)
 
     @property
     def archive(self) -> Archive:
@@ -297,11 +300,11 @@ def open_module(
     return module
 
 
-def _reopened(opening: tuple[Any, ...], name: str, snapshot: Mapping[str, Any] | None) -> Module:
-    module = open_module(*opening)
+def _reopened(opening: tuple[Any, ...], snapshot: Mapping[str, Any] | None) -> Shared:
+    shared = open_module(*opening)._shared
     if snapshot is not None:
-        module._shared.state.restore(snapshot)
-    return module.function(name)
+        shared.state.restore(snapshot)
+    return shared
 
 
 def load(path: PathLike, *, threads: int | None = None, device: str | None = None, parameters: Any = None) -> Module:

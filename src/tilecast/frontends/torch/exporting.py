@@ -1,6 +1,7 @@
 """Exporting an `nn.Module`, with the guards that make the trace true to it."""
 
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -20,7 +21,7 @@ def export_module(
         raise InputError("compiling an nn.Module needs example inputs, as in compile(net, (x,))")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     try:
-        with torch.no_grad(), noting_questions() as questions:
+        with torch.no_grad(), noting_questions() as questions, mock.patch.object(torch, "max_pool1d", _max_pool1d):
             args, kwargs = _kept_apart(module, (args, kwargs or {}))
             if is_sharded(module):
                 module = own_share(module, args, kwargs, dynamic_shapes is not None)
@@ -28,9 +29,15 @@ def export_module(
     except Exception as error:  # Export runs the user's own code.
         raise InputError(f"torch.export could not trace the module: {error}") from error
     # Export's own list is not needed: `traced_guards` finds the same, and can tell those that concern only strides.
-    found = guards_for_small_sizes(program, list(questions), Trial(module, program, (args, kwargs)))
-    Assumptions(list(found) if tries_small_sizes else []).attach_to(program)
+    trial = Trial(module, program, (args, kwargs))
+    found = list(guards_for_small_sizes(program, list(questions), trial)) if tries_small_sizes else []
+    Assumptions(found, has_tried_small_sizes=tries_small_sizes).attach_to(program)
     return program
+
+
+def _max_pool1d(*arguments: Any, **named: Any) -> torch.Tensor:
+    """Without gradients, torch's own takes a short cut that fixes the length."""
+    return torch.max_pool1d_with_indices(*arguments, **named)[0]
 
 
 def _kept_apart(module: torch.nn.Module, examples: Any) -> Any:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import sympy
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
@@ -120,6 +121,7 @@ class Assumptions:
 
     guards: Sequence[str]
     examples: Any = None
+    has_tried_small_sizes: bool = False
 
     def attach_to(self, program: ExportedProgram) -> None:
         program.graph_module.meta[__name__] = self
@@ -139,6 +141,14 @@ def shape_environment(program: ExportedProgram) -> Any:
     return mode and mode.shape_env
 
 
+def linear_form(formula: Any) -> tuple[Any, int, int] | None:
+    """The symbol n, and a and b, of a size a*n + b."""
+    if len(formula.free_symbols) != 1 or not formula.is_polynomial() or sympy.degree(formula) != 1:
+        return None
+    (symbol,) = formula.free_symbols
+    return symbol, int(formula.coeff(symbol)), int(formula.coeff(symbol, 0))
+
+
 def input_symbols(program: ExportedProgram) -> dict[Any, int]:
     """The symbols in the inputs' shapes, each with its value in the examples."""
     examples = (node.meta.get("val") for node in placeholders(program))
@@ -147,21 +157,26 @@ def input_symbols(program: ExportedProgram) -> dict[Any, int]:
     )
     sizes = {}
     for extent in extents:
-        formula, hint = extent.node.expr, extent.node.hint or 0
-        for symbol in formula.free_symbols:  # The formula is a * symbol + b.
-            sizes[symbol] = int((hint - formula.coeff(symbol, 0)) // (formula.coeff(symbol) or 1))
+        formula = extent.node.expr
+        if (linear := linear_form(formula)) is not None:
+            symbol, scale, offset = linear
+            sizes[symbol] = ((extent.node.hint or 0) - offset) // scale
     return sizes
 
 
 def traced_guards(program: ExportedProgram) -> list[Any]:
-    """Those that tracing has met in this process, in SymPy. Any that only chose a result's strides is left out."""
+    """Those that tracing has met in this process, in SymPy.
+
+    Left out are those with which torch chose strides, or ruled out a special case such as broadcasting. They fix no
+    size, and the converters make their own checks.
+    """
     symbols, environment = input_symbols(program).keys(), shape_environment(program)
     if not symbols:
         return []
     places = [(guard.expr, guard.sloc.framework_loc) for guard in environment.guards]
     by_the_model = {formula for formula, place in places if "/torch/" not in getattr(place, "filename", "")}
-    about_layout = {formula for formula, place in places if _ABOUT_LAYOUT.search(getattr(place, "name", ""))}
-    formulas = (environment.replace(x) for x, _ in places if x in by_the_model or x not in about_layout)
+    idle = {x for x, place in places if _ABOUT_LAYOUT.search(getattr(place, "name", "")) or isinstance(x, sympy.Ne)}
+    formulas = (environment.replace(x) for x, _ in places if x in by_the_model or x not in idle)
     return [formula for formula in formulas if formula.free_symbols and formula.free_symbols <= symbols]
 
 

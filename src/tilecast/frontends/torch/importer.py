@@ -18,13 +18,30 @@ from tilecast.dtypes import I64, INDEX
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Boundary, Model, Program, Translation
 from tilecast.frontends.torch import autocast
-from tilecast.frontends.torch.functional import MUTATIONS, buffer_updates, telling_reshapes, translatable
-from tilecast.frontends.torch.guards import Assumptions, Path, Sizes, as_python, input_at, require_guards, traced_guards
+from tilecast.frontends.torch.functional import (
+    MUTATIONS,
+    buffer_updates,
+    deciding_layout,
+    telling_reshapes,
+    translatable,
+)
+from tilecast.frontends.torch.guards import (
+    Assumptions,
+    Path,
+    Sizes,
+    as_python,
+    input_at,
+    linear_form,
+    require_guards,
+    traced_guards,
+)
 from tilecast.frontends.torch.nodes import example_of, placeholders
 from tilecast.frontends.torch.operators import element_type
+from tilecast.frontends.torch.small_sizes import guards_of_slices
 from tilecast.frontends.torch.strided import Memory
+from tilecast.frontends.torch.tied import with_shared_memory_as_views
 from tilecast.frontends.torch.walk import MISSING, run_graph
-from tilecast.frontends.torch.weights import Weights, stored_tensors, tied_to_changed, with_views
+from tilecast.frontends.torch.weights import Weights, stored_tensors
 from tilecast.ir.expr import Expr, as_index, size
 from tilecast.ir.graph import Input, Location, State, Tensor, literally, recording, require
 from tilecast.ir.scalar import is_nan
@@ -43,8 +60,8 @@ def import_programs(
     is_all_autocast = any(map(torch.is_autocast_enabled, autocast.DEVICES))
     with torch._C._DisableAutocast():
         distinct = {id(each): autocast.with_plain_casts(each, is_all_autocast) for each in programs.values()}
-        bases = tied_to_changed(distinct.values())
-        functional = {key: translatable(with_views(each, bases) if bases else each) for key, each in distinct.items()}
+        untied = dict(zip(distinct, with_shared_memory_as_views(list(distinct.values())), strict=True))
+        functional = {key: translatable(each) for key, each in untied.items()}
     weights = Weights(functional.values(), keeps_names, stored or {})
     return {
         name: _import_program(functional[id(each)], each, weights, (fixed or {}).get(name, {}))
@@ -85,7 +102,8 @@ def _import_program(
         memory = Memory(Sizes(symbols, find_input), values, list(tensors))
         if all(value is not MISSING for value in values.values()):
             assumed = Assumptions.of(original)
-            require_guards([*assumed.guards, *map(as_python, traced_guards(program))], memory.sizes)
+            of_slices = () if assumed.has_tried_small_sizes else guards_of_slices(original)
+            require_guards([*assumed.guards, *of_slices, *map(as_python, traced_guards(program))], memory.sizes)
             _require_equal_where_merged(assumed.examples, leaves)
             _require_same_aliases(original, memory)
         results = run_graph(program.graph_module, memory, translation)
@@ -126,7 +144,7 @@ def _require_equal_where_merged(examples: Any, leaves: Mapping[Node, Any]) -> No
 def _require_same_aliases(program: ExportedProgram, memory: Memory) -> None:
     for node in telling_reshapes(program):
         operand = example_of(node.args[0])
-        memory.assume_layouts()
+        memory.assume_layouts(deciding_layout(node))
         if operand.is_contiguous():
             continue
         for extent in operand.shape:  # Where a size is 1, a copy can turn into a view.
@@ -146,16 +164,16 @@ def _input(
         formula = sympy.Integer(given) if isinstance(given, int) else given.node.expr
         if not formula.free_symbols:
             return as_index(int(formula))
-        symbol, *others = formula.free_symbols
-        if others or not formula.is_polynomial() or sympy.degree(formula) != 1:
+        if (linear := linear_form(formula)) is None:
             raise UnsupportedError(f"the size {formula} is not of the form a*n + b")
+        symbol, scale, offset = linear
         if symbol.name not in symbols:
             low, high = float(ranges[symbol].lower), float(ranges[symbol].upper)
             # Export assumes that sizes are at least 2, but like torch we accept less; see `small_sizes`.
             bounds = (int(low) if low > 2 else 0, high if math.isinf(high) else int(high))
             name = f"{node.name}_dim{dimension}"
             symbols[symbol.name] = as_index(fixed[name]) if name in fixed else size(name, *bounds)
-        return symbols[symbol.name] * int(formula.coeff(symbol)) + int(formula.coeff(symbol, 0))
+        return symbols[symbol.name] * scale + offset
 
     example = node.meta["val"]
     return boundary.input(

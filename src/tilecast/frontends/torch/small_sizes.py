@@ -12,6 +12,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import filterfalse
+from types import MethodType
 from typing import Any
 from unittest import mock
 
@@ -22,7 +25,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from tilecast.frontends.torch.guards import as_python, input_symbols, shape_environment, traced_guards
-from tilecast.frontends.torch.nodes import calls, name_of, placeholders
+from tilecast.frontends.torch.nodes import calls, example_of, name_of, placeholders
 from tilecast.frontends.torch.weights import stored_tensors
 
 Sizes = Mapping[Any, int]  # By symbol.
@@ -93,6 +96,27 @@ def noting_questions() -> Iterator[dict[Question, None]]:
         yield questions
 
 
+def _questions_of_slices(program: ExportedProgram) -> Iterator[Question]:
+    """Export worked their lengths out for sizes of 2 or more, and the model may have used those as numbers."""
+    numbers = (node.meta.get("val") for node in calls(program) if not isinstance(node.target, torch._ops.OpOverload))
+    computed = {number.node.expr for number in numbers if isinstance(number, torch.SymInt)}
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
+        operand, axis, *bounds = (*node.args, 0)[: max(len(node.args), 2)]
+        extent, length = example_of(operand).shape[axis], example_of(node).shape[axis]
+        if isinstance(length, torch.SymInt) and length.node.expr in computed:
+            yield Question(length.node.expr, ">=", sympy.Integer(0))
+        elif isinstance(length, int) and length and isinstance(extent, torch.SymInt):
+            reach = max((abs(n) for n in bounds[:2] if isinstance(n, int) and n < sys.maxsize), default=0)
+            yield Question(extent.node.expr, ">=", sympy.Integer(min(reach, 2)))
+
+
+def guards_of_slices(program: ExportedProgram) -> list[str]:
+    """For a program whose module cannot be tried."""
+    example = input_symbols(program)
+    questions = _questions_of_slices(program) if example else ()
+    return [each.guard(example) for each in questions if each.left.free_symbols <= example.keys()]
+
+
 class Trial:
     """Runs a module and its trace on the examples, cut down to other sizes."""
 
@@ -114,31 +138,38 @@ class Trial:
         return self._results[key]
 
     def _compare(self, sizes: Sizes) -> bool:
-        inputs = self._inputs(sizes)
-        want, got = self._run_module(inputs), self._run_trace(inputs)
-        return len(want) == len(got) and all(map(_is_close, got, want))
+        """On the examples' own values two paths may agree by chance, so it tries others, if the model takes them."""
+        cut = self._inputs(sizes)
+        for n, vary in enumerate(_VARIATIONS):
+            torch.default_generator.manual_seed(n)
+            inputs = [vary(x) if isinstance(x, torch.Tensor) and x.numel() else x for x in cut]
+            try:
+                want = self._run_module(inputs)
+            except Exception:
+                if n:
+                    continue
+                raise
+            got = self._run_trace(inputs)
+            if len(want) != len(got) or not all(map(_is_close, got, want)):
+                return False
+        return True
 
     def _inputs(self, sizes: Sizes) -> list[Any]:
-        specs = self._program.graph_signature.input_specs
-        nodes = [
-            n for n, spec in zip(placeholders(self._program), specs, strict=True) if spec.kind == InputKind.USER_INPUT
-        ]
+        pairs = zip(placeholders(self._program), self._program.graph_signature.input_specs, strict=True)
+        nodes = [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
         inputs = []
-        torch.default_generator.manual_seed(0)
         for node, x in zip(nodes, self._leaves, strict=True):
             if isinstance(x, torch.Tensor):
                 shape = [n if isinstance(n, int) else int(_at(n.node.expr, sizes)) for n in node.meta["val"].shape]
                 x = x[tuple(map(slice, shape))].contiguous()
-                if x.is_floating_point():  # On zeros or ones, two paths may agree by chance.
-                    x = x.nan_to_num() + torch.rand(x.shape).to(x)
             inputs.append(x)
         return inputs
 
     def _run_module(self, inputs: Sequence[Any]) -> list[Any]:
         """The results, and then all that a call may change."""
         attributes = (x for part in self._module.modules() for x in vars(part).values())
-        derived = [x for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf]  # Torch will not copy them.
-        twin = copy.deepcopy(self._module, {id(x): x for x in (*self._module.parameters(), *derived)})
+        kept = [*self._module.parameters(), *filterfalse(_is_plain_state, attributes)]
+        twin = copy.deepcopy(self._module, {id(x): x for x in kept})
         own = _copies(inputs)
         args, kwargs = self._structure.unflatten(own)
         torch.default_generator.manual_seed(1)
@@ -155,6 +186,27 @@ class Trial:
         torch.default_generator.manual_seed(1)
         results = self._program.graph_module(*arguments)
         return [*results, *own, *map(stored.get, signature.buffers)]
+
+
+def _is_plain_state(x: Any) -> bool:
+    """What a call may change, and can be copied. A lock cannot, nor can a tensor that autograd has derived."""
+    return isinstance(x, list | dict | set | MethodType) or (isinstance(x, torch.Tensor) and x.is_leaf)
+
+
+def _nearby(x: torch.Tensor) -> torch.Tensor:
+    return x.nan_to_num() + torch.rand(x.shape).to(x) if x.is_floating_point() else x
+
+
+def _far(sign: int, x: torch.Tensor) -> torch.Tensor:
+    """Whole numbers may be indices, so they go no further than 0 and the largest example, or else 2."""
+    if x.is_floating_point() or x.is_complex():
+        return (sign * 100 * torch.rand(x.shape)).to(x)
+    if sign < 0:
+        return torch.zeros_like(x)
+    return torch.full_like(x, max(int(x.max()), 2))
+
+
+_VARIATIONS: list[Callable[[torch.Tensor], torch.Tensor]] = [_nearby, partial(_far, -1), partial(_far, 1)]
 
 
 def _copies(leaves: Sequence[Any]) -> list[Any]:
@@ -179,7 +231,7 @@ def guards_for_small_sizes(program: ExportedProgram, questions: Sequence[Questio
     def is_accepted(sizes: Sizes) -> bool:
         return all(Question(guard, "==", sympy.true).answer(sizes) for guard in guards)
 
-    for asked in questions if example else ():
+    for asked in dict.fromkeys([*questions, *_questions_of_slices(program)]) if example else ():
         question = Question(environment.replace(asked.left), asked.comparison, environment.replace(asked.right))
         symbols = question.left.free_symbols | question.right.free_symbols
         if not symbols <= example.keys():

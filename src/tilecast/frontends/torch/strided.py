@@ -4,9 +4,8 @@ Tensors here have no addresses. So a storage is rebuilt from the tensor that own
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,16 +53,6 @@ class Memory:
     inputs: Sequence[Node] = ()
     layouts: dict[Node, dict[str, Any]] = field(default_factory=dict)
 
-    def is_computed(self, number: torch.SymInt) -> bool:
-        """Whether the graph works this number out from other sizes."""
-        return number.node.expr in self._formulas
-
-    @cached_property
-    def _formulas(self) -> set[Any]:
-        nodes = (node for node in next(iter(self.values)).graph.nodes if node.op == "call_function")
-        numbers = (node.meta.get("val") for node in nodes if not isinstance(node.target, torch._ops.OpOverload))
-        return {number.node.expr for number in numbers if isinstance(number, torch.SymInt)}
-
     def storage(self, node: Node, offset: Size | None) -> tuple[Tensor, Expr]:
         """The owner with its axes in memory order, and where in it `offset` lies, or else the node does."""
         owner, view = _replayed(node)
@@ -83,10 +72,10 @@ class Memory:
         start = self.sizes.of(view.storage_offset()) if offset is None else as_index(offset)
         return stored, start - self.sizes.of(example.storage_offset())
 
-    def assume_layouts(self) -> None:
-        """Of all inputs. The layouts of other tensors follow from theirs."""
+    def assume_layouts(self, names: Collection[str]) -> None:
         for node in self.inputs:
-            self.layouts.setdefault(node, {"order": memory_order(example_of(node)), "offset": None})
+            if node.name in names:
+                self.layouts.setdefault(node, {"order": memory_order(example_of(node)), "offset": None})
 
     def assumed_layouts(self, first: int = 0) -> tuple[dict[str, Any], ...]:
         return tuple({"input": n, **self.layouts[x]} for n, x in enumerate(self.inputs, first) if x in self.layouts)

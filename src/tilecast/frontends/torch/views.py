@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilecast import dtypes, ops
 from tilecast.dtypes import BOOL
 from tilecast.frontends.program import Converters
 from tilecast.frontends.torch.nodes import example_of
 from tilecast.frontends.torch.operators import Dims, as_operand, dimensions, element_type, result_type
-from tilecast.frontends.torch.strided import Memory
 from tilecast.ir import index
 from tilecast.ir.expr import ONE, Expr, Size, as_index
 from tilecast.ir.graph import Tensor, compute, require
@@ -186,18 +185,6 @@ def _diagonal_scatter(x: Tensor, update: Tensor, offset: int = 0, first: int = 0
     return compute(x.shape, element)
 
 
-@CONVERTERS.of("slice")
-def _slice(
-    x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: Size = 1, *, node: Node, memory: Memory
-) -> Tensor:
-    part, traced = ops.slice_axis(x, dim, start, stop, step), node.meta["val"].shape[dim]
-    # Export worked the length out for sizes of 2 or more, and the model may have used it as a number.
-    if isinstance(traced, int) or (memory.is_computed(traced) and not has_free_unbacked_symbols(traced)):
-        length = memory.sizes.of(traced)
-        require(part.shape[dim].eq(length), "it was traced with a length of {}, but has {}", length, part.shape[dim])
-    return part
-
-
 @CONVERTERS.of("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     chosen = ops.broadcast_to(mask, ops.broadcast_shapes(x.shape, mask.shape))
@@ -227,6 +214,7 @@ CONVERTERS.update(
     view_as=lambda x, other: ops.reshape(x, other.shape),
     expand_as=lambda x, other: ops.broadcast_to(x, other.shape),
     select=lambda x, dim, position: ops.pick(x, dim, position),
+    slice=lambda x, dim=0, start=None, stop=None, step=1: ops.slice_axis(x, dim, start, stop, step),
     slice_scatter=lambda x, y, dim=0, start=None, stop=None, step=1: ops.update_slice(
         x, ops.cast(y, x.dtype), dim, start, stop, step
     ),

@@ -1,6 +1,5 @@
-"""A model's stored tensors. What is one tensor in torch is one here, and so is memory that a buffer shares."""
+"""A model's stored tensors. What is one tensor in torch is one here."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -12,8 +11,7 @@ from torch.export import ExportedProgram
 
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import constant_of
-from tilecast.frontends.torch.functional import changed_tensors, possibly_changed_tensors
-from tilecast.frontends.torch.nodes import copied, placeholders
+from tilecast.frontends.torch.functional import changed_tensors
 from tilecast.frontends.torch.operators import element_type
 from tilecast.ir.graph import Constant, State, Tensor, inlined, positions_for
 from tilecast.runtime.arrays import torch_to_numpy
@@ -31,105 +29,49 @@ def constant(value: object, names: Sequence[str] = ()) -> Tensor:
         return constant_of(torch_to_numpy(value.cpu()), names)
 
 
-def _is_dense(x: Any) -> bool:
+def is_dense(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.layout == torch.strided
 
 
-def _identity(x: Any) -> tuple[Any, ...]:
-    return (x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()) if _is_dense(x) else (id(x),)
+def identity(x: Any) -> tuple[Any, ...]:
+    return (x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()) if is_dense(x) else (id(x),)
 
 
 class Weights:
     """The stored tensors of all of a model's functions."""
 
     def __init__(self, programs: Collection[ExportedProgram], keeps_names: bool, stored: Mapping[str, Any]) -> None:
-        self._changed = {name for program in programs for name in changed_tensors(program)}
+        self._changed = [
+            (name, stored_tensors(each)[name]) for each in programs for name in sorted(changed_tensors(each))
+        ]
         self._stored = stored
         self._made: dict[Any, Tensor] = {}
         self._names: dict[Any, dict[str, None]] = defaultdict(dict)
         for program in programs if keeps_names else ():
             for name, tensor in program.state_dict.items():
-                self._names[_identity(tensor)][name] = None
+                self._names[identity(tensor)][name] = None
 
     def get(self, name: str, tensor: Any) -> Tensor:
         if (narrow := self._stored.get(name, tensor)) is not tensor:
             kept = self.get(name, narrow)
             return inlined(kept.shape, kept[positions_for(kept.shape)].to(element_type(tensor.dtype)))
-        key = name if name in self._changed else _identity(tensor)
+        changed = next((pair for pair in self._changed if _is_same_buffer(*pair, name, tensor)), None)
+        key = identity(tensor) if changed is None else id(changed)
         if key not in self._made:
-            self._made[key] = made = constant(tensor, list(self._names[_identity(tensor)]))
-            if name in self._changed:
-                if not isinstance(made, Constant):
-                    raise UnsupportedError("a complex buffer cannot be changed")
-                initial = made if made.names or made.array.reshape(-1).view(np.uint8).any() else None
-                self._made[key] = State(name, made.shape, made.dtype, initial)
+            made = constant(tensor, list(self._names[identity(tensor)]))
+            self._made[key] = made if changed is None else self._state(changed[0], made)
         return self._made[key]
 
-
-def _span(x: torch.Tensor) -> range:
-    """From its first byte to its last."""
-    last = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
-    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size())
-
-
-def _meet(a: range, b: range) -> bool:
-    return a.start < b.stop and b.start < a.stop
+    def _state(self, name: str, first: Tensor) -> State:
+        if not isinstance(first, Constant):
+            raise UnsupportedError("a complex buffer cannot be changed")
+        namesakes = sum(isinstance(x, State) and x.name.partition("#")[0] == name for x in self._made.values())
+        initial = first if first.names or first.array.reshape(-1).view(np.uint8).any() else None
+        return State(f"{name}#{namesakes + 1}" if namesakes else name, first.shape, first.dtype, initial)
 
 
-def _covers(base: torch.Tensor, view: torch.Tensor) -> bool:
-    """Whether `view` is an `as_strided` of `base`."""
-    is_plain = base.is_contiguous() and not any(x.is_conj() or x.is_neg() for x in (base, view))
-    return is_plain and base.dtype == view.dtype and _span(view)[0] in _span(base) and _span(view)[-1] in _span(base)
-
-
-def tied_to_changed(programs: Collection[ExportedProgram]) -> dict[str, str]:
-    """For each tensor whose memory changes under another name too, the tensor that it is a view of."""
-    tensors: dict[str, torch.Tensor] = {}
-    used = set()
-    for program in programs:
-        stored = stored_tensors(program)
-        for node, spec in zip(placeholders(program), program.graph_signature.input_specs, strict=True):
-            x = stored.get(str(spec.target))
-            if _is_dense(x) and x.numel() and not x.is_meta:  # type: ignore[union-attr]
-                tensors[str(spec.target)] = x  # type: ignore[assignment]
-                used |= {str(spec.target)} if node.users else set()
-    changed = {name for program in programs for name in possibly_changed_tensors(program)}
-    spans = {name: _span(x) for name, x in tensors.items()} if changed else {}
-    bases: dict[str, str] = {}
-    for name in sorted(changed & tensors.keys()):
-        group = [other for other in tensors if _meet(spans[name], spans[other])]
-        views = [other for other in group if other in used or other == name]
-        if len(group) > 1:
-            widest_first = sorted(group, key=lambda other: -len(spans[other]))
-            base = next((x for x in widest_first if all(_covers(tensors[x], tensors[y]) for y in views)), None)
-            if base is None:
-                raise UnsupportedError(
-                    f"the model changes memory that '{group[0]}' and '{group[1]}' share, "
-                    "so it needs a row-major buffer of their type that holds both"
-                )
-            bases |= {view: base for view in group if view != base}
-    return bases
-
-
-def with_views(program: ExportedProgram, bases: Mapping[str, str]) -> ExportedProgram:
-    """The program with each of these tensors taken as a view of its base, which torch's decomposition understands."""
-    stored, signature = stored_tensors(program), program.graph_signature
-    declared = {spec.target for spec in signature.output_specs}
-    with copied(program) as changed:
-        nodes = placeholders(changed)
-        by_name = {spec.target: node for spec, node in zip(signature.input_specs, nodes, strict=True)}
-        for name in [name for name in bases if name in by_name and by_name[name].users]:
-            if name in declared or bases[name] not in by_name:
-                raise UnsupportedError(f"'{name}' is a view of '{bases[name]}', but the program changes it on its own")
-            view, base = stored[name], by_name[bases[name]]
-            start = (view.data_ptr() - stored[bases[name]].data_ptr()) // view.element_size()
-            arguments = base, list(view.shape), list(view.stride()), base.meta["val"].storage_offset() + start
-            with changed.graph.inserting_after(nodes[-1]):
-                strided = changed.graph.call_function(torch.ops.aten.as_strided.default, arguments)
-            by_name[name].replace_all_uses_with(strided, propagate_meta=True)
-    # Torch cannot decompose a program whose stored tensors overlap, even if it reads only one of them.
-    changed._state_dict, changed._constants = (
-        {name: copy.deepcopy(x) if name in bases else x for name, x in tensors.items()}
-        for tensors in (program.state_dict, program.constants)
-    )
-    return changed
+def _is_same_buffer(name: str, x: Any, other_name: str, other: Any) -> bool:
+    """Programs that were loaded apart share no memory, so one name for the same values counts too."""
+    if identity(x) == identity(other):
+        return name == other_name or x.numel() > 0
+    return name == other_name and x.dtype == other.dtype and torch.equal(x.cpu(), other.cpu())
