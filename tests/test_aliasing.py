@@ -20,6 +20,7 @@ ALIASES = {
     "dropout of channels": lambda y: functional.dropout1d(y, 0.3, training=False),
     "alpha dropout": lambda y: functional.alpha_dropout(y, 0.3),
     "einsum": lambda y: torch.einsum("ii->i", y),
+    "unsafe_chunk": lambda y: y.unsafe_chunk(2)[0],
     "type_as": lambda y: y.type_as(y),
     "conj_physical": torch.conj_physical,
     "atleast_3d": torch.atleast_3d,

@@ -91,6 +91,20 @@ def test_autocast_within_the_model_and_around_it():
     assert_same(results[0], x @ x.T)
     with torch.autocast("cpu", torch.bfloat16):
         check(Mixed(False), x, tolerance=2e-2)
+        program, want = torch.export.export(plain := as_module(lambda x: (x @ x.T).nan_to_num()), (x,)), plain(x)
+    assert_same(tilecast.compile(program)(x), want)
+
+
+def test_a_norm_keeps_its_wide_weights_without_autocast():
+    weight = torch.full((64,), 1 + 2.0**-9)
+    module = tilecast.compile(
+        as_module(lambda x: functional.layer_norm(x, [64], weight * 3)), (x := randn(4, 64).bfloat16(),)
+    )
+    assert (module(x) != functional.layer_norm(x, [64], weight * 3)).float().mean() < 0.02
+
+
+def test_dividing_complex_numbers_by_zero():
+    check(lambda z: torch.view_as_real(z / (z * 0)), torch.tensor([1 - 2j, 0, 3j]))
 
 
 @pytest.mark.parametrize("dtype", [torch.int16, torch.float32])

@@ -30,7 +30,8 @@ def _quotient(a: Expr, b: Expr, c: Expr, d: Expr) -> Expr:
     scale = scalar.maximum(abs(c), abs(d))
     x, y = c / scale, d / scale
     size = c * x + d * y
-    return pair((a * x + b * y) / size, (b * x - a * y) / size)
+    quotient = pair((a * x + b * y) / size, (b * x - a * y) / size)
+    return scalar.select(scale.eq(0), pair(a / scale, b / scale), quotient)
 
 
 def apply(op: str, *values: Expr) -> Expr:

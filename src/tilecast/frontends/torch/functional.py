@@ -25,12 +25,19 @@ from tilecast.frontends.torch.nodes import (
 )
 from tilecast.ir.rewrite import postorder
 
+aten = torch.ops.aten
+
 MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 # These read or write memory by address, so they need the layouts that only a functional graph keeps true.
 _BY_ADDRESS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
 # Their results are row-major, however their operands lie.
 _ROW_MAJOR = frozenset({"addmm", "bmm", "embedding", "layer_norm", "linear", "matmul", "mm", "softmax"})
+_SAFE_TWINS: dict[Any, Any] = {
+    aten.unsafe_chunk.default: aten.chunk.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
 _VIEWS_OR_COPIES = frozenset({"contiguous", "flatten", "ravel", "reshape", "reshape_as"})
 
 
@@ -128,10 +135,12 @@ def _returns_operand(node: Node) -> bool:
 
 
 def _with_declared_aliases(program: ExportedProgram) -> ExportedProgram:
-    """Where these ops do nothing they return their operand, but torch's definitions of them return a copy."""
+    """Torch's decomposition would make copies of what these ops return, though it is their operand's memory."""
     with copied(program) as changed:
-        for node in filter(_returns_operand, calls(changed)):
-            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+        for node in calls(changed):
+            if _returns_operand(node):
+                node.target, node.args = aten.alias.default, node.args[:1]
+            node.target = _SAFE_TWINS.get(node.target, node.target)
     return changed
 
 

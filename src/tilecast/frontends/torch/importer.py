@@ -57,9 +57,8 @@ def import_programs(
     """`stored` has weights that are kept in a narrower type than they are used in. `fixed` has, for any function, the
     values of dimensions that are not dynamic in it.
     """
-    is_all_autocast = any(map(torch.is_autocast_enabled, autocast.DEVICES))
     with torch._C._DisableAutocast():
-        distinct = {id(each): autocast.with_plain_casts(each, is_all_autocast) for each in programs.values()}
+        distinct = {id(each): autocast.with_plain_casts(each) for each in programs.values()}
         untied = dict(zip(distinct, with_shared_memory_as_views(list(distinct.values())), strict=True))
         functional = {key: translatable(each) for key, each in untied.items()}
     weights = Weights(functional.values(), keeps_names, stored or {})

@@ -12,7 +12,15 @@ from torch.fx import GraphModule, Node
 
 DROPOUTS = frozenset({"alpha_dropout", "dropout", "feature_alpha_dropout", "feature_dropout"})
 # These may return their operand itself, though their schemas do not say so.
-MAY_ALIAS = DROPOUTS | {"conj_physical", "einsum", "type_as", "_unsafe_view"}
+MAY_ALIAS = DROPOUTS | {
+    "conj_physical",
+    "einsum",
+    "type_as",
+    "_unsafe_view",
+    "unsafe_chunk",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
+}
 
 
 def name_of(target: Any) -> str:
