@@ -36,10 +36,19 @@ def test_a_saved_module_takes_the_inputs_that_it_was_saved_with(path, tmp_path):
     module.save(tmp_path / "plain.tcm")
     module.overriding("b").save(tmp_path / "open.tcm")
     np.testing.assert_allclose(tilecast.load(tmp_path / "open.tcm")(X, -B), X @ W - B, atol=1e-5)
-    with pytest.raises(tilecast.InputError, match="default of input 'b' is built into the saved module"):
+    with pytest.raises(tilecast.InputError, match="default of input 'b' is built into this module"):
         tilecast.load(tmp_path / "plain.tcm")(X, b=B)
     with pytest.raises(tilecast.InputError, match="no input 'x' with a default"):
         module.overriding("x")
+
+
+def test_a_seed_reaches_the_calls_that_replace_a_default():
+    text = "(float[4] x, float[4] b) => (float[4] y) { r = RandomUniformLike(x)  y = Add(r, b) }"
+    module, results = tilecast.compile(onnx_model(text, b=B)), []
+    for given in {}, {"b": B}, {"b": B}:
+        module.seed(1)
+        results.append(module(B, **given).tobytes())
+    assert len(set(results)) == 1
 
 
 def test_a_changed_file_lends_no_weights(path):

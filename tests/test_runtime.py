@@ -196,6 +196,19 @@ def test_a_module_of_format_version_3_still_runs():
     np.testing.assert_array_equal(large, [64, 96])
 
 
+def test_a_module_of_format_version_4_still_runs():
+    """It adds 1 to x, and gives x.as_strided((2,), (3,), 1) and four random numbers. Never regenerate the fixture."""
+    path = Path(__file__).with_name("version_4.tcm")
+    module, x = tilecast.load(path), np.arange(6, dtype="f").reshape(2, 3)
+    module.seed(1)
+    picked, noise = module(x)
+    assert (picked.tolist(), x.sum()) == ([2, 5], 21)
+    np.testing.assert_array_equal(noise, np.float32([0.890259147, 0.894684672, 0.585725904, 0.711268067]))
+    assert not np.array_equal(tilecast.load(path)(x)[1], noise)
+    with pytest.raises(tilecast.InputError, match="depends on the storage of input 'x'"):
+        module(np.zeros((3, 2), "f").T)
+
+
 def test_any_damage_to_a_module_is_noticed(module, tmp_path):
     path, rng = tmp_path / "model.tcm", random.Random(0)
     module.save(path)

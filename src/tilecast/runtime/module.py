@@ -1,7 +1,6 @@
 """A compiled model, as Python sees it."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -126,7 +125,8 @@ class Module:
         """Start the module's random numbers again from `seed`. Ops that name a seed of their own keep to that."""
         if not isinstance(seed, int | np.integer):
             raise InputError(f"a seed must be a whole number, but is {seed!r}")
-        self._shared.state.seed(operator.index(seed))
+        self._shared.state.seed(int(seed))
+        self._shared.overrides.seed(int(seed))
 
     @lazy
     def dispatches(self) -> list[Dispatch]:

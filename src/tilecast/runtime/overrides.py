@@ -5,28 +5,42 @@ to another module, in which just those are inputs.
 """
 
 from collections.abc import Callable, Collection
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from tilecast.errors import InputError
 
-_Module = TypeVar("_Module")
+
+class _Seedable(Protocol):
+    def seed(self, seed: int) -> None: ...
+
+
+_Module = TypeVar("_Module", bound=_Seedable)
 
 
 class Overrides(Generic[_Module]):
-    """`compile_with` comes from the compiler, so a module that was loaded has none."""
+    """`compile_with` comes from the compiler, so a module that was loaded, or given other parameters, has none."""
 
     def __init__(self, names: Collection[str], compile_with: Callable[[frozenset[str]], _Module] | None) -> None:
         self.names, self.compile_with = frozenset(names), compile_with
         self._modules: dict[frozenset[str], _Module] = {}
+        self._seed: int | None = None
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        for module in self._modules.values():
+            module.seed(seed)
 
     def module(self, names: frozenset[str]) -> _Module:
         if unknown := names - self.names:
             raise InputError(f"the model has no input '{min(unknown)}' with a default")
         if self.compile_with is None:
             raise InputError(
-                f"the default of input '{min(names)}' is built into the saved module; "
-                "to replace it in calls, save the result of `overriding` instead"
+                f"the default of input '{min(names)}' is built into this module; "
+                "to replace it in calls, start from `overriding` of the module that `compile` gave"
             )
         if names not in self._modules:
-            self._modules[names] = self.compile_with(names)
+            module = self.compile_with(names)
+            if self._seed is not None:
+                module.seed(self._seed)
+            self._modules[names] = module
         return self._modules[names]
