@@ -113,6 +113,12 @@ def test_a_write_through_dropout_under_torch_compile():
     assert_same(torch.compile(function, backend="tilecast")(randn(3)), function(randn(3)))
 
 
+def test_the_layout_of_an_input_reaches_what_is_made_from_it():
+    module = tilecast.compile(as_module(lambda x: (x * 2).as_strided((3,), (2,)) * 1), (randn(2, 4),))
+    with pytest.raises(tilecast.InputError, match="must be dense"):
+        module(randn(4, 2).T)
+
+
 class Tied(nn.Module):
     def __init__(self, view, writes_view):
         super().__init__()

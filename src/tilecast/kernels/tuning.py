@@ -75,6 +75,8 @@ class Tuning:
 
     def write(self) -> None:
         path = tuning_path()
+        if path.parent == Path(os.devnull):
+            raise InputError("there is no home folder to keep the tuning file in; name one in TILECAST_TUNING_FILE")
         with refusing_os_errors("create", path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, json.dumps({"version": FORMAT_VERSION, "schedules": self.schedules}, indent=1, sort_keys=True))

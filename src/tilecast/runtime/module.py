@@ -54,11 +54,12 @@ class Shared:
 
     def __init__(self, archive: Archive, threads: int | None, restructures: Mapping[str, Restructure | None]) -> None:
         self.archive, self.threads, self.restructures = archive, checked_threads(threads), restructures
+        self._given_threads = threads  # A copy in another process has that one's default.
         self.overrides: Overrides[Module] = Overrides(archive.manifest["overridable"], None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same code and weights, and a state of its own that starts as this one's is now."""
-        opening = self.archive, self.threads, self.device, self.restructures, self.overrides.compile_with
+        opening = self.archive, self._given_threads, self.device, self.restructures, self.overrides.compile_with
         return _reopened, (opening, self.state.snapshot() if self.has_used_state else None)
 
     @lazy

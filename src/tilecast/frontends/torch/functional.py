@@ -31,8 +31,6 @@ MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 # These read or write memory by address, so they need the layouts that only a functional graph keeps true.
 _BY_ADDRESS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
-# Their results are row-major, however their operands lie.
-_ROW_MAJOR = frozenset({"addmm", "bmm", "embedding", "layer_norm", "linear", "matmul", "mm", "softmax"})
 _SAFE_TWINS: dict[Any, Any] = {
     aten.unsafe_chunk.default: aten.chunk.default,
     aten.unsafe_split.Tensor: aten.split.Tensor,
@@ -98,15 +96,6 @@ def telling_reshapes(program: ExportedProgram) -> list[Node]:
             if is_watched and any(owner is sources[0] and node < write for write, owner in writes):
                 found.append(node)
     return found
-
-
-def deciding_layout(node: Node) -> set[str]:
-    """The names of the nodes whose strides may reach this one."""
-
-    def sources(each: Node) -> list[Node]:
-        return [] if name_of(each.target) in _ROW_MAJOR else each.all_input_nodes
-
-    return {each.name for each in postorder([node], sources)}
 
 
 def possibly_changed_tensors(program: ExportedProgram) -> set[str]:

@@ -21,7 +21,6 @@ from tilecast.frontends.torch import autocast
 from tilecast.frontends.torch.functional import (
     MUTATIONS,
     buffer_updates,
-    deciding_layout,
     telling_reshapes,
     translatable,
 )
@@ -123,7 +122,7 @@ def _import_program(
             parameters=_parameters(program, arguments),
             result=_tree(out_spec, iter(result_leaves)),
             updates=tuple(updates),
-            layouts=memory.assumed_layouts(),
+            layouts=memory.assumed_layouts(updated=[position for position, _ in updates]),
             restructure=out_spec.unflatten,
             values={node.name: value for node, value in values.items()},
             source=program,
@@ -143,7 +142,7 @@ def _require_equal_where_merged(examples: Any, leaves: Mapping[Node, Any]) -> No
 def _require_same_aliases(program: ExportedProgram, memory: Memory) -> None:
     for node in telling_reshapes(program):
         operand = example_of(node.args[0])
-        memory.assume_layouts(deciding_layout(node))
+        memory.assume_layouts(node)
         if operand.is_contiguous():
             continue
         for extent in operand.shape:  # Where a size is 1, a copy can turn into a view.

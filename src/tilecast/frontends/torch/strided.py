@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 
@@ -15,17 +16,30 @@ from tilecast import ops
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converters
 from tilecast.frontends.torch.guards import Sizes
-from tilecast.frontends.torch.nodes import example_of, is_fresh, is_in_place
+from tilecast.frontends.torch.nodes import example_of, is_fresh, is_in_place, name_of
 from tilecast.ir import index
 from tilecast.ir.expr import Expr, Size, as_index
 from tilecast.ir.graph import Tensor, require
+from tilecast.ir.rewrite import postorder
 
 CONVERTERS = Converters()
+
+# Their results are row-major, however their operands lie.
+_ROW_MAJOR = frozenset({"addmm", "bmm", "embedding", "layer_norm", "linear", "matmul", "mm", "softmax"})
+
+
+def _hints(numbers: Sequence[Any]) -> list[int]:
+    return [n if isinstance(n, int) else n.node.hint for n in numbers]
+
+
+def _is_dense(example: torch.Tensor) -> bool:
+    like = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), _hints(example.shape), _hints(example.stride()))
+    return bool(like.transpose(memory_order(example)).flags.c_contiguous)
 
 
 def memory_order(example: torch.Tensor) -> list[int]:
     """The axes as they are stored, outermost first."""
-    strides = [stride if isinstance(stride, int) else stride.node.hint for stride in example.stride()]
+    strides = _hints(example.stride())
     return sorted(range(example.ndim), key=lambda axis: -strides[axis])
 
 
@@ -52,6 +66,7 @@ class Memory:
     values: dict[Node, Any]
     inputs: Sequence[Node] = ()
     layouts: dict[Node, dict[str, Any]] = field(default_factory=dict)
+    has_absolute_offsets: bool = False
 
     def storage(self, node: Node, offset: Size | None) -> tuple[Tensor, Expr]:
         """The owner with its axes in memory order, and where in it `offset` lies, or else the node does."""
@@ -65,20 +80,29 @@ class Memory:
             is_dense = self.sizes.of(example.stride(axis)).eq(index.product(stored.shape[n + 1 :]))
             if (is_dense | stored.shape[n].eq(1) | stored.size.eq(0)).value is False:
                 raise UnsupportedError("its operand is a view of a tensor that is not dense")
-        if owner in self.inputs:
-            layout = self.layouts.setdefault(owner, {"order": order, "offset": None})
-            if offset is not None:
-                layout["offset"] = int(example.storage_offset())
+        self.assume_layouts(owner)
+        if offset is not None:
+            self.has_absolute_offsets = True
+            if owner in self.layouts:
+                self.layouts[owner]["offset"] = int(example.storage_offset())
         start = self.sizes.of(view.storage_offset()) if offset is None else as_index(offset)
         return stored, start - self.sizes.of(example.storage_offset())
 
-    def assume_layouts(self, names: Collection[str]) -> None:
-        for node in self.inputs:
-            if node.name in names:
-                self.layouts.setdefault(node, {"order": memory_order(example_of(node)), "offset": None})
+    def assume_layouts(self, node: Node) -> None:
+        """Of the inputs whose strides may reach this node's. It may be of the program before it was decomposed."""
+        sources = postorder([node], lambda each: [] if name_of(each.target) in _ROW_MAJOR else each.all_input_nodes)
+        names = {each.name for each in sources}
+        for x in self.inputs:
+            if x.name in names and _is_dense(example_of(x)):
+                self.layouts.setdefault(x, {"order": memory_order(example_of(x)), "offset": None})
 
-    def assumed_layouts(self, first: int = 0) -> tuple[dict[str, Any], ...]:
-        return tuple({"input": n, **self.layouts[x]} for n, x in enumerate(self.inputs, first) if x in self.layouts)
+    def assumed_layouts(self, first: int = 0, updated: Collection[int] = ()) -> tuple[dict[str, Any], ...]:
+        """Decomposing gives an updated input's new value a storage of its own, which begins with it."""
+        layouts = [{"input": n, **self.layouts[x]} for n, x in enumerate(self.inputs, first) if x in self.layouts]
+        for layout in layouts:
+            if self.has_absolute_offsets and layout["input"] in updated and layout["offset"] is None:
+                layout["offset"] = 0
+        return tuple(layouts)
 
 
 def _elements(flat: Tensor, shape: Sequence[Size], strides: Sequence[Size], start: Expr) -> ops.Selection:
