@@ -43,6 +43,7 @@ def corner_samples(op, dtype) -> list[SampleInput]:
         limits = torch.iinfo(dtype)
         wanted = [limits.min, limits.min + 1, -100, -7, -2, -1, 0, 1, 2, 3, 7, 64, 100, limits.max - 1, limits.max]
         values = torch.tensor([x for x in wanted if limits.min <= x], dtype=dtype)
+        values = values[1:] if op.name in ("gcd", "lcm") else values  # Euclid's algorithm would divide the least by -1.
     kwargs = op.sample_kwargs("cpu", dtype, values)[0]
     if isinstance(op, UnaryUfuncInfo):
         return [SampleInput(values, kwargs=kwargs)]
