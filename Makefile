@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Development uses the latest Python for which ONNX Runtime, an oracle of the tests, is built.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -64,11 +65,10 @@ test-architectures: $(VENV)/.dev
 	$(BIN)/python conformance/architectures.py $(ARGS)
 
 # These two install nothing, so that they run without a network. GPU_PYTHON needs PyTorch for CUDA.
-GPU_PYTHON ?= $(PYTHON)
-ON_GPU = PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
-GPU_TESTS = tests/test_gpu_*.py tests/test_sparsity.py tests/test_cuda_runtime.py tests/test_random_graphs.py \
-	tests/test_byte_codes.py tests/test_sorting.py tests/test_torch_compile.py tests/test_control_flow.py \
-	tests/test_extreme_graphs.py tests/test_generation.py
+GPU_PYTHON ?= python3
+ON_GPU = JAX_PLATFORMS=cpu PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
+# Only the files with such tests, since the others import packages that a GPU machine may lack.
+GPU_TESTS = $(shell grep -lE '^def test_.*\b(gpu|nvidia|every_gpu|two_gpus|cuda)\b|mark\.gpu|on_hardware' tests/test_*.py)
 SECTIONS ?= tests gemm sparse attention models decode
 
 gpu-report:
@@ -86,8 +86,8 @@ bench-generation: $(VENV)/.dev
 	$(INSTALL) --no-binary llama-cpp-python gguf llama-cpp-python
 	$(BIN)/python benchmarks/generation.py speed $(ARGS)
 
-$(VENV)/.base: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/.base: pyproject.toml constraints.txt .python-version
+	$(PYTHON) -m venv --clear $(VENV)
 	$(INSTALL) --editable .
 	touch $@
 

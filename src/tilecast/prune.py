@@ -1,15 +1,13 @@
 """Pruning a model's weights to 2:4, which NVIDIA's tensor cores multiply faster. The compiler itself never does."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tilecast.errors import InputError
 from tilecast.runtime.arrays import is_torch
 
-Model = TypeVar("Model")
 
-
-def prune_to_2_of_4(model: Model, keep_dense: Callable[[str], bool] = lambda name: False) -> Model:
+def prune_to_2_of_4[Model](model: Model, keep_dense: Callable[[str], bool] = lambda name: False) -> Model:
     """Zero the two smallest of every four weights along the input features of each linear layer, in place.
 
     `model` is a torch module, and is returned. A layer stays dense if `keep_dense` says so of its name, if its input

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from tilecast.runtime.structure import Tree
 
 Converter = Callable[..., Any]
 
-_Function = TypeVar("_Function", bound=Converter)
 _NODES_NAMED = 3
 
 
@@ -108,8 +107,8 @@ def constant_of(array: Array, names: Sequence[str] = ()) -> Tensor:
 class Converters(dict[str, Converter]):
     """A source's operations by name."""
 
-    def of(self, *names: str) -> Callable[[_Function], _Function]:
-        def register(converter: _Function) -> _Function:
+    def of[Function: Converter](self, *names: str) -> Callable[[Function], Function]:
+        def register(converter: Function) -> Function:
             self.update(dict.fromkeys(names, converter))
             return converter
 

@@ -13,19 +13,18 @@ Divisors are sizes, and so positive wherever the result is used.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from tilecast.dtypes import BOOL, INDEX
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, const, intern
 
 Monomial = tuple[Expr, ...]
 Polynomial = dict[Monomial, int]
-Question = TypeVar("Question", bound=Callable[..., Any])
 
 _LARGEST_DIVISOR = 2**56  # Two divisions become one only while that is far from overflowing.
 
 
-def remembered(question: Question) -> Question:
+def remembered[Question: Callable[..., Any]](question: Question) -> Question:
     """Nested divisions ask the same about their operands again and again, which would take exponential time.
 
     The answers live in the expression that they are about, and so no longer than it.

@@ -1,12 +1,9 @@
 """Walking and rebuilding expressions. Nothing here recurses, so depth is no concern."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
 
 from tilecast.ir import index, scalar
 from tilecast.ir.expr import FALSE, TRUE, VARIABLES, Expr, Size, as_index, const, intern
-
-Node = TypeVar("Node")
 
 # Stands in for every dynamic dimension wherever a heuristic needs a number.
 TYPICAL_SIZE = 128
@@ -14,7 +11,7 @@ TYPICAL_SIZE = 128
 _READS = ("element", "load")
 
 
-def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
+def postorder[Node](roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """Every node of a DAG once, each after its children."""
     ordered: list[Node] = []
     seen: set[Node] = set()

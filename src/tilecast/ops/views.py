@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Literal
 
 from tilecast.errors import InputError
 from tilecast.ir import complex_numbers, index
@@ -12,12 +12,11 @@ from tilecast.ir.printing import show_shape
 from tilecast.ir.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ops.core import as_value, broadcast_to, checked_shape, normalize_axis, require_rank, same_extent, settled
 
-Item = TypeVar("Item")
 _PARTS_JOINED = 16
 _LONGEST_PLAIN_STEP = 2**20
 
 
-def replaced(items: Sequence[Item], position: int, *new: Item) -> list[Item]:
+def replaced[Item](items: Sequence[Item], position: int, *new: Item) -> list[Item]:
     return [*items[:position], *new, *items[position + 1 :]]
 
 

@@ -34,7 +34,7 @@ def _footprint(value: Any, name: str) -> Array:
 
 def _overlap(a: Array, b: Array) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_MOST_CANDIDATES))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a, b, max_work=_MOST_CANDIDATES))
     except np.exceptions.TooHardError:
         return True
 

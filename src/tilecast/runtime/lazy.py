@@ -1,20 +1,18 @@
 """Attributes that are made at their first use."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
-
-_Value = TypeVar("_Value")
+from typing import Any, cast
 
 
-class lazy(Generic[_Value]):
+class lazy[Value]:
     """Threads that race may each make a value, but all of them get the first.
 
-    `cached_property` gives them different ones from Python 3.12 on. Before, it takes a lock that a fork can leave held.
+    `cached_property` would give them different ones.
     """
 
-    def __init__(self, make: Callable[[Any], _Value]) -> None:
+    def __init__(self, make: Callable[[Any], Value]) -> None:
         self._make, self.__doc__ = make, make.__doc__
 
-    def __get__(self, instance: Any, owner: type | None = None) -> _Value:
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
         value = self if instance is None else vars(instance).setdefault(self._make.__name__, self._make(instance))
-        return cast(_Value, value)
+        return cast(Value, value)

@@ -5,7 +5,7 @@ to another module, in which just those are inputs.
 """
 
 from collections.abc import Callable, Collection
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from tilecast.errors import InputError
 
@@ -14,15 +14,12 @@ class _Seedable(Protocol):
     def seed(self, seed: int) -> None: ...
 
 
-_Module = TypeVar("_Module", bound=_Seedable)
-
-
-class Overrides(Generic[_Module]):
+class Overrides[Module: _Seedable]:
     """`compile_with` comes from the compiler, so a module that was loaded, or given other parameters, has none."""
 
-    def __init__(self, names: Collection[str], compile_with: Callable[[frozenset[str]], _Module] | None) -> None:
+    def __init__(self, names: Collection[str], compile_with: Callable[[frozenset[str]], Module] | None) -> None:
         self.names, self.compile_with = frozenset(names), compile_with
-        self._modules: dict[frozenset[str], _Module] = {}
+        self._modules: dict[frozenset[str], Module] = {}
         self._seed: int | None = None
 
     def seed(self, seed: int) -> None:
@@ -30,7 +27,7 @@ class Overrides(Generic[_Module]):
         for module in self._modules.values():
             module.seed(seed)
 
-    def module(self, names: frozenset[str]) -> _Module:
+    def module(self, names: frozenset[str]) -> Module:
         if unknown := names - self.names:
             raise InputError(f"the model has no input '{min(unknown)}' with a default")
         if self.compile_with is None:

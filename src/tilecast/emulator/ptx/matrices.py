@@ -100,8 +100,8 @@ def _from_descriptor(
         across, down = (stride, leading) if width == CHUNK else (leading, stride)
         offsets = along // width * across + along % width + k % 8 * width + k // 8 * down
     else:
-        row, k = rows[:, :, None], np.arange(0, depth_bytes, CHUNK)
-        offsets = row // 8 * stride + row % 8 * width + (k // CHUNK * leading if width == CHUNK else k)
+        row, depth = rows[:, :, None], np.arange(0, depth_bytes, CHUNK)
+        offsets = row // 8 * stride + row % 8 * width + (depth // CHUNK * leading if width == CHUNK else depth)
     addresses = swizzled(start + offsets, width) + (m.rank[m.rows, :, None] << RANK_SHIFT)
     waves = np.repeat(m.selected, addresses[0].size)
     access = m.in_cluster(Access(waves, np.zeros_like(waves), addresses.reshape(-1)), CHUNK)

@@ -76,12 +76,17 @@ class PtxMachine(Machine):
         self.product_of: dict[str, Array] = {}  # For each accumulator and wave, the group that last wrote it.
         self._guard: Array | None = None
         self.rank = (self.blocks.start + self.block_of[:, None]) % self.kernel.cluster
-        known = {"shared": (self.rank << RANK_SHIFT) + RESERVED_SHARED, "%laneid": self.thread % self.width}
+        known: dict[str, Array | int] = {
+            "shared": (self.rank << RANK_SHIFT) + RESERVED_SHARED,
+            "%laneid": self.thread % self.width,
+        }
         for n, letter in enumerate("xyz"):
             known |= {f"%tid.{letter}": self.coordinates(False)[n], f"%ctaid.{letter}": self.coordinates(True)[n]}
             known |= {f"%ntid.{letter}": self.grid.threads[n], f"%nctaid.{letter}": self.grid.blocks[n]}
         known |= {name: number for number, name in enumerate(self.kernel.facts["parameters"])}
-        self.registers = {name: np.broadcast_to(x, self.thread.shape).astype(U64) for name, x in known.items()}
+        self.registers: dict[str, Array] = {
+            name: np.broadcast_to(x, self.thread.shape).astype(U64) for name, x in known.items()
+        }
 
     def _read_again(self, access: Access, data: Array) -> None:
         """An asynchronous read lasts until it is waited for, so nothing may have overwritten its source by then."""

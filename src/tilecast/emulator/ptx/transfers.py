@@ -101,7 +101,7 @@ def _boxes(
         in_global, in_shared = (
             Access(np.full(len(x), m.selected[row]), np.full(len(x), lane), x) for x in (elements, chunks)
         )
-        yield row, lane, described, in_global, exists, in_shared
+        yield int(row), int(lane), described, in_global, exists, in_shared
 
 
 def _load_tile(m: PtxMachine, s: Statement) -> None:

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.mlir.syntax import Keyword, Number, Place, Type
-
-Item = TypeVar("Item")
 
 DEEPEST_NESTING = 64
 WORD, STRING = re.compile(r"[A-Za-z_][\w$.]*", re.A), re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
@@ -69,14 +67,14 @@ class Reader:
         yield
         self._depth -= 1
 
-    def listed(self, opening: str, closing: str, item: Callable[[], Item]) -> list[Item]:
+    def listed[Item](self, opening: str, closing: str, item: Callable[[], Item]) -> list[Item]:
         self.expect(opening)
         with self.nested():
             items = [] if self.sees(closing) else self.separated(item)
         self.expect(closing)
         return items
 
-    def separated(self, item: Callable[[], Item]) -> list[Item]:
+    def separated[Item](self, item: Callable[[], Item]) -> list[Item]:
         items = [item()]
         while self.accept(","):
             items.append(item())

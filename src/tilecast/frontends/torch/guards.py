@@ -55,7 +55,7 @@ _OPERATORS: dict[type, str] = {
     ast.Not: "sym_not",
 }
 _FUNCTIONS = {"max": "sym_max", "min": "sym_min", "float": "sym_float", "sqrt": "_sym_sqrt"}  # Others keep their names.
-_ABOUT_LAYOUT = re.compile("contiguous|channels_last|stride|non_overlapping")
+_ABOUT_LAYOUT = re.compile("contiguous|channels_last|stride|non_overlapping|view_helper")
 _SIZE = re.compile(r"L\[.*?\.size\(\)\[\d+\]|\bs\d+\b")
 _OF_A_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
 
@@ -164,11 +164,11 @@ def input_symbols(program: ExportedProgram) -> dict[Any, int]:
     return sizes
 
 
-def traced_guards(program: ExportedProgram) -> list[Any]:
+def traced_guards(program: ExportedProgram, minds_aliases: bool = False) -> list[Any]:
     """Those that tracing has met in this process, in SymPy.
 
-    Left out are those with which torch chose strides, or ruled out a special case such as broadcasting. They fix no
-    size, and the converters make their own checks.
+    Unless it `minds_aliases`, those are left out with which torch chose strides, or a view over a copy, or ruled out a
+    special case such as broadcasting. They fix no size, and the converters make their own checks.
     """
     symbols, environment = input_symbols(program).keys(), shape_environment(program)
     if not symbols:
@@ -176,7 +176,7 @@ def traced_guards(program: ExportedProgram) -> list[Any]:
     places = [(guard.expr, guard.sloc.framework_loc) for guard in environment.guards]
     by_the_model = {formula for formula, place in places if "/torch/" not in getattr(place, "filename", "")}
     idle = {x for x, place in places if _ABOUT_LAYOUT.search(getattr(place, "name", "")) or isinstance(x, sympy.Ne)}
-    formulas = (environment.replace(x) for x, _ in places if x in by_the_model or x not in idle)
+    formulas = (environment.replace(x) for x, _ in places if minds_aliases or x in by_the_model or x not in idle)
     return [formula for formula in formulas if formula.free_symbols and formula.free_symbols <= symbols]
 
 

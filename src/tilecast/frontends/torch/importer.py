@@ -101,9 +101,11 @@ def _import_program(
         if all(value is not MISSING for value in values.values()):
             assumed = Assumptions.of(original)
             of_slices = () if assumed.has_tried_small_sizes else guards_of_slices(original)
-            require_guards([*assumed.guards, *of_slices, *map(as_python, traced_guards(program))], memory.sizes)
+            reshapes = telling_reshapes(original)
+            traced = map(as_python, traced_guards(program, minds_aliases=bool(reshapes)))
+            require_guards([*assumed.guards, *of_slices, *traced], memory.sizes)
             _require_equal_where_merged(assumed.examples, leaves)
-            _require_same_aliases(original, memory)
+            _require_same_aliases(reshapes, memory)
         results = run_graph(program.graph_module, memory, translation)
         translation.finish()
         specs = list(zip(program.graph_signature.output_specs, results, strict=True))
@@ -139,8 +141,8 @@ def _require_equal_where_merged(examples: Any, leaves: Mapping[Node, Any]) -> No
             ops.require_all(same, literally(f"{message}, so torch.export made them one; export it with a copy"))
 
 
-def _require_same_aliases(program: ExportedProgram, memory: Memory) -> None:
-    for node in telling_reshapes(program):
+def _require_same_aliases(reshapes: Sequence[Node], memory: Memory) -> None:
+    for node in reshapes:
         operand = example_of(node.args[0])
         memory.assume_layouts(node)
         if operand.is_contiguous():
