@@ -16,10 +16,15 @@ WIDER = {torch.float16: torch.float64, torch.bfloat16: torch.float64, torch.floa
 WIDER |= {torch.complex64: torch.complex128}
 
 
-class RandomnessWatch(TorchDispatchMode):
-    has_drawn = False
+class Watch(TorchDispatchMode):
+    """Notes the ATen ops that a sample calls, and whether any draws random numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.has_drawn = set(), False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.add(str(op))
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs or {})
         state = torch.get_rng_state()
@@ -56,15 +61,16 @@ def corner_samples(op, dtype) -> list[SampleInput]:
 
 
 class Sample:
-    def __init__(self, op, sample, is_corners=False):
-        self.op, self.is_corners = op, is_corners
+    def __init__(self, op, dtype, sample, is_corners=False):
+        self.op, self.dtype, self.is_corners = op, dtype, is_corners
         self.leaves, self.structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         try:
-            with RandomnessWatch() as watch:
+            with Watch() as watch:
                 self.expected = self(*self.inputs())
         except Exception:
             self.expected = None
         self.is_random = watch.has_drawn  # Then only types and shapes can be compared.
+        self.ops = frozenset(watch.ops)
         self.is_specified = self.expected is not None
 
     def inputs(self):

@@ -9,13 +9,16 @@ import gc
 import logging
 import multiprocessing
 import random
+import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
+from itertools import batched, groupby
 
 import torch
+import torch._dynamo
 from opinfo_oracle import Sample, corner_samples, departure
 from tally import failure
 from torch.export import Dim
@@ -24,8 +27,10 @@ from torch.testing._internal.common_methods_invocations import op_db
 import tilecast
 
 OPS = {op.full_name: op for op in op_db if "empty" not in op.name}  # Those give memory as they find it.
+DEFINED = set(map(str, torch.export.default_decompositions()))  # Such a definition may decline some arguments.
 VERDICTS = ("not counted", "passed", "refused", "FAILED")  # An op has the last one that any of its samples has.
-SAMPLES_OF_A_PROGRAM = 48
+SAMPLES_OF_A_PROGRAM = {False: 48, True: 12}  # Without and with dynamic sizes, which all meet in one solver.
+OPS_OF_A_PROCESS = 25
 
 
 class Batch(torch.nn.Module):
@@ -68,61 +73,90 @@ def fails_in_torch_too(error: Exception, batch: Batch) -> bool:
     return False
 
 
-def outcomes_of(samples: list[Sample], options) -> list[tuple[str, str]]:
-    try:
-        return outcomes_together(samples, options)
-    except Exception as error:
-        if len(samples) > 1:
-            return outcomes_apart(samples, options)
-        if "torch.export could not trace" in str(error) or fails_in_torch_too(error, Batch(samples)):
-            return [("not counted", "")]
-        if isinstance(error, tilecast.UnsupportedError):
-            return [("refused", str(error).splitlines()[:2][-1].strip())]
-        return [failure(error)]
+class Trials:
+    """Samples that call the very ops of one that lacked a converter are refused for it, and are not compiled."""
+
+    def __init__(self, options):
+        self.options, self.lacking = options, {}
+
+    def outcomes(self, samples: list[Sample]) -> list[tuple[str, str]]:
+        fresh = [sample for sample in samples if sample.ops not in self.lacking]
+        found = dict(zip(fresh, self._tried(fresh), strict=True)) if fresh else {}
+        return [found.get(sample) or self.lacking[sample.ops] for sample in samples]
+
+    def _tried(self, samples: list[Sample]) -> list[tuple[str, str]]:
+        try:
+            return outcomes_together(samples, self.options)
+        except Exception as error:
+            return self._apart(samples) if len(samples) > 1 else [self._outcome_of(error, *samples)]
+
+    def _outcome_of(self, error: Exception, sample: Sample) -> tuple[str, str]:
+        if "torch.export could not trace" in str(error) or fails_in_torch_too(error, Batch([sample])):
+            return "not counted", ""
+        if not isinstance(error, tilecast.UnsupportedError):
+            return failure(error)
+        reason = str(error).splitlines()[:2][-1].strip()
+        op = reason.partition(" ")[0]
+        if reason.endswith(": not implemented") and op in sample.ops and op not in DEFINED:
+            self.lacking[sample.ops] = "refused", reason
+        return "refused", reason
+
+    def _apart(self, samples: list[Sample]) -> list[tuple[str, str]]:
+        """One by one, until so many pass in a row that the rest may be worth a try together."""
+        outcomes = []
+        for n, sample in enumerate(samples):
+            if n >= 3 and all(verdict == "passed" for verdict, _ in outcomes[-3:]):
+                middle = (n + len(samples) + 1) // 2
+                return outcomes + self.outcomes(samples[n:middle]) + self.outcomes(samples[middle:])
+            outcomes += self.outcomes([sample])
+        return outcomes
 
 
-def outcomes_apart(samples: list[Sample], options) -> list[tuple[str, str]]:
-    """One by one, until so many pass in a row that the rest may be worth a try together."""
-    outcomes = []
-    for n, sample in enumerate(samples):
-        if n >= 3 and all(verdict == "passed" for verdict, _ in outcomes[-3:]):
-            middle = (n + len(samples) + 1) // 2
-            parts = filter(None, (samples[n:middle], samples[middle:]))
-            return outcomes + [each for part in parts for each in outcomes_of(part, options)]
-        outcomes += outcomes_of([sample], options)
-    return outcomes
-
-
-def outcomes_of_op(name: str, options) -> tuple[Counter, dict[str, list[str]]]:
-    """The count of each verdict, and the first samples that fail or are refused in each type."""
-    op, counts, examples = OPS[name], Counter(), {"FAILED": [], "refused": []}
-    for dtype in sorted(op.supported_dtypes("cpu"), key=str):
+def samples_of(op, options) -> list[Sample]:
+    samples = []
+    for dtype in sorted(op.supported_dtypes("cpu"), key=lambda dtype: (dtype.is_complex, str(dtype))):
         if options.dtypes and str(dtype).removeprefix("torch.") not in options.dtypes:
             continue
         torch.manual_seed(options.seed)
         given = list(op.sample_inputs("cpu", dtype, set_seed=False))
         if options.samples is not None:
-            given = random.Random(f"{name} {dtype} {options.seed}").sample(given, min(options.samples, len(given)))
-        given = [Sample(op, each) for each in given] + [Sample(op, each, True) for each in corner_samples(op, dtype)]
-        samples = [sample for sample in given if sample.is_specified]
-        counts["not counted"] += len(given) - len(samples)
-        first = {}
-        for start in range(0, len(samples), SAMPLES_OF_A_PROGRAM):
-            batch = samples[start : start + SAMPLES_OF_A_PROGRAM]
-            for sample, (verdict, reason) in zip(batch, outcomes_of(batch, options), strict=True):
+            draws = random.Random(f"{op.full_name} {dtype} {options.seed}")
+            given = draws.sample(given, min(options.samples, len(given)))
+        samples += [Sample(op, dtype, each) for each in given]
+        samples += [Sample(op, dtype, each, is_corners=True) for each in corner_samples(op, dtype)]
+    return samples
+
+
+def outcomes_of_op(name: str, options) -> tuple[Counter, list[str]]:
+    """The count of each verdict, and lines for the first failure in each type and for each kind of refusal."""
+    given, trials, lines = samples_of(OPS[name], options), Trials(options), {}
+    samples = [sample for sample in given if sample.is_specified]
+    counts = Counter({"not counted": len(given) - len(samples)})
+    for _, alike in groupby(samples, lambda sample: sample.dtype.is_complex):  # Those are refused more often.
+        for batch in batched(alike, SAMPLES_OF_A_PROGRAM[options.dynamic]):
+            for sample, (verdict, reason) in zip(batch, trials.outcomes(list(batch)), strict=True):
                 counts[verdict] += 1
-                first.setdefault(verdict, f"{dtype} {sample}: {reason}" if verdict == "FAILED" else reason)
-        for verdict in examples.keys() & first.keys():
-            examples[verdict].append(first[verdict])
-    return counts, examples
+                if verdict == "FAILED":
+                    lines.setdefault(sample.dtype, f"FAILED {sample.dtype} {sample}: {reason}")
+                elif verdict == "refused":
+                    lines.setdefault(reason.rpartition(": ")[2], f"refused {reason}")
+    return counts, list(lines.values())
 
 
-def in_own_process(name: str, options) -> tuple[Counter, dict[str, list[str]]]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+class Sandbox(threading.local):
+    """Each thread's process. It is replaced after a crash, and now and then since torch's caches only grow."""
+
+    pool, uses = None, 0
+
+    def outcomes(self, name: str, options) -> tuple[Counter, list[str]]:
+        if self.uses % OPS_OF_A_PROCESS == 0:
+            self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self.uses += 1
         try:
-            return pool.submit(outcomes_of_op, name, options).result()
+            return self.pool.submit(outcomes_of_op, name, options).result()
         except BrokenProcessPool:
-            return Counter(FAILED=1), {"FAILED": ["the process crashed"], "refused": []}
+            self.uses = 0
+            return Counter(FAILED=1), ["FAILED the process crashed"]
 
 
 def main() -> int:
@@ -140,21 +174,19 @@ def main() -> int:
     logging.disable()
     torch.set_num_threads(1)
     torch.fx.config.do_not_emit_stack_traces = True  # They take long, and name only the runner.
+    torch._dynamo.config.fake_tensor_cache_enabled = not options.dynamic  # With symbols it costs more than it saves.
     warm_up = Batch([lambda x: x.clone().fill_diagonal_(1)])  # So that each process finds torch's machinery imported.
     tilecast.compile(warm_up, ([[torch.ones(2, 2)]],), threads=1)
     gc.freeze()  # Or each process would copy all of torch's objects, by looking at them.
     names = [name for name in OPS if any(word in name or word == f"={name}" for word in options.words)]
     samples, ops = Counter(), Counter()
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = pool.map(partial(in_own_process, options=options), names)
-        for name, (counts, examples) in zip(names, results, strict=True):
+        results = pool.map(partial(Sandbox().outcomes, options=options), names)
+        for name, (counts, lines) in zip(names, results, strict=True):
             samples += counts
             ops[max(+counts, key=VERDICTS.index, default=VERDICTS[0])] += 1
             print(f"{name}: {summary(counts)}", flush=True)
-            for line in [
-                *(f"FAILED {x}" for x in examples["FAILED"]),
-                *(f"refused {x}" for x in examples["refused"][:1]),
-            ]:
+            for line in lines:
                 print(f"  {line}", flush=True)
     print(f"of {len(names)} ops: {summary(ops)}\nof {samples.total()} samples: {summary(samples)}")
     return int(samples["FAILED"] > 0)

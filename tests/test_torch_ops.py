@@ -266,7 +266,7 @@ def test_strided_views_masked_scatters_and_distances():
 
 
 def test_a_range_of_integers_converts_its_bounds_first():
-    check(lambda x: x + torch.arange(0, 3.5, dtype=torch.int64), WHOLE[0, 0, :3])
+    check(lambda x: x.sum() + torch.arange(0, 3.5, dtype=torch.int64), WHOLE[0, 0, :3])
     check(lambda x: x + torch.arange(-0.9, 4.1, 2.0, dtype=torch.int16), WHOLE[0, 0, :3])
 
 

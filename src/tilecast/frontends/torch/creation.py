@@ -40,11 +40,11 @@ def _arange(*bounds: Any, node: Node) -> Tensor:
     dtype = result_type(node)
     if not dtype.is_integer or not any(isinstance(x, float) for x in (start, stop, step)):
         return ops.arange(start, stop, step, dtype)
-    # Torch converts the bounds to integers. Only for int64 do those decide the length too.
-    first, last, stride = (ops.as_value(x, I64).to(INDEX) for x in (start, stop, step))
-    if dtype is I64:
-        return ops.arange(first, last, stride, dtype)
-    return compute(ops.arange(start, stop, step, dtype).shape, lambda i: (first + i * stride).to(dtype))
+    # Torch's releases differ in the length, so it is the recorded one. They agree in converting the other two first.
+    first, stride = (ops.as_value(x, I64).to(INDEX) for x in (start, step))
+    (length,) = node.meta["val"].shape
+    shape = [length] if isinstance(length, int) else ops.arange(start, stop, step, dtype).shape
+    return compute(shape, lambda i: (first + i * stride).to(dtype))
 
 
 def _evenly_spaced(start: Any, end: Any, count: Size, node: Node) -> Tensor:
