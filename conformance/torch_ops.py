@@ -147,13 +147,16 @@ class Sandbox(threading.local):
     """Each thread's process. It is replaced after a crash, and now and then since torch's caches only grow."""
 
     pool, uses = None, 0
+    forking = threading.Lock()
 
     def outcomes(self, name: str, options) -> tuple[Counter, list[str]]:
         if self.uses % OPS_OF_A_PROCESS == 0:
             self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
         self.uses += 1
+        with self.forking:
+            pending = self.pool.submit(outcomes_of_op, name, options)
         try:
-            return self.pool.submit(outcomes_of_op, name, options).result()
+            return pending.result()
         except BrokenProcessPool:
             self.uses = 0
             return Counter(FAILED=1), ["FAILED the process crashed"]
