@@ -159,6 +159,16 @@ def test_functions_share_a_buffer_by_its_memory_and_not_its_name():
     assert [module.function(name)(x)[0] for name in ("one", "other", "one", "read")] == [1, 101, 2, 2]
 
 
+def test_an_assignment_to_data_is_refused():
+    class Average(Sum):
+        def forward(self, x):
+            self.total.data = self.total + x
+            return self.total * 1
+
+    with pytest.raises(tilecast.UnsupportedError, match=r"assigns to a tensor's `\.data`"):
+        tilecast.compile(Average(0.0), (torch.ones(2),))
+
+
 def test_buffers_that_overlap_without_a_base_are_refused():
     net = Tied(lambda x: x[1:], True)
     net.whole = net.whole[:2]

@@ -138,6 +138,8 @@ def translatable(program: ExportedProgram) -> ExportedProgram:
     nodes, updates = list(calls(program)), buffer_updates(program)
     has_visible_writes = any(is_in_place(n) and n not in updates and not _updates_temporary(n) for n in nodes)
     names = set(map(converter_name, nodes))
+    if "_has_compatible_shallow_copy_type" in names:  # All that export records of it.
+        raise UnsupportedError("the model assigns to a tensor's `.data`, which torch.export loses; use `copy_` instead")
     if not has_visible_writes and names <= CONVERTERS.keys():
         return program
     # Torch takes an op that it leaves whole at its schema's word.
