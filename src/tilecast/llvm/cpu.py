@@ -24,6 +24,7 @@ _EFFECTS = {
 }
 _CONVERTING_F16 = {"f16c", "neon"}
 _WIDEST_STRIDED_LOAD = 4
+_AVX2_BYTES = 32
 
 
 def machine(architecture: Architecture) -> Machine:
@@ -73,6 +74,7 @@ class _Emitter(Statements):
     def __init__(self, cpu: Cpu) -> None:
         super().__init__([F16] if _CONVERTING_F16.intersection(cpu.features) else [])
         self._effects = _EFFECTS | {"pause": cpu.architecture.pause}
+        self._masks_are_vectors = "avx2" in cpu.features and "avx512f" not in cpu.features
 
     def function(self, function: Function, linkage: str) -> list[str]:
         parameters = [Value(register_type(p.dtype), 0, f"%{p.attr[0]}") for p in function.parameters]
@@ -118,6 +120,20 @@ class _Emitter(Statements):
         ramp = integers("i32" if abs(step) < 2**20 else "i64", [step * n for n in range(width)])
         return self.out.pure("ptr", width, f"getelementptr {memory_type(dtype)}, {address}, {ramp}")
 
+    def _lane_mask(self, mask: Expr, width: int, spacing_bytes: int) -> Value:
+        """The mask of an access whose lanes are that far apart.
+
+        Under AVX2, if LLVM 22 finds late that the mask of one of an access's registers is all false, it makes it all
+        true. So a mask that is partly constant passes through an empty instruction, behind which LLVM cannot look.
+        """
+        out, lanes = self.out, self.value(mask, width)
+        is_mixed = width_of(mask) and len(mask.free) > 1  # It depends on more than the lane.
+        if not (self._masks_are_vectors and is_mixed and width * spacing_bytes > _AVX2_BYTES):
+            return lanes
+        words = out.convert("sext", lanes, f"i{min(8 * _AVX2_BYTES // width, 64)}")
+        hidden = out.pure(words.element, width, f'call {words.type} asm "", "=x,0"({words}) memory(none) willreturn')
+        return out.binary("icmp slt", hidden, Value(words.element, width, "zeroinitializer"))
+
     def _load(self, node: Expr, width: int) -> Value:
         out, (pointer, offset, mask), element = self.out, node.args, memory_type(node.dtype)
         address, step = self._access(pointer, offset, node.dtype)
@@ -128,7 +144,7 @@ class _Emitter(Statements):
             invariant = "" if pointer.volatile else ", !invariant.load !{}"
             loaded = out.effect(element, width, f"load {vector_type(element, width)}, {address}, {align}{invariant}")
         elif step is not None and 1 <= step <= _WIDEST_STRIDED_LOAD:
-            lanes = self.value(mask, width)
+            lanes = self._lane_mask(mask, width, step * node.dtype.bytes)
             wanted = (
                 lanes
                 if step == 1
@@ -145,7 +161,8 @@ class _Emitter(Statements):
             loaded = run if step == 1 else out.shuffle(run, run, range(0, width * step, step))
         else:
             each, whole = self._spread(address, step, width, node.dtype), vector_type(element, width)
-            arguments = f"{each.type} {align} {each.name}, {self.value(mask, width)}, {whole} zeroinitializer"
+            lanes = self._lane_mask(mask, width, node.dtype.bytes)
+            arguments = f"{each.type} {align} {each.name}, {lanes}, {whole} zeroinitializer"
             loaded = out.effect(element, width, f"call {whole} @llvm.masked.gather({arguments})")
         return out.binary("icmp ne", loaded, Value("i8", width, "zeroinitializer")) if node.dtype is BOOL else loaded
 
@@ -157,7 +174,8 @@ class _Emitter(Statements):
             out.line(f"store {data}, {address}, align {dtype.bytes}")
             return
         where = address if step == 1 else self._spread(address, step, width, dtype)
-        arguments = f"{data}, {where.type} align {dtype.bytes} {where.name}, {self.value(mask, width)}"
+        lanes = self._lane_mask(mask, width, dtype.bytes)
+        arguments = f"{data}, {where.type} align {dtype.bytes} {where.name}, {lanes}"
         out.line(f"call void @llvm.masked.{'store' if step == 1 else 'scatter'}({arguments})")
 
 
