@@ -86,6 +86,11 @@ class Sample:
         shown = [f"{str(x.dtype)[6:]}{list(x.shape)}" if isinstance(x, torch.Tensor) else x for x in self.leaves]
         return str(self.structure.unflatten(shown)).replace("'", "")
 
+    def sorted_by(self, positions: torch.Tensor) -> torch.Tensor:
+        """What is specified of a sort's positions: unless it is stable, ties may come in any order."""
+        x, args, kwargs = self.structure.unflatten(self.leaves)
+        return positions if kwargs.get("stable") else x.gather(kwargs.get("dim", args[0] if args else -1), positions)
+
     def exact(self):
         """The results from the same inputs in f64, or else those that it has."""
         try:
@@ -109,9 +114,9 @@ def departure(sample: Sample, results: list) -> str:
             return f"result {n} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
         if sample.is_random or has_free_order(sample, n):
             continue
+        if sample.op.name in ("sort", "argsort") and n == len(results) - 1:
+            got, want = (sample.sorted_by(positions) for positions in (got, want))
         wrong = ~agrees(got, want, sample.is_corners)
-        if got.dtype is torch.uint8 and re.search("(interpolate|upsample).*(linear|cubic)", sample.op.full_name):
-            wrong = (got.int() - want.int()).abs() > 1  # Torch rounds the filter's weights to 16 bits.
         if wrong.any() and (exact := sample.exact()[n]).shape == want.shape:
             wrong &= ~agrees(got, exact, sample.is_corners)
         if wrong.any():

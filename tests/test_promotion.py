@@ -49,9 +49,18 @@ def test_images_of_bytes_round_and_saturate(mode, antialias):
         return [functional.interpolate(x, size, mode=mode, antialias=antialias) for size in ((23, 30), (5, 7))]
 
     x = randint(0, 2, 1, 3, 9, 11, dtype=torch.uint8) * 255
-    for got, want in zip(tilecast.compile(as_module(resized), (x,))(x), resized(x), strict=True):
-        errors = (got.int() - want.int()).abs()
-        assert errors.max() <= 1 and errors.float().mean() < 0.1  # Torch rounds its weights too.
+    check(resized, x)
+    check(resized, randint(0, 256, 2, 3, 70, 41, dtype=torch.uint8))
+
+
+def test_limits_beyond_an_integer_type_limit_nothing():
+    check(functional.hardtanh, torch.tensor([0, 1, 200], dtype=torch.uint8))
+
+
+def test_complex_powers_of_zero():
+    zeros, exponents = torch.zeros(4, dtype=torch.cfloat), torch.tensor([0, 2 + 1j, -1, 1j])
+    powers = tilecast.compile(as_module(torch.pow), (zeros, exponents))(zeros, exponents)
+    assert (powers[:2].tolist(), powers[2:].isfinite().any()) == ([1, 0], False)
 
 
 def test_reductions_of_complex_numbers():

@@ -76,7 +76,8 @@ def _times_i(z: Expr, sign: int = 1) -> Expr:
 
 
 def power(z: Expr, exponent: Expr) -> Expr:
-    return select(z.eq(0), exponent.eq(0).to(z.dtype), exp(exponent.to(z.dtype) * log(z)))
+    is_plain = z.eq(0) & (exponent.eq(0) | (real(exponent) > 0))  # The logarithm of 0 would make these NaN.
+    return select(is_plain, exponent.eq(0).to(z.dtype), exp(exponent.to(z.dtype) * log(z)))
 
 
 def acos(z: Expr) -> Expr:

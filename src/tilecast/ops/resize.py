@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from tilecast.dtypes import F32, F64, INDEX, DType
+from tilecast.dtypes import F32, F64, I32, I64, INDEX, DType
 from tilecast.ir import reduction
 from tilecast.ir.expr import Expr, Operand, Size, as_index, const
 from tilecast.ir.graph import Tensor, compute, require
 from tilecast.ir.scalar import clamp, select
 from tilecast.ops import formulas
-from tilecast.ops.core import as_value, checked_shape, elementwise, read_size
+from tilecast.ops.core import as_value, cast, checked_shape, elementwise, read_size
 from tilecast.ops.reductions import reduce
 from tilecast.ops.views import replaced
 
@@ -34,6 +34,7 @@ ROUNDINGS: dict[str, formulas.Formula] = {
     "round_prefer_ceil": lambda x, scale: formulas.floor(x) + (x - formulas.floor(x) - 0.5 >= -_TIE).to(x.dtype),
     "up_if_shrinking": lambda x, scale: select(scale < 1, formulas.ceil(x), formulas.floor(x)),
 }
+_MOST_FRACTION_BITS = 22  # With 8 bits of a pixel, sums then fit an i32.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Sampling:
     cubic_slope: float = -0.75
     antialias: bool = False  # Whether the filter widens when it shrinks an image.
     excludes_outside: bool = False  # Whether taps past an edge get no weight. Otherwise they repeat the edge.
+    is_fixed_point: bool = False  # Whether weights are 16-bit integers, as for PyTorch's images of bytes.
     precision: DType = F64  # Of positions. It decides which pixel is the nearest.
     region: tuple[Expr, Expr] | None = None  # In place of `coordinates`: the shares of the axis that its ends lie at.
 
@@ -80,6 +82,38 @@ def scaled_length(extent: Expr, scale: Operand) -> Expr:
     return read_size((extent.to(F64) * as_value(scale, F64)).to(INDEX))
 
 
+def _merged(pixels: Tensor, weights: Tensor) -> Tensor:
+    """Taps that repeat an edge give their weights to the first of them."""
+
+    def weight(i: Expr, n: Expr) -> Expr:
+        def share(other: Expr) -> Expr:
+            return select(pixels[i, other].eq(pixels[i, n]), weights[i, other], 0)
+
+        is_repeat = (n > 0) & pixels[i, formulas.maximum(n - 1, 0)].eq(pixels[i, n])
+        return select(is_repeat, 0, reduction.reduce("sum", weights.shape[1:], share))
+
+    return compute(weights.shape, weight)
+
+
+def _in_fixed_point(x: Tensor, axis: int, pixels: Tensor, weights: Tensor) -> Tensor:
+    """The weights get as many fraction bits as let the largest fit. Results are rounded, and saturate."""
+    largest = reduce("max", weights)[()]
+    fitting = [largest * 2.0**bits + 0.5 < 2**15 for bits in range(1, _MOST_FRACTION_BITS + 1)]
+    bits = compute([], lambda: sum((fits.to(I32) for fits in fitting), const(0, I32)))[()]
+    one = const(1, I32) << bits
+    whole = compute(weights.shape, lambda *i: formulas.round_away(weights[i] * one.to(F64)).to(I32))
+
+    def pixel(*i: Expr) -> Expr:
+        def term(n: Expr) -> Expr:
+            position = clamp(pixels[i[axis], n].to(INDEX), 0, x.shape[axis] - 1)
+            return x[replaced(i, axis, position)].to(I32) * whole[i[axis], n]
+
+        total = reduction.reduce("sum", whole.shape[1:], term) + (one >> 1)
+        return clamp(total >> bits, *x.dtype.limits).to(x.dtype)
+
+    return compute(replaced(x.shape, axis, whole.shape[0]), pixel)
+
+
 def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: Operand | None = None) -> Tensor:
     """`scale` is for when it is not simply the ratio of the lengths."""
     old, new = x.shape[axis], as_index(length)
@@ -107,7 +141,7 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: O
             return compute(shape, lambda *i: x[replaced(i, axis, i[axis] // int(ratio.value))])
         return compute(shape, lambda *i: read(i, ROUNDINGS[sampling.rounding](source(i[axis]), ratio)))
 
-    if sampling.antialias or sampling.excludes_outside:
+    if sampling.antialias or sampling.excludes_outside or sampling.is_fixed_point:
         stretch = select(new > 0, formulas.maximum(1 / ratio, 1), 1) if sampling.antialias else const(1, F64)
         reach = read_size(
             formulas.maximum(formulas.ceil(stretch * (1 if sampling.mode == "linear" else 2)).to(INDEX), 1)
@@ -122,7 +156,11 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: O
             return select(is_dropped, 0, sampling.weight_at(abs(at - source(position)) / stretch))
 
         weights = compute([shape[axis], 2 * reach], weight)
-        shares = elementwise(lambda own, total: (own / total).to(wide), weights, reduce("sum", weights, [1], True))
+        shares = elementwise(lambda own, total: own / total, weights, reduce("sum", weights, [1], True))
+        if sampling.is_fixed_point:
+            pixels = compute(weights.shape, lambda i, n: clamp(tap(i, n).to(INDEX), 0, old - 1).to(I64))
+            return _in_fixed_point(x, axis, pixels, shares if sampling.excludes_outside else _merged(pixels, shares))
+        shares = cast(shares, wide)
 
         def filtered(*i: Expr) -> Expr:
             return reduction.reduce(

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import F32, F64
+from tilecast.dtypes import F64
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import Size, as_index
 from tilecast.ir.graph import Tensor
-from tilecast.ir.scalar import clamp, select
-from tilecast.ops import formulas as f
+from tilecast.ir.scalar import select
 from tilecast.ops.resize import scaled_length
 
 CONVERTERS = Converters()
@@ -21,10 +21,10 @@ def _upsample(
 ) -> Tensor:
     """`scales` holds either one list for all spatial dimensions, or a number for each."""
     factors = (scales[0] if scales and isinstance(scales[0], Sequence) else scales) or ()
-    dtype = x.dtype
     if sampling.mode != "nearest":
-        x = ops.cast(x, dtype.widened if dtype.is_float else F32)
-    for n, axis in reversed(list(enumerate(range(2, x.rank)))):
+        x = ops.cast(x, x.dtype.widened)
+        sampling = replace(sampling, is_fixed_point=x.dtype.is_integer)
+    for n, axis in reversed(list(enumerate(range(2, x.rank)))):  # The order matters for bytes, which each pass rounds.
         factor = factors[n] if n < len(factors) else None
         length = lengths[n] if lengths else scaled_length(x.shape[axis], factors[n])
         old, new = x.shape[axis], as_index(length)
@@ -33,10 +33,6 @@ def _upsample(
         elif factor is not None and (sampling.mode == "linear" or sampling.antialias):  # It copies an unchanged axis.
             factor = select(new.eq(old), 1, ops.as_value(factor, F64))
         x = ops.resize_axis(x, axis, length, sampling, factor)
-        if (
-            not dtype.is_float and sampling.mode != "nearest"
-        ):  # Torch makes pixels again after each axis, the last first.
-            x = ops.elementwise(lambda v: clamp(f.floor(v + 0.5), *dtype.limits), x)
     return x
 
 

@@ -148,7 +148,6 @@ ARITHMETIC: dict[str, f.Formula] = {
     "fmod": f.truncated_remainder,
     "hardsigmoid": f.hard_sigmoid,
     "hardswish": f.hard_swish,
-    "hardtanh": lambda x, low=-1, high=1: f.clamp(x, low, high),
     "leaky_relu": lambda x, slope=0.01: f.leaky_relu(x, slope),
     "log": f.log,
     "log10": f.log10,
@@ -223,5 +222,13 @@ def _masked_fill(x: Tensor, mask: Tensor, value: Any, *, node: Node) -> Any:
 @CONVERTERS.of("clamp")
 def _clamp(x: Tensor, low: Any = None, high: Any = None, *, node: Node) -> Tensor:
     for limit, formula in ((low, f.maximum), (high, f.minimum)):
+        if isinstance(limit, int | float) and result_type(node).is_integer:  # It must not wrap around.
+            least, greatest = result_type(node).limits
+            limit = min(max(limit, least), greatest)
         x = x if limit is None else promoted(formula, node, x, limit)
     return x
+
+
+@CONVERTERS.of("hardtanh")
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1, *, node: Node) -> Tensor:
+    return _clamp(x, low, high, node=node)

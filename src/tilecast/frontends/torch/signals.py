@@ -24,7 +24,7 @@ _FORMULAS: dict[str, f.Formula] = {
     "imag": c.imaginary,
     "complex": complex_numbers.pair,
     "polar": lambda length, turn: complex_numbers.pair(length * f.cos(turn), length * f.sin(turn)),
-    "angle": lambda z: c.angle(z) if z.dtype.is_complex else c.angle(f.as_float(z) + 0.0),
+    "angle": lambda z: c.angle(z if z.dtype.is_complex else f.as_float(z)),
     **dict.fromkeys(("conj", "_conj", "conj_physical", "_conj_physical"), c.conjugate),
 }
 CONVERTERS.update(
