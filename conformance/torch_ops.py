@@ -151,6 +151,8 @@ class Sandbox(threading.local):
 
     def outcomes(self, name: str, options) -> tuple[Counter, list[str]]:
         if self.uses % OPS_OF_A_PROCESS == 0:
+            if self.pool:
+                self.pool.shutdown()
             self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
         self.uses += 1
         with self.forking:
