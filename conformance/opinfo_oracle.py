@@ -73,6 +73,11 @@ class Sample:
         self.ops = frozenset(watch.ops)
         self.is_specified = self.expected is not None
 
+    @property
+    def can_be_dynamic(self) -> bool:
+        """Export fixes the sizes that are 0 or 1 in an example."""
+        return any(size > 1 for x in self.leaves if isinstance(x, torch.Tensor) for size in x.shape)
+
     def inputs(self):
         return [x.detach().clone() for x in self.leaves if isinstance(x, torch.Tensor)]
 

@@ -2,6 +2,7 @@
 
 Every sample of every op is tried in every type that torch takes on a CPU. Many go into one program, which is split
 when it is not right. A sample counts unless torch itself cannot run it or export it, or its result is not specified.
+`--dynamic` leaves out the samples that have no dimension to vary.
 """
 
 import argparse
@@ -124,7 +125,7 @@ def samples_of(op, options) -> list[Sample]:
             given = draws.sample(given, min(options.samples, len(given)))
         samples += [Sample(op, dtype, each) for each in given]
         samples += [Sample(op, dtype, each, is_corners=True) for each in corner_samples(op, dtype)]
-    return samples
+    return [sample for sample in samples if sample.can_be_dynamic or not options.dynamic]
 
 
 def outcomes_of_op(name: str, options) -> tuple[Counter, list[str]]:
@@ -193,6 +194,7 @@ def main() -> int:
             print(f"{name}: {summary(counts)}", flush=True)
             for line in lines:
                 print(f"  {line}", flush=True)
+    gc.unfreeze()  # Or extension modules would report their objects as leaks.
     print(f"of {len(names)} ops: {summary(ops)}\nof {samples.total()} samples: {summary(samples)}")
     return int(samples["FAILED"] > 0)
 

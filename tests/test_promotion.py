@@ -57,6 +57,13 @@ def test_limits_beyond_an_integer_type_limit_nothing():
     check(functional.hardtanh, torch.tensor([0, 1, 200], dtype=torch.uint8))
 
 
+def test_a_weighted_loss_rounds_only_its_sum():
+    x, weight = torch.tensor([[100.5, 0], [0, -101]]).bfloat16(), torch.tensor([1.3, 1.29]).bfloat16()
+    inputs = x, torch.tensor([0, 1]), weight
+    module = tilecast.compile(as_module(partial(functional.nll_loss, reduction="sum")), inputs)
+    assert module(*inputs) == -(x.diagonal().double() @ weight.double()).bfloat16()
+
+
 def test_complex_powers_of_zero():
     zeros, exponents = torch.zeros(4, dtype=torch.cfloat), torch.tensor([0, 2 + 1j, -1, 1j])
     powers = tilecast.compile(as_module(torch.pow), (zeros, exponents))(zeros, exponents)

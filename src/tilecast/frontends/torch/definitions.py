@@ -1,10 +1,11 @@
-"""Fused ops that torch has no definition of, in terms of those that it has."""
+"""Fused ops that torch has no definition of, or none as accurate as its kernel, in terms of those that it has."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 from torch.nn import functional
 
 _KEY_PADDING = 1  # A type of mask, of shape [batch, keys].
@@ -57,7 +58,17 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor
     return x
 
 
+def _likelihood_loss(x: Tensor, target: Tensor, weight: Tensor | None, *options: int) -> tuple[Tensor, Tensor]:
+    """Torch's definition rounds each weighted term to 16 bits, which a sum that cancels cannot bear."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    weight = None if weight is None else weight.to(wide)
+    loss, total_weight = decompositions.nll_loss2d_forward(x.to(wide), target, weight, *options)
+    return loss.to(x.dtype), total_weight.to(x.dtype)
+
+
 DEFINITIONS = {
+    torch.ops.aten.nll_loss_forward.default: _likelihood_loss,
+    torch.ops.aten.nll_loss2d_forward.default: _likelihood_loss,
     torch.ops.aten._native_multi_head_attention.default: _multi_head_attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }
