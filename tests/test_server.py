@@ -242,6 +242,20 @@ def test_a_stopped_compile_leaves_the_earlier_module(how, status, tmp_path):
     assert not list(tmp_path.rglob(".*"))
 
 
+def test_ctrl_c_within_a_finalizer_stops_a_command():
+    code = """if True:
+        import signal, time, weakref, tilecast.cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        @tilecast.cli.app.command()
+        def work():
+            weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+            for _ in range(1000):
+                time.sleep(0.01)
+        tilecast.cli.main()"""
+    done = subprocess.run([sys.executable, "-c", code, "work"], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr.strip()) == (130, b"")
+
+
 def test_memory_that_the_machine_lacks_is_refused_before_it_is_touched(stacking, monkeypatch):
     outer = "(float[n, 1] a, float[1, n] b) => (float[n, n] y) { y = Mul(a, b) }"
     inner = "(float[n, 1] a, float[1, n] b) => (float[n, 1] y) { p = MatMul(a, b)  q = Relu(p)  y = MatMul(q, a) }"

@@ -1,6 +1,8 @@
 """The `tilecast` command."""
 
+import signal
 import sys
+import threading
 
 from tilecast.cli.checking import check
 from tilecast.cli.commands import app
@@ -12,7 +14,16 @@ app.command()(check)
 app.command()(generate)
 
 
+def _repeat_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that lands in a weak reference's callback, and a compile runs many of those."""
+    if lost.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()  # Sent from here, it would be dropped too.
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def main() -> None:
+    sys.unraisablehook = _repeat_interrupt
     try:
         app(prog_name="tilecast")
     except TilecastError as error:
