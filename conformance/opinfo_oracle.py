@@ -74,9 +74,15 @@ class Sample:
         self.is_specified = self.expected is not None
 
     @property
-    def can_be_dynamic(self) -> bool:
+    def dynamic_sizes(self) -> int:
         """Export fixes the sizes that are 0 or 1 in an example."""
-        return any(size > 1 for x in self.leaves if isinstance(x, torch.Tensor) for size in x.shape)
+        return sum(size > 1 for x in self.leaves if isinstance(x, torch.Tensor) for size in x.shape)
+
+    @property
+    def form(self) -> str:
+        """Samples of one form differ only in their tensors' sizes and values."""
+        shown = [(x.dtype, x.ndim, x.layout) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        return f"{self.dtype} {self.structure.unflatten(shown)}"
 
     def inputs(self):
         return [x.detach().clone() for x in self.leaves if isinstance(x, torch.Tensor)]

@@ -2,7 +2,9 @@
 
 Every sample of every op is tried in every type that torch takes on a CPU. Many go into one program, which is split
 when it is not right. A sample counts unless torch itself cannot run it or export it, or its result is not specified.
-`--dynamic` leaves out the samples that have no dimension to vary.
+
+With `--dynamic`, a module is also called on the other samples of its example's form. One that it refuses is compiled in
+its turn, or left out if it has no size to vary.
 """
 
 import argparse
@@ -12,10 +14,10 @@ import multiprocessing
 import random
 import threading
 import warnings
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
 from itertools import batched, groupby
 
 import torch
@@ -33,6 +35,8 @@ VERDICTS = ("not counted", "passed", "refused", "FAILED")  # An op has the last 
 SAMPLES_OF_A_PROGRAM = {False: 48, True: 12}  # Without and with dynamic sizes, which all meet in one solver.
 OPS_OF_A_PROCESS = 25
 
+Outcome = tuple[str, str]  # A verdict, and its reason.
+
 
 class Batch(torch.nn.Module):
     def __init__(self, samples):
@@ -46,12 +50,10 @@ class Batch(torch.nn.Module):
         return [sample.inputs() for sample in self.samples]
 
 
-def outcomes_together(samples: list[Sample], options) -> list[tuple[str, str]]:
-    """Raises if the program as a whole cannot be compiled or called."""
-    batch = Batch(samples)
+def compiled(batch: Batch, options):
     inputs = batch.inputs()
     shapes = [[dict.fromkeys(range(x.ndim), Dim.AUTO) for x in group] for group in inputs]
-    module = tilecast.compile(
+    return tilecast.compile(
         batch,
         (inputs,),
         dynamic_shapes=(shapes,) if options.dynamic else None,
@@ -59,8 +61,11 @@ def outcomes_together(samples: list[Sample], options) -> list[tuple[str, str]]:
         target=options.target,
         device=options.device,
     )
-    reasons = map(departure, samples, module(batch.inputs()))
-    return [("FAILED", reason) if reason else ("passed", "") for reason in reasons]
+
+
+def judged(sample: Sample, results: list) -> Outcome:
+    reason = departure(sample, results)
+    return "FAILED" if reason else "passed", reason
 
 
 def fails_in_torch_too(error: Exception, batch: Batch) -> bool:
@@ -77,21 +82,62 @@ def fails_in_torch_too(error: Exception, batch: Batch) -> bool:
 class Trials:
     """Samples that call the very ops of one that lacked a converter are refused for it, and are not compiled."""
 
-    def __init__(self, options):
-        self.options, self.lacking = options, {}
+    def __init__(self, samples: list[Sample], options):
+        self.options = options
+        self.outcomes: dict[Sample, Outcome] = {}
+        self.lacking: dict[frozenset[str], Outcome] = {}
+        self.forms = defaultdict(list)
+        for sample in sorted(
+            samples, key=lambda sample: (sample.dtype.is_complex, str(sample.dtype), -sample.dynamic_sizes)
+        ):
+            self.forms[sample.form if options.dynamic else sample].append(sample)
 
-    def outcomes(self, samples: list[Sample]) -> list[tuple[str, str]]:
-        fresh = [sample for sample in samples if sample.ops not in self.lacking]
-        found = dict(zip(fresh, self._tried(fresh), strict=True)) if fresh else {}
-        return [found.get(sample) or self.lacking[sample.ops] for sample in samples]
+    def run(self) -> dict[Sample, Outcome]:
+        while examples := self._examples():
+            for _, alike in groupby(examples, lambda sample: sample.dtype.is_complex):  # Those are refused more often.
+                for batch in batched(alike, SAMPLES_OF_A_PROGRAM[self.options.dynamic]):
+                    self._try(batch)
+        return self.outcomes
 
-    def _tried(self, samples: list[Sample]) -> list[tuple[str, str]]:
+    def _waiting(self, samples: Sequence[Sample]) -> list[Sample]:
+        return [sample for sample in samples if sample not in self.outcomes]
+
+    def _examples(self) -> list[Sample]:
+        """Of each form, the waiting sample whose module would take the most others."""
+        firsts = (sample for samples in self.forms.values() for sample in self._waiting(samples)[:1])
+        return [sample for sample in firsts if sample.dynamic_sizes or not self.options.dynamic]
+
+    def _try(self, samples: Sequence[Sample]) -> None:
+        self.outcomes |= {sample: self.lacking[sample.ops] for sample in samples if sample.ops in self.lacking}
+        batch = Batch(self._waiting(samples))
+        if not batch.samples:
+            return
         try:
-            return outcomes_together(samples, self.options)
+            module = compiled(batch, self.options)
+            results = module(batch.inputs())
         except Exception as error:
-            return self._apart(samples) if len(samples) > 1 else [self._outcome_of(error, *samples)]
+            if len(batch.samples) > 1:
+                self._try_apart(batch.samples)
+            else:
+                self.outcomes[batch.samples[0]] = self._outcome_of(error, *batch.samples)
+            return
+        for n, sample in enumerate(batch.samples):
+            self.outcomes[sample] = judged(sample, results[n])
+            for other in self._waiting(self.forms.get(sample.form, ())):
+                self._call(module, batch, n, other)
 
-    def _outcome_of(self, error: Exception, sample: Sample) -> tuple[str, str]:
+    def _call(self, module, batch: Batch, n: int, other: Sample) -> None:
+        inputs = batch.inputs()
+        inputs[n] = other.inputs()
+        try:
+            verdict, reason = judged(other, module(inputs)[n])
+        except tilecast.InputError:
+            return
+        except Exception as error:
+            verdict, reason = failure(error)
+        self.outcomes[other] = verdict, f"{reason}, in the module of {batch.samples[n]}"
+
+    def _outcome_of(self, error: Exception, sample: Sample) -> Outcome:
         if "torch.export could not trace" in str(error) or fails_in_torch_too(error, Batch([sample])):
             return "not counted", ""
         if not isinstance(error, tilecast.UnsupportedError):
@@ -102,20 +148,20 @@ class Trials:
             self.lacking[sample.ops] = "refused", reason
         return "refused", reason
 
-    def _apart(self, samples: list[Sample]) -> list[tuple[str, str]]:
+    def _try_apart(self, samples: list[Sample]) -> None:
         """One by one, until so many pass in a row that the rest may be worth a try together."""
-        outcomes = []
         for n, sample in enumerate(samples):
-            if n >= 3 and all(verdict == "passed" for verdict, _ in outcomes[-3:]):
+            if n >= 3 and all(self.outcomes[each][0] == "passed" for each in samples[n - 3 : n]):
                 middle = (n + len(samples) + 1) // 2
-                return outcomes + self.outcomes(samples[n:middle]) + self.outcomes(samples[middle:])
-            outcomes += self.outcomes([sample])
-        return outcomes
+                self._try(samples[n:middle])
+                self._try(samples[middle:])
+                return
+            self._try([sample])
 
 
 def samples_of(op, options) -> list[Sample]:
     samples = []
-    for dtype in sorted(op.supported_dtypes("cpu"), key=lambda dtype: (dtype.is_complex, str(dtype))):
+    for dtype in sorted(op.supported_dtypes("cpu"), key=str):
         if options.dtypes and str(dtype).removeprefix("torch.") not in options.dtypes:
             continue
         torch.manual_seed(options.seed)
@@ -125,22 +171,21 @@ def samples_of(op, options) -> list[Sample]:
             given = draws.sample(given, min(options.samples, len(given)))
         samples += [Sample(op, dtype, each) for each in given]
         samples += [Sample(op, dtype, each, is_corners=True) for each in corner_samples(op, dtype)]
-    return [sample for sample in samples if sample.can_be_dynamic or not options.dynamic]
+    return samples
 
 
 def outcomes_of_op(name: str, options) -> tuple[Counter, list[str]]:
     """The count of each verdict, and lines for the first failure in each type and for each kind of refusal."""
-    given, trials, lines = samples_of(OPS[name], options), Trials(options), {}
+    given = samples_of(OPS[name], options)
     samples = [sample for sample in given if sample.is_specified]
     counts = Counter({"not counted": len(given) - len(samples)})
-    for _, alike in groupby(samples, lambda sample: sample.dtype.is_complex):  # Those are refused more often.
-        for batch in batched(alike, SAMPLES_OF_A_PROGRAM[options.dynamic]):
-            for sample, (verdict, reason) in zip(batch, trials.outcomes(list(batch)), strict=True):
-                counts[verdict] += 1
-                if verdict == "FAILED":
-                    lines.setdefault(sample.dtype, f"FAILED {sample.dtype} {sample}: {reason}")
-                elif verdict == "refused":
-                    lines.setdefault(reason.rpartition(": ")[2], f"refused {reason}")
+    lines = {}
+    for sample, (verdict, reason) in Trials(samples, options).run().items():
+        counts[verdict] += 1
+        if verdict == "FAILED":
+            lines.setdefault(sample.dtype, f"FAILED {sample.dtype} {sample}: {reason}")
+        elif verdict == "refused":
+            lines.setdefault(reason.rpartition(": ")[2], f"refused {reason}")
     return counts, list(lines.values())
 
 
@@ -187,11 +232,13 @@ def main() -> int:
     names = [name for name in OPS if any(word in name or word == f"={name}" for word in options.words)]
     samples, ops = Counter(), Counter()
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = pool.map(partial(Sandbox().outcomes, options=options), names)
-        for name, (counts, lines) in zip(names, results, strict=True):
+        sandbox = Sandbox()
+        pending = {pool.submit(sandbox.outcomes, name, options): name for name in names}
+        for done in as_completed(pending):
+            counts, lines = done.result()
             samples += counts
             ops[max(+counts, key=VERDICTS.index, default=VERDICTS[0])] += 1
-            print(f"{name}: {summary(counts)}", flush=True)
+            print(f"{pending[done]}: {summary(counts)}", flush=True)
             for line in lines:
                 print(f"  {line}", flush=True)
     gc.unfreeze()  # Or extension modules would report their objects as leaks.
