@@ -37,7 +37,7 @@ def import_model(model: Any, examples: Sequence[Any], files: ModelFiles, overrid
         if path:
             return import_archive(path, files)
         if is_module:
-            functions = {"main": export_module(model, examples[0], examples[1], examples[2], tries_small_sizes=True)}
+            functions = {"main": export_module(model, examples[0], examples[1], examples[2], may_run=True)}
         return import_programs({str(name): each for name, each in functions.items()}, files.keeps_names)
     if suffix == ".tcm":
         raise InputError(f"{path} is compiled already; open it with tilecast.load")

@@ -9,14 +9,16 @@ from torch.utils import _pytree as pytree
 
 from tilecast.errors import InputError
 from tilecast.frontends.torch.guards import Assumptions
+from tilecast.frontends.torch.python_state import noting_changes, require_no_python_state
 from tilecast.frontends.torch.sharded import is_sharded, own_share
-from tilecast.frontends.torch.small_sizes import Trial, guards_for_small_sizes, noting_questions
+from tilecast.frontends.torch.small_sizes import guards_for_small_sizes, noting_questions
+from tilecast.frontends.torch.trial import Trial
 
 
 def export_module(
-    module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, tries_small_sizes: bool = False
+    module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, may_run: bool = False
 ) -> ExportedProgram:
-    """With `tries_small_sizes` the module may be run, so its weights must be real; see `small_sizes`."""
+    """`may_run` needs real weights. See `small_sizes` and `python_state` for what running the module finds."""
     if args is None and kwargs is None:
         raise InputError("compiling an nn.Module needs example inputs, as in compile(net, (x,))")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
@@ -25,13 +27,17 @@ def export_module(
             args, kwargs = _kept_apart(module, (args, kwargs or {}))
             if is_sharded(module):
                 module = own_share(module, args, kwargs, dynamic_shapes is not None)
-            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+            with noting_changes(module) as changed:
+                program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:  # Export runs the user's own code.
         raise InputError(f"torch.export could not trace the module: {error}") from error
     # Export's own list is not needed: `traced_guards` finds the same, and can tell those that concern only strides.
-    trial = Trial(module, program, (args, kwargs))
-    found = list(guards_for_small_sizes(program, list(questions), trial)) if tries_small_sizes else []
-    Assumptions(found, has_tried_small_sizes=tries_small_sizes).attach_to(program)
+    guards: list[str] = []
+    if may_run:
+        trial = Trial(module, program, (args, kwargs))
+        require_no_python_state(program, changed, trial)
+        guards += guards_for_small_sizes(program, list(questions), trial)
+    Assumptions(guards, has_tried_small_sizes=may_run).attach_to(program)
     return program
 
 

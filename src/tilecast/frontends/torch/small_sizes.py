@@ -6,29 +6,21 @@ and looks for small sizes at which the answer changes. There it runs the model a
 the same numbers, as when attention drops the mask of a single query. Where it does not, the answer becomes a guard.
 """
 
-import copy
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import filterfalse
-from types import MethodType
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from tilecast.frontends.torch.guards import as_python, input_symbols, shape_environment, traced_guards
-from tilecast.frontends.torch.nodes import calls, example_of, name_of, placeholders
-from tilecast.frontends.torch.weights import stored_tensors
-
-Sizes = Mapping[Any, int]  # By symbol.
+from tilecast.frontends.torch.nodes import calls, example_of
+from tilecast.frontends.torch.trial import Sizes, Trial, value_at
 
 _LARGEST_TRIED = 256  # A size that follows from it, as a feature map's does, may still be 1.
 # The methods that compare, with the comparison that decides each. SymPy drops the branch of a max that cannot win.
@@ -51,17 +43,13 @@ class Question:
 
     def answer(self, sizes: Sizes) -> bool | None:
         try:
-            return bool(_COMPARISONS[self.comparison](_at(self.left, sizes), _at(self.right, sizes)))
+            return bool(_COMPARISONS[self.comparison](value_at(self.left, sizes), value_at(self.right, sizes)))
         except (ArithmeticError, AssertionError, TypeError):
             return None
 
     def guard(self, example: Sizes) -> str:
         comparison = self.comparison if self.answer(example) else _OPPOSITES[self.comparison]
         return f"{as_python(self.left)} {comparison} {as_python(self.right)}"
-
-
-def _at(formula: Any, sizes: Sizes) -> Any:
-    return formula.xreplace({symbol: sympy.Integer(value) for symbol, value in sizes.items()})
 
 
 def _is_asked_by_the_model() -> bool:
@@ -115,113 +103,6 @@ def guards_of_slices(program: ExportedProgram) -> list[str]:
     example = input_symbols(program)
     questions = _questions_of_slices(program) if example else ()
     return [each.guard(example) for each in questions if each.left.free_symbols <= example.keys()]
-
-
-class Trial:
-    """Runs a module and its trace on the examples, cut down to other sizes."""
-
-    def __init__(self, module: torch.nn.Module, program: ExportedProgram, examples: Any) -> None:
-        self._module, self._program = module, program
-        self._leaves, self._structure = pytree.tree_flatten(examples)
-        self._results: dict[Any, bool] = {}
-        # A loop might never end at these sizes, and other processes would not join a collective.
-        self._is_safe = not any(word in name_of(n.target) for n in calls(program) for word in ("while_loop", "c10d"))
-
-    def agrees(self, sizes: Sizes) -> bool:
-        key = frozenset(sizes.items())
-        if key not in self._results:
-            try:
-                with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                    self._results[key] = self._is_safe and self._compare(sizes)
-            except Exception:  # The model itself refuses such sizes, or the trace does.
-                self._results[key] = False
-        return self._results[key]
-
-    def _compare(self, sizes: Sizes) -> bool:
-        """On the examples' own values two paths may agree by chance, so it tries others, if the model takes them."""
-        cut = self._inputs(sizes)
-        for n, vary in enumerate(_VARIATIONS):
-            torch.default_generator.manual_seed(n)
-            inputs = [vary(x) if isinstance(x, torch.Tensor) and x.numel() else x for x in cut]
-            try:
-                want = self._run_module(inputs)
-            except Exception:
-                if n:
-                    continue
-                raise
-            got = self._run_trace(inputs)
-            if len(want) != len(got) or not all(map(_is_close, got, want)):
-                return False
-        return True
-
-    def _inputs(self, sizes: Sizes) -> list[Any]:
-        pairs = zip(placeholders(self._program), self._program.graph_signature.input_specs, strict=True)
-        nodes = [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
-        inputs = []
-        for node, x in zip(nodes, self._leaves, strict=True):
-            if isinstance(x, torch.Tensor):
-                shape = [n if isinstance(n, int) else int(_at(n.node.expr, sizes)) for n in node.meta["val"].shape]
-                x = x[tuple(map(slice, shape))].contiguous()
-            inputs.append(x)
-        return inputs
-
-    def _run_module(self, inputs: Sequence[Any]) -> list[Any]:
-        """The results, and then all that a call may change."""
-        attributes = (x for part in self._module.modules() for x in vars(part).values())
-        kept = [*self._module.parameters(), *filterfalse(_is_plain_state, attributes)]
-        twin = copy.deepcopy(self._module, {id(x): x for x in kept})
-        own = _copies(inputs)
-        args, kwargs = self._structure.unflatten(own)
-        torch.default_generator.manual_seed(1)
-        results = pytree.tree_leaves(twin(*args, **kwargs))
-        return [*results, *own, *map(twin.get_buffer, self._program.graph_signature.buffers)]
-
-    def _run_trace(self, inputs: Sequence[Any]) -> list[Any]:
-        signature, stored, own = self._program.graph_signature, stored_tensors(self._program), _copies(inputs)
-        stored |= {name: stored[name].clone() for name in stored.keys() - set(signature.parameters)}
-        given = iter(own)
-        arguments = [
-            next(given) if x.kind == InputKind.USER_INPUT else stored[str(x.target)] for x in signature.input_specs
-        ]
-        torch.default_generator.manual_seed(1)
-        results = self._program.graph_module(*arguments)
-        return [*results, *own, *map(stored.get, signature.buffers)]
-
-
-def _is_plain_state(x: Any) -> bool:
-    """What a call may change, and can be copied. A lock cannot, nor can a tensor that autograd has derived."""
-    return isinstance(x, list | dict | set | MethodType) or (isinstance(x, torch.Tensor) and x.is_leaf)
-
-
-def _nearby(x: torch.Tensor) -> torch.Tensor:
-    return x.nan_to_num() + torch.rand(x.shape).to(x) if x.is_floating_point() else x
-
-
-def _far(sign: int, x: torch.Tensor) -> torch.Tensor:
-    """Whole numbers may be indices, so they go no further than 0 and the largest example, or else 2."""
-    if x.is_floating_point() or x.is_complex():
-        return (sign * 100 * torch.rand(x.shape)).to(x)
-    if sign < 0:
-        return torch.zeros_like(x)
-    return torch.full_like(x, max(int(x.max()), 2))
-
-
-_VARIATIONS: list[Callable[[torch.Tensor], torch.Tensor]] = [_nearby, partial(_far, -1), partial(_far, 1)]
-
-
-def _copies(leaves: Sequence[Any]) -> list[Any]:
-    return [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]
-
-
-def _is_close(got: Any, want: Any) -> bool:
-    if not isinstance(want, torch.Tensor):
-        return bool(got == want)
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return False
-    if not want.numel() or not (want.is_floating_point() or want.is_complex()):
-        return torch.equal(got, want)
-    slack = 1e-4 if want.element_size() > 2 else 2e-2
-    return torch.allclose(got, want, slack, slack * float(want.abs().nan_to_num(0, 0).max()), equal_nan=True)
 
 
 def guards_for_small_sizes(program: ExportedProgram, questions: Sequence[Question], trial: Trial) -> Iterator[str]:
