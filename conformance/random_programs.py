@@ -208,6 +208,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TILECAST_CACHE_DIR"] = folder  # These kernels will never be wanted again.
         counts = run(checker, range(options.first, options.first + options.count), shown)
+    gc.unfreeze()  # Or extension modules would report their objects as leaks.
     print(f"of {options.count} programs: " + ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS))
     return int(counts["wrong"] + counts["crashed"] > 0)
 
