@@ -182,3 +182,34 @@ def test_inputs_that_export_has_merged_must_be_equal(source, tmp_path):
     assert_same(module(example, example.clone()), 2 * example)
     with pytest.raises(tilecast.InputError, match="one tensor was the example for both"):
         module(example, -example)
+
+
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
+def test_sizes_that_torch_compares_out_of_sight():
+    def crossed(x):
+        return torch.cross(x, x.flip(1))
+
+    def doubled_if_alone(x):
+        return x * 2 if x.is_same_size(x[:1]) else x + 0
+
+    assert accepted(rows(crossed, randn(5, 3)), crossed, [1, 2, 3, 4]) == [1, 2, 4]
+    assert accepted(rows(doubled_if_alone, randn(5, 3)), doubled_if_alone, [1, 2, 3]) == [2, 3]
+
+
+def test_a_branch_that_shows_only_on_large_integers():
+    module = rows(lambda x: x.clamp(max=100) if x.shape[0] == 1 else x + 0, torch.arange(5))
+    with pytest.raises(tilecast.InputError, match="traced the model only for"):
+        module(torch.tensor([500]))
+
+
+def test_a_fixed_argument_may_be_left_out_only_at_its_default(tmp_path):
+    class Scaled(nn.Module):
+        def forward(self, x, shift=1, temperature=1.0):
+            return (x + shift) / temperature
+
+    x = randn(3)
+    tilecast.compile(Scaled(), (x, 1), {"temperature": 2.0}).save(tmp_path / "model.tcm")
+    module = tilecast.load(tmp_path / "model.tcm")
+    assert_same(module(x, temperature=2.0), (x + 1) / 2)
+    with pytest.raises(tilecast.InputError, match="'temperature' is missing"):
+        module(x)

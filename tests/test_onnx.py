@@ -174,3 +174,12 @@ def test_the_back_end_follows_the_values_that_give_shapes():
         prepared.run([x])
     assert tilecast.onnx_backend.supports_device("CPU")
     assert not tilecast.onnx_backend.supports_device("CUDA:99")
+
+
+@pytest.mark.parametrize("size", [(1, 1, 2, 3), (2, 1, 1, 4), (1, 2, 3, 1, 2)])
+@pytest.mark.parametrize("aligns", [0, 1])
+def test_affine_grids_with_sizes_of_1(size, aligns):
+    theta, rank = normal(size[0], len(size) - 2, len(size) - 1), ", ".join("?" * len(size))
+    text = f"(float[n, ?, ?] theta) => (float[{rank}] y) {{ y = AffineGrid<align_corners = {aligns}>(theta, size) }}"
+    model = onnx_model(text, size=np.array(size))
+    np.testing.assert_allclose(tilecast.compile(model)(theta), *run_onnxruntime(model, theta), rtol=1e-5, atol=1e-6)

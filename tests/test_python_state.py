@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ class Stateful(torch.nn.Module):
     def __init__(self, step):
         super().__init__()
         self.step, self.count, self.last, self.recent = step, 0, None, deque(maxlen=2)
+        self.helper, self.array, self.rng = SimpleNamespace(table=None), np.zeros(1), np.random.default_rng(0)
+        self.bias = torch.nn.Parameter(torch.zeros(3))
         self.register_buffer("total", torch.zeros(3))
 
     def forward(self, x):
@@ -43,6 +46,52 @@ def averaging(self, x):
     return sum(self.recent) / len(self.recent)
 
 
+def delaying(self, x):
+    result = x - self.count
+    self.count, self.last = 0 if self.last is None else self.last, x
+    return result
+
+
+def labelling(self, x):
+    self.last = x if self.last is None else 0.9 * self.last + 0.1 * x
+    return self.last.argmax()
+
+
+def with_a_late_buffer(self, x):
+    if not hasattr(self, "hidden"):
+        self.register_buffer("hidden", torch.zeros(3))
+    self.hidden += x
+    return self.hidden * 1
+
+
+def replacing_a_parameter(self, x):
+    self.bias = torch.nn.Parameter(self.bias + x)
+    return self.bias * 1
+
+
+def centring_on_the_first_call(self, x):
+    if not self.count:
+        self.bias.copy_(1 - x)
+        self.count = 1
+    return x + self.bias
+
+
+def through_a_helper(self, x):
+    self.helper.table = x if self.helper.table is None else self.helper.table + x
+    return self.helper.table * 1
+
+
+def counting_in_numpy(self, x):
+    self.array += 1
+    return x * float(self.array[0])
+
+
+def drawing_once(self, x):
+    if self.last is None:
+        self.last = torch.randn(3)
+    return x + self.last
+
+
 def seeding(self, x):
     torch.manual_seed(3)
     return x + torch.randn(3)
@@ -55,9 +104,18 @@ def seeding(self, x):
         (recurrent, "changes `self.last`,"),
         (recurrent_from_nothing, "changes `self.hidden`,"),
         (averaging, "changes `self.recent`,"),
+        (delaying, "`self.last`"),
+        (labelling, "`self.last`"),
+        (with_a_late_buffer, "changes"),
+        (replacing_a_parameter, "`self.bias`"),
+        (centring_on_the_first_call, "`self.count`"),
+        (through_a_helper, "`self.helper`"),
+        (counting_in_numpy, "`self.array`"),
+        (drawing_once, "`self.last`"),
+        (lambda self, x: x * self.rng.random(), "`self.rng`"),
         (seeding, "seeds torch's generator"),
-        (lambda self, x: x * random.random(), "Python's random numbers"),
-        (lambda self, x: x * np.random.rand(), "NumPy's random numbers"),
+        (lambda self, x: x * random.random(), "Python's generator"),
+        (lambda self, x: x * np.random.rand(), "NumPy's generator"),
     ],
 )
 def test_state_that_the_next_call_reads_is_refused(step, cause):
@@ -66,6 +124,17 @@ def test_state_that_the_next_call_reads_is_refused(step, cause):
     with pytest.raises(tilecast.UnsupportedError, match=cause):
         tilecast.compile(net, (torch.zeros(3),))
     assert (net.count, net.last, len(net.recent), hasattr(net, "hidden")) == (0, None, 0, False)
+    assert (net.helper.table, net.array.any(), net.bias.any()) == (None, False, False)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_state_of_integers_is_refused(dtype):
+    def differencing(self, x):
+        last, self.last = x if self.last is None else self.last, x
+        return x - last
+
+    with pytest.raises(tilecast.UnsupportedError, match=r"`self\.last`"):
+        tilecast.compile(Stateful(differencing), (torch.ones(3, dtype=dtype),))
 
 
 def logging_beside_a_buffer(self, x):
@@ -81,11 +150,19 @@ def caching(self, x):
     return x + self.last
 
 
+def caching_in_a_helper(self, x):
+    if self.helper.table is None:
+        self.helper.table = torch.arange(3.0)
+    return x + self.helper.table
+
+
 def dropping_layers_only_in_training(self, x):
     return x if random.random() < 0.5 and self.training else x * 2
 
 
-@pytest.mark.parametrize("step", [logging_beside_a_buffer, caching, dropping_layers_only_in_training])
+@pytest.mark.parametrize(
+    "step", [logging_beside_a_buffer, caching, caching_in_a_helper, dropping_layers_only_in_training]
+)
 def test_state_that_changes_no_result_is_accepted(step):
     net = Stateful(step).eval()
     module = tilecast.compile(net, (randn(3),))

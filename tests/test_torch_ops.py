@@ -288,3 +288,18 @@ def test_interpolation_by_scales_that_barely_change_a_size(mode):
 def test_factorisations_of_empty_matrices():
     check(torch.linalg.householder_product, randn(3, 2), randn(0))
     check(torch.linalg.det, randn(2, 0, 0))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 8), (1, 2, 8, 4), (1, 4, 9, 70), (1, 3, 9, 70), (1, 1, 64, 64), (1, 1, 64, 65), (1, 4, 4, 8, 9)]
+)
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_resizing_by_a_scale_that_keeps_or_doubles_a_length(shape, is_channels_last):
+    def resized(x):
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else x
+        results = [F.interpolate(x, scale_factor=scale) for scale in (1.01, 1.1, 2.1, 2.2)]
+        if x.ndim == 4:
+            results.append(F.interpolate((x.abs() * 50).byte(), scale_factor=1.012, mode="bicubic"))
+        return results
+
+    check(resized, randn(*shape))

@@ -252,5 +252,6 @@ def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) ->
         "result": program.result,
         "updates": program.updates,
         "layouts": program.layouts,
+        "required": program.required,
         "overridable": [name for name in program.overridable if name not in program.parameters],
     }

@@ -59,6 +59,7 @@ class Program:
     values: Mapping[str, Any] = field(default_factory=dict)
     source: Any = None
     layouts: tuple[dict[str, Any], ...] = ()  # Of the inputs whose memory it addresses; see `runtime.aliasing`.
+    required: tuple[str, ...] = ()  # Fixed arguments that a call may not leave out.
     overridable: tuple[str, ...] = ()  # Inputs with a default. Each is a constant, unless it was asked for as an input.
 
 

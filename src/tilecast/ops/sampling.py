@@ -9,11 +9,11 @@ from typing import Literal
 
 from tilecast.dtypes import F32, I64, INDEX
 from tilecast.ir import reduction
-from tilecast.ir.expr import TRUE, Expr, const
+from tilecast.ir.expr import TRUE, Expr, Size, const
 from tilecast.ir.graph import Tensor, compute, require
 from tilecast.ir.scalar import all_of, clamp, select
 from tilecast.ops import formulas as f
-from tilecast.ops.core import arange, read_size, require_rank, same_extent
+from tilecast.ops.core import arange, checked_shape, read_size, require_rank, same_extent
 from tilecast.ops.indexing import take
 from tilecast.ops.reductions import reduce
 from tilecast.ops.resize import Sampling
@@ -21,6 +21,28 @@ from tilecast.ops.resize import Sampling
 _MOST_SAMPLES = 2**16  # Along one side of a bin, far more than an image has pixels.
 Mode = Literal["nearest", "linear", "cubic"]
 Padding = Literal["zeros", "border", "reflection"]
+
+
+def affine_grid(matrices: Tensor, space: Sequence[Size], align_corners: bool) -> Tensor:
+    """The grid of `grid_sample` that each of a batch of affine maps makes of the pixels' own positions."""
+    require_rank(matrices, 3, "the matrices")
+    batch, rows, columns = matrices.shape
+    same_extent(rows, const(len(space)), "the numbers of rows and of spatial dimensions")
+    same_extent(columns, rows + 1, "the numbers of columns and of homogeneous coordinates")
+    shape, wide = checked_shape([batch, *space, rows]), matrices.dtype.widened
+
+    def coordinate(i: Expr, extent: Expr) -> Expr:
+        if align_corners:
+            return select(extent > 1, (2 * i).to(wide) / (extent - 1).to(wide) - 1, 1)
+        return (2 * i + 1).to(wide) / extent.to(wide) - 1
+
+    def element(n: Expr, *rest: Expr) -> Expr:
+        *pixel, row = rest
+        point = [*map(coordinate, reversed(pixel), reversed(shape[1:-1])), const(1, wide)]
+        terms = (matrices[n, row, column].to(wide) * x for column, x in enumerate(point))
+        return functools.reduce(operator.add, terms).to(matrices.dtype)
+
+    return compute(shape, element)
 
 
 def grid_sample(x: Tensor, grid: Tensor, mode: Mode, padding: Padding, align_corners: bool) -> Tensor:

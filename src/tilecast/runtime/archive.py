@@ -29,7 +29,7 @@ _HEADER_BYTES = _PREFIX.size + _LENGTHS[FORMAT_VERSION].size
 _PAGE = 4096
 _LATER_KEYS: dict[str, Any] = {"name": "main", "others": [], "verdict_words": 0, "locals": 0, "collectives": []}
 _LATER_KEYS |= {"state": [], "state_bytes": 0, "uses_state": False}
-_LATER_KEYS |= {"layouts": [], "overridable": []}
+_LATER_KEYS |= {"layouts": [], "overridable": [], "required": []}
 _FIRST_KEYS = {3: "others", 4: "layouts"}  # One that each version brought.
 
 

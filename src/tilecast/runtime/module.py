@@ -198,9 +198,8 @@ class Module:
         for name in kwargs:
             if name in given or name not in parameters:
                 raise InputError(f"input '{name}' is {'given twice' if name in given else 'unknown'}; {expected}")
-        given = (
-            {name: tree["constant"] for name, tree in parameters.items() if "constant" in tree} | given | dict(kwargs)
-        )
+        fixed = {name: tree["constant"] for name, tree in parameters.items() if "constant" in tree}
+        given = {name: fixed[name] for name in fixed.keys() - self._manifest["required"]} | given | dict(kwargs)
         if missing := [name for name in parameters if name not in given]:
             raise InputError(f"input '{missing[0]}' is missing; {expected}")
         return [tensor for name, tree in parameters.items() for tensor in structure.flatten(tree, given[name], name)]

@@ -176,6 +176,12 @@ def _grid_sample(
     return ops.grid_sample(x, grid, how, padding, bool(align_corners))
 
 
+@CONVERTERS.of("AffineGrid")
+def _affine_grid(theta: Tensor, size: Values, align_corners: int = 0) -> Tensor:
+    """The standard's own definition squeezes a batch of 1 away."""
+    return ops.affine_grid(theta, known(size, "the size")[2:], bool(align_corners))
+
+
 @CONVERTERS.of("AveragePool")
 def _average_pool(
     x: Tensor,

@@ -1,5 +1,6 @@
 """Exporting an `nn.Module`, with the guards that make the trace true to it."""
 
+import inspect
 from typing import Any
 from unittest import mock
 
@@ -37,8 +38,23 @@ def export_module(
         trial = Trial(module, program, (args, kwargs))
         require_no_python_state(program, changed, trial)
         guards += guards_for_small_sizes(program, list(questions), trial)
-    Assumptions(guards, has_tried_small_sizes=may_run).attach_to(program)
+    Assumptions(
+        guards, has_tried_small_sizes=may_run, changed_defaults=_changed_defaults(module, args, kwargs)
+    ).attach_to(program)
     return program
+
+
+def _changed_defaults(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[str, ...]:
+    signature = inspect.signature(module.forward)
+    given = dict(zip(signature.parameters, args, strict=False)) | kwargs
+
+    def is_changed(name: str) -> bool:
+        if name not in signature.parameters:  # One of **kwargs, whose default only the model's code knows.
+            return True
+        default = signature.parameters[name].default
+        return default is not inspect.Parameter.empty and repr(default) != repr(given[name])
+
+    return tuple(name for name in given if isinstance(given[name], int | float | str | None) and is_changed(name))
 
 
 def _max_pool1d(*arguments: Any, **named: Any) -> torch.Tensor:

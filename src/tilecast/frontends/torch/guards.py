@@ -122,6 +122,7 @@ class Assumptions:
     guards: Sequence[str]
     examples: Any = None
     has_tried_small_sizes: bool = False
+    changed_defaults: tuple[str, ...] = ()  # The arguments whose example is not what leaving them out would mean.
 
     def attach_to(self, program: ExportedProgram) -> None:
         program.graph_module.meta[__name__] = self

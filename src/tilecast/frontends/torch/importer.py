@@ -125,6 +125,7 @@ def _import_program(
             result=_tree(out_spec, iter(result_leaves)),
             updates=tuple(updates),
             layouts=memory.assumed_layouts(updated=[position for position, _ in updates]),
+            required=Assumptions.of(original).changed_defaults,
             restructure=out_spec.unflatten,
             values={node.name: value for node, value in values.items()},
             source=program,

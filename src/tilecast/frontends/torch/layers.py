@@ -12,11 +12,14 @@ from tilecast import ops
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converters
 from tilecast.frontends.torch.draws import dropped
-from tilecast.frontends.torch.operators import result_type
+from tilecast.frontends.torch.nodes import example_of
+from tilecast.frontends.torch.operators import promoted, result_type
+from tilecast.frontends.torch.strided import hints
 from tilecast.ir.expr import Size
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph import Tensor, compute, require
 from tilecast.ops import formulas as f
 from tilecast.ops import matrices
+from tilecast.ops.views import replaced
 
 Ints = Sequence[int]
 
@@ -260,3 +263,16 @@ for _count in (1, 2, 3):
     CONVERTERS[f"max_pool{_count}d_with_indices"] = functools.partial(_max_pool_with_indices, _count)
     CONVERTERS[f"avg_pool{_count}d"] = functools.partial(_average_pool, _count)
     CONVERTERS[f"adaptive_avg_pool{_count}d"] = CONVERTERS[f"_adaptive_avg_pool{_count}d"] = ops.adaptive_average_pool
+
+
+@CONVERTERS.of("cross")
+def _cross(a: Tensor, b: Tensor, dim: int | None = None, *, node: Node) -> Tensor:
+    """Without `dim` it takes the first axis of 3, which a dynamic size may change."""
+    axis = hints(example_of(node.args[0]).shape).index(3) if dim is None else dim % a.rank
+    for extent in a.shape[:axis] if dim is None else ():
+        require(extent.ne(3), "it was traced along a later axis of 3; name one with `dim`")
+
+    def rolled(x: Tensor, steps: int) -> Tensor:
+        return compute(x.shape, lambda *i: x[replaced(i, axis, (i[axis] + steps) % 3)])
+
+    return promoted(lambda p, q, r, s: p * q - r * s, node, rolled(a, 1), rolled(b, 2), rolled(a, 2), rolled(b, 1))

@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 
 from tilecast.frontends.torch.guards import as_python, input_symbols, shape_environment, traced_guards
 from tilecast.frontends.torch.nodes import calls, example_of
+from tilecast.frontends.torch.traced import formula_of
 from tilecast.frontends.torch.trial import Sizes, Trial, value_at
 
 _LARGEST_TRIED = 256  # A size that follows from it, as a feature map's does, may still be 1.
@@ -98,6 +99,14 @@ def _questions_of_slices(program: ExportedProgram) -> Iterator[Question]:
             yield Question(extent.node.expr, ">=", sympy.Integer(min(reach, 2)))
 
 
+def _questions_of_shapes(program: ExportedProgram) -> Iterator[Question]:
+    """`is_same_size` compares sizes where Python cannot see it."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.is_same_size.default):
+        for extents in zip(*(example_of(x).shape for x in node.args), strict=False):
+            left, right = (sympy.sympify(formula_of(n)) for n in extents)
+            yield Question(left, "==", right)
+
+
 def guards_of_slices(program: ExportedProgram) -> list[str]:
     """For a program whose module cannot be tried."""
     example = input_symbols(program)
@@ -112,7 +121,9 @@ def guards_for_small_sizes(program: ExportedProgram, questions: Sequence[Questio
     def is_accepted(sizes: Sizes) -> bool:
         return all(Question(guard, "==", sympy.true).answer(sizes) for guard in guards)
 
-    for asked in dict.fromkeys([*questions, *_questions_of_slices(program)]) if example else ():
+    for asked in (
+        dict.fromkeys([*questions, *_questions_of_slices(program), *_questions_of_shapes(program)]) if example else ()
+    ):
         question = Question(environment.replace(asked.left), asked.comparison, environment.replace(asked.right))
         symbols = question.left.free_symbols | question.right.free_symbols
         if not symbols <= example.keys():

@@ -28,18 +28,18 @@ CONVERTERS = Converters()
 _ROW_MAJOR = frozenset({"addmm", "bmm", "embedding", "layer_norm", "linear", "matmul", "mm", "softmax"})
 
 
-def _hints(numbers: Sequence[Any]) -> list[int]:
+def hints(numbers: Sequence[Any]) -> list[int]:
     return [n if isinstance(n, int) else n.node.hint for n in numbers]
 
 
 def _is_dense(example: torch.Tensor) -> bool:
-    like = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), _hints(example.shape), _hints(example.stride()))
+    like = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), hints(example.shape), hints(example.stride()))
     return bool(like.transpose(memory_order(example)).flags.c_contiguous)
 
 
 def memory_order(example: torch.Tensor) -> list[int]:
     """The axes as they are stored, outermost first."""
-    strides = _hints(example.stride())
+    strides = hints(example.stride())
     return sorted(range(example.ndim), key=lambda axis: -strides[axis])
 
 

@@ -1,11 +1,8 @@
 """Running a model as it compiles, to learn what its trace cannot tell."""
 
-import copy
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import filterfalse
-from types import MethodType
 from typing import Any
 
 import sympy
@@ -14,13 +11,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from tilecast.frontends.torch.functional import possibly_changed_tensors
 from tilecast.frontends.torch.nodes import calls, name_of, placeholders
+from tilecast.frontends.torch.snapshot import Snapshot
 from tilecast.frontends.torch.weights import stored_tensors
 
 Sizes = Mapping[Any, int]  # By symbol.
 
-
 _SEED = 0x7E57_5EED  # No model would choose it.
+_LARGE_WHOLE = 1000  # Larger ones might be sizes, and exhaust the memory.
 
 
 def is_newly_seeded() -> bool:
@@ -33,10 +32,12 @@ def value_at(formula: Any, sizes: Sizes) -> Any:
 
 
 class Trial:
-    """Runs copies of a module, and its trace, on inputs that are made from the examples."""
+    """Runs a module and its trace on inputs that are made from the examples, and leaves the module as it was."""
 
     def __init__(self, module: torch.nn.Module, program: ExportedProgram, examples: Any) -> None:
         self._module, self._program = module, program
+        held = dict(module.named_buffers(remove_duplicate=False))
+        self._buffer_names = [name for name in program.graph_signature.buffers if name in held]
         self._leaves, self._structure = pytree.tree_flatten(examples)
         self._results: dict[Any, bool] = {}
         # A loop might never end at these sizes, and other processes would not join a collective.
@@ -49,23 +50,30 @@ class Trial:
             self._results[key] = self._shows(partial(self._compare, sizes))
         return self._results[key]
 
-    def remembers_calls(self) -> bool:
-        """Whether a second call differs from a first that starts with the same buffers."""
-
-        def differs() -> bool:
-            used, fresh = self._twin(), self._twin()
-            self._call(used, _varied(self._leaves, _nearby))
-            for source, part in zip(used.modules(), fresh.modules(), strict=True):
-                part._buffers.update(copy.deepcopy(source._buffers))
-            inputs = _varied(self._leaves, _nearby)
-            return not _are_close(self._call(used, inputs), self._call(fresh, inputs))
-
-        return self._shows(differs)
-
-    def draws_after_seeding(self) -> bool:
+    def forgets_calls(self) -> bool:
+        """Whether each of a series of calls gives what a first call does that starts with the same buffers."""
 
         def test() -> bool:
-            self._call(self._twin(), self._leaves)
+            torch.default_generator.manual_seed(0)
+            series = [self._leaves]
+            for vary in _VARIATIONS:  # What far inputs leave behind shows best beside ordinary ones.
+                series += [_varied(self._leaves, vary), _varied(self._leaves, _nearby)]
+            with self._undoing():
+                history = [(_copies(self._buffers()), self._call(inputs, n)) for n, inputs in enumerate(series)]
+            for n, (buffers, want) in enumerate(history[1:], 1):
+                with self._undoing():
+                    for buffer, value in zip(self._buffers(), buffers, strict=True):
+                        buffer.data = value
+                    if not _are_close(self._call(series[n], n), want):
+                        return False
+            return history[0][1] is not None
+
+        return self._shows(test)
+
+    def draws_after_seeding(self) -> bool:
+        def test() -> bool:
+            with self._undoing():
+                self._call(self._leaves)
             return torch.initial_seed() != _SEED and not is_newly_seeded()
 
         return self._shows(test)
@@ -83,12 +91,10 @@ class Trial:
         for n, vary in enumerate(_VARIATIONS):
             torch.default_generator.manual_seed(n)
             inputs = _varied(cut, vary)
-            try:
-                want = self._call(self._twin(), inputs)
-            except Exception:
-                if n:
-                    continue
-                raise
+            with self._undoing():
+                want = self._call(inputs)
+            if want is None and n:
+                continue
             if not _are_close(self._run_trace(inputs), want):
                 return False
         return True
@@ -104,18 +110,39 @@ class Trial:
             inputs.append(x)
         return inputs
 
-    def _twin(self) -> torch.nn.Module:
-        attributes = (x for part in self._module.modules() for x in vars(part).values())
-        kept = [*self._module.parameters(), *filterfalse(_is_plain_state, attributes)]
-        return copy.deepcopy(self._module, {id(x): x for x in kept})
+    def _buffers(self) -> list[torch.Tensor]:
+        return [self._module.get_buffer(name) for name in self._buffer_names]
 
-    def _call(self, twin: torch.nn.Module, inputs: Sequence[Any]) -> list[Any]:
-        """The results, and then all that a call may change."""
+    @contextmanager
+    def _undoing(self) -> Iterator[None]:
+        """Only the parameters that the trace writes have their values saved, since all would double the memory."""
+        snapshot = Snapshot(self._module)
+        stored = stored_tensors(self._program)
+        written = stored.keys() - set(self._program.graph_signature.parameters) | possibly_changed_tensors(
+            self._program
+        )
+        places = [(x, x.data) for x in (*self._module.parameters(), *self._module.buffers())]
+        values = [(stored[name].data, stored[name].clone()) for name in written if torch.is_tensor(stored.get(name))]
+        try:
+            yield
+        finally:
+            snapshot.restore()
+            for x, place in places:
+                x.data = place
+            for place, value in values:
+                if not torch.equal(place, value):  # A broadcast constant cannot be written.
+                    place.copy_(value)
+
+    def _call(self, inputs: Sequence[Any], turn: int = 0) -> list[Any] | None:
+        """The results, and then all that a call may change. None if the model does not take these inputs."""
         own = _copies(inputs)
         args, kwargs = self._structure.unflatten(own)
-        torch.default_generator.manual_seed(_SEED)
-        results = pytree.tree_leaves(twin(*args, **kwargs))
-        return [*results, *own, *map(twin.get_buffer, self._program.graph_signature.buffers)]
+        torch.default_generator.manual_seed(_SEED + turn)
+        try:
+            results = pytree.tree_leaves(self._module(*args, **kwargs))
+        except Exception:
+            return None
+        return _copies([*results, *own, *self._buffers()])
 
     def _run_trace(self, inputs: Sequence[Any]) -> list[Any]:
         signature, stored, own = self._program.graph_signature, stored_tensors(self._program), _copies(inputs)
@@ -126,12 +153,7 @@ class Trial:
         ]
         torch.default_generator.manual_seed(_SEED)
         results = self._program.graph_module(*arguments)
-        return [*results, *own, *map(stored.get, signature.buffers)]
-
-
-def _is_plain_state(x: Any) -> bool:
-    """What a call may change, and can be copied. A lock cannot, nor can a tensor that autograd has derived."""
-    return isinstance(x, list | dict | set | deque | MethodType) or (isinstance(x, torch.Tensor) and x.is_leaf)
+        return [*results, *own, *map(stored.get, self._buffer_names)]
 
 
 def _nearby(x: torch.Tensor) -> torch.Tensor:
@@ -147,7 +169,14 @@ def _far(sign: int, x: torch.Tensor) -> torch.Tensor:
     return torch.full_like(x, max(int(x.max()), 2))
 
 
-_VARIATIONS: list[Callable[[torch.Tensor], torch.Tensor]] = [_nearby, partial(_far, -1), partial(_far, 1)]
+def _large(x: torch.Tensor) -> torch.Tensor:
+    """On a CPU an index out of range is only an exception, but on a GPU it ends the process's use of the device."""
+    if x.is_floating_point() or x.is_complex() or x.dtype is torch.bool or not x.is_cpu:
+        return _nearby(x)
+    return torch.randint_like(x, min(_LARGE_WHOLE, torch.iinfo(x.dtype).max))
+
+
+_VARIATIONS: list[Callable[[torch.Tensor], torch.Tensor]] = [_nearby, partial(_far, -1), partial(_far, 1), _large]
 
 
 def _varied(leaves: Sequence[Any], vary: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
@@ -158,7 +187,9 @@ def _copies(leaves: Sequence[Any]) -> list[Any]:
     return [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]
 
 
-def _are_close(got: Sequence[Any], want: Sequence[Any]) -> bool:
+def _are_close(got: Sequence[Any] | None, want: Sequence[Any] | None) -> bool:
+    if got is None or want is None:
+        return got is want
     return len(got) == len(want) and all(map(_is_close, got, want))
 
 
