@@ -106,7 +106,6 @@ def seeding(self, x):
         (averaging, "changes `self.recent`,"),
         (delaying, "`self.last`"),
         (labelling, "`self.last`"),
-        (with_a_late_buffer, "changes"),
         (replacing_a_parameter, "`self.bias`"),
         (centring_on_the_first_call, "`self.count`"),
         (through_a_helper, "`self.helper`"),
@@ -135,6 +134,14 @@ def test_state_of_integers_is_refused(dtype):
 
     with pytest.raises(tilecast.UnsupportedError, match=r"`self\.last`"):
         tilecast.compile(Stateful(differencing), (torch.ones(3, dtype=dtype),))
+
+
+def test_a_buffer_that_a_call_creates_must_be_there_first():
+    net, x = Stateful(with_a_late_buffer), randn(3)
+    with pytest.raises(tilecast.InputError, match="creates the buffer 'hidden'"):
+        tilecast.compile(net, (x,))
+    net(x)
+    assert_same(tilecast.compile(net, (x,))(x), net(x))
 
 
 def logging_beside_a_buffer(self, x):

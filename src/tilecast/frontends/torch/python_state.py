@@ -11,12 +11,16 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tilecast.errors import UnsupportedError
+from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.torch.nodes import calls
 from tilecast.frontends.torch.snapshot import Snapshot
 from tilecast.frontends.torch.trial import Trial, is_newly_seeded
 
 _MOST_NAMED = 5
+
+
+def _buffer_names(module: torch.nn.Module) -> set[str]:
+    return {name for name, _ in module.named_buffers(remove_duplicate=False)}
 
 
 @contextmanager
@@ -30,7 +34,10 @@ def noting_changes(module: torch.nn.Module) -> Iterator[set[str]]:
 
     def end(*_: Any) -> None:
         changed.update(starts.pop().changes())
+        if created := _buffer_names(module) - buffers:  # The trace would store it into one of the inputs.
+            raise InputError(f"a call creates the buffer '{min(created)}'; call the model once before you compile it")
 
+    buffers = _buffer_names(module)
     original = Snapshot(module)
     try:
         with module.register_forward_pre_hook(start, prepend=True), module.register_forward_hook(end):

@@ -36,8 +36,6 @@ class Trial:
 
     def __init__(self, module: torch.nn.Module, program: ExportedProgram, examples: Any) -> None:
         self._module, self._program = module, program
-        held = dict(module.named_buffers(remove_duplicate=False))
-        self._buffer_names = [name for name in program.graph_signature.buffers if name in held]
         self._leaves, self._structure = pytree.tree_flatten(examples)
         self._results: dict[Any, bool] = {}
         # A loop might never end at these sizes, and other processes would not join a collective.
@@ -111,7 +109,7 @@ class Trial:
         return inputs
 
     def _buffers(self) -> list[torch.Tensor]:
-        return [self._module.get_buffer(name) for name in self._buffer_names]
+        return [self._module.get_buffer(name) for name in self._program.graph_signature.buffers]
 
     @contextmanager
     def _undoing(self) -> Iterator[None]:
@@ -153,7 +151,7 @@ class Trial:
         ]
         torch.default_generator.manual_seed(_SEED)
         results = self._program.graph_module(*arguments)
-        return [*results, *own, *map(stored.get, self._buffer_names)]
+        return [*results, *own, *map(stored.get, signature.buffers)]
 
 
 def _nearby(x: torch.Tensor) -> torch.Tensor:
