@@ -1,7 +1,7 @@
 """What every kernel has in common: its schedule, its packed constants and its parameters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -52,6 +52,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def function(self, name: str) -> Function: ...
+
+    def feasible_schedules(self) -> Iterable[Any]:
+        """The candidates, and any that rank below them. A tuning file may name one that used to rank higher."""
+        return self.candidates
 
     @property
     def key(self) -> str:

@@ -1,12 +1,13 @@
 """The tuning file: schedules that beat the default ones on some machine.
 
 It is JSON: {"version": 1, "schedules": {KEY: {FIELD: VALUE}}}. A key is a digest of a computation and a target. A
-schedule is used only if it is among the kernel's own candidates, so no entry can make a kernel wrong.
+schedule is used only if it is among those that the kernel finds feasible, so no entry can make a kernel wrong.
 """
 
 import json
 import math
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ import xxhash
 
 from tilecast.errors import InputError
 from tilecast.files import refusing_os_errors, user_folder, write_text
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import Expr, axis, size
 from tilecast.ir.rewrite import transform
 from tilecast.ir.scalar import apply, multiply_add
 from tilecast.kernels.base import Kernel
@@ -30,15 +31,22 @@ def tuning_path() -> Path:
 
 
 def tuning_key(kernel: Kernel) -> str:
-    nest = replace(kernel.nest, value=transform(kernel.nest.value, _by_definition))
+    """Version 1 digests the printed nest, so `test_stored_tuning` also holds the printer to its spelling."""
+    axes = tuple(map(_in_version_1, kernel.nest.axes))
+    nest = replace(kernel.nest, axes=axes, value=transform(kernel.nest.value, _in_version_1))
     return xxhash.xxh3_128_hexdigest(f"{kernel.target.name} {nest}".encode())
 
 
-def _by_definition(node: Expr) -> Expr:
+def _in_version_1(node: Expr) -> Expr:
     """A key says what is computed, so stored entries outlive a better way to compute it."""
-    if node.op != "normal_cdf":
-        return node
-    return multiply_add(apply("erf", node.args[0] * math.sqrt(0.5)), 0.5, 0.5)
+    match node.op:
+        case "normal_cdf":
+            return multiply_add(apply("erf", node.args[0] * math.sqrt(0.5)), 0.5, 0.5)
+        case "size" if twin := re.fullmatch(r"(.*)#\d+", node.attr[0]):  # ONNX's dimensions of one name may differ.
+            return size(twin[1], *node.attr[1:3])
+        case "axis":
+            return axis(node.attr, transform(node.extent, _in_version_1))
+    return node
 
 
 @dataclass(frozen=True)
@@ -83,4 +91,8 @@ class Tuning:
 
     def choose(self, kernel: Kernel) -> Any:
         stored = self.schedules.get(tuning_key(kernel)) if self.schedules else None
-        return next((schedule for schedule in kernel.candidates if vars(schedule) == stored), kernel.candidates[0])
+        if not isinstance(stored, dict):
+            return kernel.candidates[0]
+        # An entry from before a field was added takes the first schedule that agrees in the others.
+        fitting = (schedule for schedule in kernel.feasible_schedules() if stored.items() <= vars(schedule).items())
+        return next(fitting, kernel.candidates[0])
