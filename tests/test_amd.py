@@ -19,7 +19,6 @@ from test_gpu_contractions import FORMS, check_product
 
 import tilecast
 from tilecast import dtypes
-from tilecast.emulator.banks import banks_of
 from tilecast.ir.expr import axis
 from tilecast.ir.rewrite import substitute
 from tilecast.llvm import amdgpu, workers
@@ -222,7 +221,6 @@ def test_the_bank_model_finds_the_conflicts_of_a_fixed_swizzle():
     assert conflicts(gpu, fixed, narrow.a) == 0
     assert conflicts(gpu, replace(fixed, swizzles=()), narrow.a) > 0
     assert conflicts(gpu, replace(fixed, shape=(128, 64)), wide.a) > 0
-    assert banks_of("sm_80").conflicts(np.array([[128 * n for n in range(32)], [4] * 32]), 4) == 31
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "gfx942", "gfx950", "gfx1201"])

@@ -1,44 +1,38 @@
-"""The banks of shared memory. A wave's access is served in phases, and lanes of one phase can conflict.
+"""The banks of shared memory, word by word. The generator has a model of its own, which this one is to check.
 
-Lanes conflict if they want different words of one bank. A phase takes as many cycles as its busiest bank.
+Word n lies in bank n modulo their count. A wave's access is served in phases, and each takes as many cycles as its
+busiest bank has different words to give. The phases are those of AMD's kernel optimisation guide and CUDA's manual.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-@dataclass(frozen=True)
-class Banks:
-    count: int
-    # For 16-byte reads: the groups of four lanes that each phase of half a wave serves. Other phases are runs.
-    wide_reads: tuple[tuple[int, ...], ...] = ()
-
-    def phases(self, wave: int, size: int, is_read: bool) -> NDArray[np.intp]:
-        """The lanes of each phase, for an access of `size` bytes in each lane."""
-        if size == 16 and is_read and self.wide_reads:
-            half = (4 * np.array(self.wide_reads)[..., None] + np.arange(4)).reshape(len(self.wide_reads), -1)
-            return np.concatenate([half, half + 32])
-        return np.arange(wave).reshape(-1, min(4 * self.count // (1 << (max(size, 4) - 1).bit_length()), wave))
-
-    def conflicts(self, addresses: NDArray[Any], size: int, is_read: bool = True) -> int:
-        """The cycles lost by waves (rows) whose lanes (columns) have these byte addresses. Idle lanes have -1."""
-        width = 1 << (max(size, 4) - 1).bit_length()
-        slots = np.sort(addresses.astype(np.int64)[:, self.phases(addresses.shape[1], size, is_read)] // width)
-        slots = slots.reshape(-1, slots.shape[-1])
-        is_new = (np.diff(slots, prepend=-1) != 0) & (slots >= 0)
-        groups = 4 * self.count // width
-        keys = slots % groups + groups * np.arange(len(slots))[:, None]
-        busiest = np.bincount(keys[is_new], minlength=groups * len(slots)).reshape(-1, groups).max(1)
-        return int(np.maximum(busiest - 1, 0).sum())
+_COUNTS = {"gfx950": 64}  # Other chips serve a wave from 32.
+# The lanes of each phase of a 16-byte read, as inclusive ranges. Lanes 32 to 63 repeat them.
+_CDNA_PHASES = [[(0, 3), (20, 23)], [(4, 7), (16, 19)], [(8, 11), (28, 31)], [(12, 15), (24, 27)]]
+_CDNA4_PHASES = [[(0, 3), (12, 15), (20, 27)], [(4, 11), (16, 19), (28, 31)]]
+_WIDE_READS = {"gfx90a": _CDNA_PHASES, "gfx942": _CDNA_PHASES, "gfx950": _CDNA4_PHASES}
 
 
-_CDNA = Banks(32, ((0, 5), (1, 4), (2, 7), (3, 6)))
-_BY_CHIP = {"gfx90a": _CDNA, "gfx942": _CDNA, "gfx950": Banks(64, ((0, 3, 5, 6), (1, 2, 4, 7)))}
+def _phases(chip: str, wave: int, words: int, is_read: bool) -> NDArray[np.intp]:
+    if words == 4 and is_read and chip in _WIDE_READS:
+        half = np.array([[n for low, high in phase for n in range(low, high + 1)] for phase in _WIDE_READS[chip]])
+        return np.concatenate([half, half + 32])
+    lanes = _COUNTS.get(chip, 32) // (4 if words == 3 else words)
+    return np.arange(wave).reshape(-1, min(lanes, wave))
 
 
-def banks_of(chip: str) -> Banks:
-    """NVIDIA's chips have 32 banks. RDNA has 64, of which a wave is taken to be served by 32 at a time."""
-    return _BY_CHIP.get(chip, Banks(32))
+def lost_cycles(chip: str, addresses: NDArray[Any], size: int, is_read: bool = True) -> int:
+    """For waves (rows) whose lanes (columns) access `size` bytes at these addresses. Idle lanes have -1."""
+    count = _COUNTS.get(chip, 32)
+    words = max(size // 4, 1)
+    phases = _phases(chip, addresses.shape[1], words, is_read)
+    starts = addresses[:, phases].reshape(-1, phases.shape[1])
+    phase, lane = np.nonzero(starts >= 0)
+    wanted = starts[phase, lane, None] // 4 + np.arange(words)
+    distinct = np.unique((phase[:, None] << 32) + wanted)
+    loads = np.zeros((len(starts), count), int)
+    np.add.at(loads, (distinct >> 32, distinct % count), 1)
+    return int(np.maximum(loads.max(1, initial=0) - 1, 0).sum())

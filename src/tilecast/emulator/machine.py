@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilecast.emulator.banks import banks_of
+from tilecast.emulator.banks import lost_cycles
 from tilecast.emulator.launch import Grid, TensorMap
 from tilecast.emulator.memory import Access, Array, Fault, GlobalMemory
 from tilecast.emulator.shared import InFlight, SharedMemory
@@ -186,7 +186,7 @@ class Machine(ABC):
         if self.counts_conflicts:
             addresses = np.broadcast_to(addresses, (len(self.selected), self.width)).astype(np.int64)
             idle = addresses if active is None else np.where(active, addresses, -1)
-            self.conflicts += banks_of(self.kernel.chip).conflicts(idle, size, is_read)
+            self.conflicts += lost_cycles(self.kernel.chip, idle, size, is_read)
 
     def spread(self, rows: Array, active: Array | None) -> Array:
         """From a row for each entry of an access back to the lanes of the selected waves."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilecast.errors import InputError
+from tilecast.targets.banks import BANKS_IN_ORDER, CDNA4_BANKS, CDNA_BANKS, Banks
 from tilecast.targets.cpu import KIB
 
 MOST_ORDINARY_SUMS = 128  # Registers of a thread. More need a second file of them, which only CDNA has.
@@ -21,6 +22,7 @@ class Gpu:
     thread_registers: int
     products_per_cycle: int  # Of one unit, on 16-bit floats.
     features: frozenset[str]
+    banks: Banks = BANKS_IN_ORDER
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -64,7 +66,8 @@ def _chip(base: Gpu, name: str, shared_kib: int, units: int, rate: int, *more: s
 
 
 _NVIDIA = Gpu("", "nvidia", 32, 0, 0, 65536, 255, 0, frozenset({"mma", "ldmatrix", "async_copy", "bf16_rounding"}))
-_CDNA = Gpu("", "amd", 64, 0, 0, 131072, 512, 0, frozenset({"mfma"}))
+_CDNA = Gpu("", "amd", 64, 0, 0, 131072, 512, 0, frozenset({"mfma"}), CDNA_BANKS)
+_CDNA4 = replace(_CDNA, banks=CDNA4_BANKS)
 _RDNA = Gpu("", "amd", 32, 0, 0, 98304, 256, 0, frozenset())
 
 GPUS = {
@@ -78,7 +81,7 @@ GPUS = {
         _chip(_NVIDIA, "sm_120a", 99, 170, 512, "early_launch"),
         _chip(_CDNA, "gfx90a", 64, 104, 512, "mfma_int8_k16", "mfma_flushes_subnormals"),
         _chip(_CDNA, "gfx942", 64, 304, 1024, "mfma_int8_k32", "preload"),
-        _chip(_CDNA, "gfx950", 160, 256, 2048, "mfma_deep", "preload", "dma", "transposing_read", "bf16_rounding"),
+        _chip(_CDNA4, "gfx950", 160, 256, 2048, "mfma_deep", "preload", "dma", "transposing_read", "bf16_rounding"),
         _chip(_RDNA, "gfx1100", 64, 96, 256, "wmma_replicated"),
         _chip(_RDNA, "gfx1201", 64, 64, 512, "wmma"),
     )

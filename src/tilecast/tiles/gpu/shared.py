@@ -15,7 +15,6 @@ from typing import Any, Literal
 import numpy as np
 
 from tilecast.dtypes import U8, U32, DType
-from tilecast.emulator.banks import banks_of
 from tilecast.ir.expr import Expr
 from tilecast.ir.kernel import SHARED, lanes_for, rearranged, words
 from tilecast.ir.scalar import advance, load
@@ -122,7 +121,7 @@ def conflicts(gpu: Gpu, tile: SharedTile, layout: Layout) -> int:
     origins = np.array([np.add(corner, origin) for corner in corners for origin in reads.origins(layout)])
     own = combine(reads.lane, np.arange(gpu.wave))
     offsets = tile.offset([origins[:, d, None] + own[d] for d in (0, 1)])
-    return banks_of(gpu.name).conflicts(offsets * tile.dtype.bytes, reads.run * tile.dtype.bytes)
+    return gpu.banks.conflicts(offsets * tile.dtype.bytes, reads.run * tile.dtype.bytes)
 
 
 @lru_cache(1024)
