@@ -12,7 +12,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 ROCM ?= build/rocm
 
 .PHONY: demo test programs lint test-pretrained test-slow test-floors test-onnx test-opinfo test-iree \
-	test-architectures bench bench-generation gpu-report record-instructions
+	test-architectures digests bench bench-generation gpu-report record-instructions
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/make_model.py build/demo
@@ -60,6 +60,9 @@ test-opinfo: $(VENV)/.dev
 
 test-iree: $(VENV)/.dev
 	$(BIN)/python conformance/iree_e2e.py $(IREE) $(ARGS)
+
+digests: $(VENV)/.dev
+	@$(BIN)/python conformance/digests.py $(ARGS)
 
 test-architectures: $(VENV)/.dev
 	$(BIN)/python conformance/architectures.py $(ARGS)

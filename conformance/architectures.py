@@ -5,7 +5,7 @@ import warnings
 
 import torch
 import transformers
-from tally import failure, tally
+from tally import Ledger, Outcome, add_common_options, failure, tally
 from torch.export import Dim
 
 import tilecast
@@ -94,7 +94,7 @@ def build(name: str):
 
 
 @torch.no_grad()
-def outcome(name: str) -> tuple[str, str]:
+def outcome(name: str) -> Outcome:
     torch.set_num_threads(1)
     try:
         net, inputs = build(name)
@@ -105,19 +105,20 @@ def outcome(name: str) -> tuple[str, str]:
             error = float((module(*args) - expected).norm() / expected.norm())
             assert error < 1e-4, f"the relative error is {error:.1e}"
     except tilecast.UnsupportedError as error:
-        return "refused", " ".join(str(error).split())[:400]
+        return Outcome("refused", " ".join(str(error).split())[:400])
     except Exception as error:
         return failure(error)
-    return "passed", ""
+    return Outcome("passed")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", default=[""])
-    words = parser.parse_args().words
+    add_common_options(parser)
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    return tally(outcome, [name for name in ARCHITECTURES if any(w in name for w in words)], "architectures")
+    names = [name for name in ARCHITECTURES if any(word in name for word in options.words)]
+    return Ledger("architectures").settle(tally(outcome, names, "architectures"), options.record)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """IREE's self-checking end-to-end tests: `iree_e2e.py IREE_CHECKOUT [WORD...] [--target CHIP]`.
 
-Words choose the files whose paths contain them. It fails if a file is neither passed, refused nor a known difference.
+Words choose the files whose paths contain them. It fails if any does worse than `outcomes` records.
 """
 
 import argparse
+import re
 from functools import partial
 from pathlib import Path
 
-from tally import tally
+from tally import Ledger, Outcome, add_common_options, tally
 
 import tilecast
 from tilecast.cli.checking import run_checks
@@ -24,22 +25,26 @@ KNOWN_DIFFERENCES = {
 }
 
 
-def outcome(root: Path, target: str | None, name: str) -> tuple[str, str]:
+def outcome(root: Path, target: str | None, name: str) -> Outcome:
+    """A check stops at its first wrong element, so that one gives the size of a difference."""
     try:
         run_checks(root / name, target, target and "emulator", 1)
     except tilecast.UnsupportedError as error:
-        return "refused", str(error).splitlines()[0]
+        return Outcome("refused", str(error).splitlines()[0])
     except tilecast.TilecastError as error:
-        if name in KNOWN_DIFFERENCES and "was expected" in str(error):
-            return "different", KNOWN_DIFFERENCES[name]
-        return "FAILED", str(error).splitlines()[0].replace(str(root), "")
-    return "passed", ""
+        mismatch = re.search(r"is (\S+), but (\S+) was expected", str(error))
+        if name not in KNOWN_DIFFERENCES or mismatch is None:
+            return Outcome("FAILED", str(error).splitlines()[0].replace(str(root), ""))
+        reason = KNOWN_DIFFERENCES[name]
+        size = 0 if reason is _OWN_GENERATOR else abs(float(mismatch[1]) - float(mismatch[2]))
+        return Outcome("different", reason, size)
+    return Outcome("passed")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("words", nargs="*", default=[""])
+    add_common_options(parser)
     parser.add_argument("--target", help="a GPU, whose code then runs in the emulator")
     options = parser.parse_args()
     root = options.checkout / "tests" / "e2e"
@@ -49,7 +54,8 @@ def main() -> int:
     names = [str(path.relative_to(root)) for path in files if any(word in str(path) for word in options.words)]
     if not names:
         parser.error(f"{root} has no such files")
-    return tally(partial(outcome, root, options.target), names, "files")
+    found = tally(partial(outcome, root, options.target), names, "files")
+    return Ledger("iree_e2e").settle(found, options.record)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The node tests that the onnx package generates, through `tilecast.onnx_backend`: `onnx_nodes.py [WORD...]`.
 
-Words choose the cases whose names contain them. It fails if a case is neither passed, refused nor a known difference.
+Words choose the cases whose names contain them. It fails if any does worse than `outcomes` records.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from tally import failure, tally
+from tally import Ledger, Outcome, add_common_options, failure, tally
 
 import tilecast
 from tilecast import onnx_backend
@@ -50,28 +50,43 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def outcome(name: str) -> tuple[str, str]:
+def largest_error(expected: list, results: list, is_random: bool) -> float:
+    """Dropout keeps other elements than the reference does, so only those that both keep count."""
+    errors = []
+    for want, got in zip(expected, results, strict=True):
+        counts = (want != 0) & (got != 0) if is_random else np.full(want.shape, True)
+        errors.append(np.abs(got.astype(float) - want.astype(float))[counts].max(initial=0))
+    return float(np.max(np.nan_to_num(errors, nan=np.inf, posinf=np.inf)))
+
+
+def outcome(name: str) -> Outcome:
     case = cases()[name]
+    excuses = [reason for pattern, reason in KNOWN_DIFFERENCES.items() if re.fullmatch(f"test_{pattern}", name)]
+    errors = []
     try:
         prepared = onnx_backend.prepare(case.model, threads=1)
         for inputs, outputs in case.data_sets:
+            expected = list(map(as_array, outputs))
             results = prepared.run(list(map(as_array, inputs)))
-            Runner.assert_similar_outputs(list(map(as_array, outputs)), results, case.rtol, case.atol)
+            try:
+                Runner.assert_similar_outputs(expected, results, case.rtol, case.atol)
+            except AssertionError:
+                if not excuses or [(y.dtype, y.shape) for y in results] != [(y.dtype, y.shape) for y in expected]:
+                    raise
+                errors.append(largest_error(expected, results, "dropout" in name))
     except tilecast.UnsupportedError as error:
-        return "refused", str(error).splitlines()[:2][-1].strip()
+        return Outcome("refused", str(error).splitlines()[:2][-1].strip())
     except Exception as error:
-        for pattern, reason in KNOWN_DIFFERENCES.items():
-            if isinstance(error, AssertionError) and re.fullmatch(f"test_{pattern}", name):
-                return "different", reason
         return failure(error)
-    return "passed", ""
+    return Outcome("different", excuses[0], max(errors)) if errors else Outcome("passed")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", default=[""])
-    words = parser.parse_args().words
-    return tally(outcome, [name for name in cases() if any(word in name for word in words)], "cases")
+    add_common_options(parser)
+    options = parser.parse_args()
+    names = [name for name in cases() if any(word in name for word in options.words)]
+    return Ledger("onnx_nodes").settle(tally(outcome, names, "cases"), options.record)
 
 
 if __name__ == "__main__":

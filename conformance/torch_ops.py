@@ -3,6 +3,8 @@
 Every sample of every op is tried in every type that torch takes on a CPU. Many go into one program, which is split
 when it is not right. A sample counts unless torch itself cannot run it or export it, or its result is not specified.
 
+`=NAME` chooses one op. Without other options, it fails if an op does worse than `outcomes` records.
+
 With `--dynamic`, a module is also called on the other samples of its example's form. One that it refuses is compiled in
 its turn, or left out if it has no size to vary.
 """
@@ -23,7 +25,7 @@ from itertools import batched, groupby
 import torch
 import torch._dynamo
 from opinfo_oracle import Sample, corner_samples, departure
-from tally import failure
+from tally import Ledger, Outcome, add_common_options, failure
 from torch.export import Dim
 from torch.testing._internal.common_methods_invocations import op_db
 
@@ -34,8 +36,6 @@ DEFINED = set(map(str, torch.export.default_decompositions()))  # Such a definit
 VERDICTS = ("not counted", "passed", "refused", "FAILED")  # An op has the last one that any of its samples has.
 SAMPLES_OF_A_PROGRAM = {False: 48, True: 12}  # Without and with dynamic sizes, which all meet in one solver.
 OPS_OF_A_PROCESS = 25
-
-Outcome = tuple[str, str]  # A verdict, and its reason.
 
 
 class Batch(torch.nn.Module):
@@ -65,7 +65,7 @@ def compiled(batch: Batch, options):
 
 def judged(sample: Sample, results: list) -> Outcome:
     reason = departure(sample, results)
-    return "FAILED" if reason else "passed", reason
+    return Outcome("FAILED" if reason else "passed", reason)
 
 
 def fails_in_torch_too(error: Exception, batch: Batch) -> bool:
@@ -130,28 +130,28 @@ class Trials:
         inputs = batch.inputs()
         inputs[n] = other.inputs()
         try:
-            verdict, reason = judged(other, module(inputs)[n])
+            outcome = judged(other, module(inputs)[n])
         except tilecast.InputError:
             return
         except Exception as error:
-            verdict, reason = failure(error)
-        self.outcomes[other] = verdict, f"{reason}, in the module of {batch.samples[n]}"
+            outcome = failure(error)
+        self.outcomes[other] = Outcome(outcome.verdict, f"{outcome.reason}, in the module of {batch.samples[n]}")
 
     def _outcome_of(self, error: Exception, sample: Sample) -> Outcome:
         if "torch.export could not trace" in str(error) or fails_in_torch_too(error, Batch([sample])):
-            return "not counted", ""
+            return Outcome("not counted")
         if not isinstance(error, tilecast.UnsupportedError):
             return failure(error)
         reason = str(error).splitlines()[:2][-1].strip()
         op = reason.partition(" ")[0]
         if reason.endswith(": not implemented") and op in sample.ops and op not in DEFINED:
-            self.lacking[sample.ops] = "refused", reason
-        return "refused", reason
+            self.lacking[sample.ops] = Outcome("refused", reason)
+        return Outcome("refused", reason)
 
     def _try_apart(self, samples: list[Sample]) -> None:
         """One by one, until so many pass in a row that the rest may be worth a try together."""
         for n, sample in enumerate(samples):
-            if n >= 3 and all(self.outcomes[each][0] == "passed" for each in samples[n - 3 : n]):
+            if n >= 3 and all(self.outcomes[each].verdict == "passed" for each in samples[n - 3 : n]):
                 middle = (n + len(samples) + 1) // 2
                 self._try(samples[n:middle])
                 self._try(samples[middle:])
@@ -180,7 +180,7 @@ def outcomes_of_op(name: str, options) -> tuple[Counter, list[str]]:
     samples = [sample for sample in given if sample.is_specified]
     counts = Counter({"not counted": len(given) - len(samples)})
     lines = {}
-    for sample, (verdict, reason) in Trials(samples, options).run().items():
+    for sample, (verdict, reason, _) in Trials(samples, options).run().items():
         counts[verdict] += 1
         if verdict == "FAILED":
             lines.setdefault(sample.dtype, f"FAILED {sample.dtype} {sample}: {reason}")
@@ -212,7 +212,7 @@ class Sandbox(threading.local):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", default=[""], help="parts of ops' names, or =NAME for one op")
+    add_common_options(parser)
     parser.add_argument("--samples", type=int, help="how many to draw for each op and type, in place of all")
     parser.add_argument("--dtypes", nargs="+", help="such as float32 and int64, in place of all")
     parser.add_argument("--dynamic", action="store_true", help="make every dimension dynamic that export allows")
@@ -230,12 +230,15 @@ def main() -> int:
     tilecast.compile(warm_up, ([[torch.ones(2, 2)]],), threads=1)
     gc.freeze()  # Or each process would copy all of torch's objects, by looking at them.
     names = [name for name in OPS if any(word in name or word == f"={name}" for word in options.words)]
-    samples, ops = Counter(), Counter()
+    samples = Counter()
+    ops = Counter()
+    found = {}
     with ThreadPoolExecutor(options.jobs) as pool:
         sandbox = Sandbox()
         pending = {pool.submit(sandbox.outcomes, name, options): name for name in names}
         for done in as_completed(pending):
             counts, lines = done.result()
+            found[pending[done]] = counts
             samples += counts
             ops[max(+counts, key=VERDICTS.index, default=VERDICTS[0])] += 1
             print(f"{pending[done]}: {summary(counts)}", flush=True)
@@ -243,7 +246,9 @@ def main() -> int:
                 print(f"  {line}", flush=True)
     gc.unfreeze()  # Or extension modules would report their objects as leaks.
     print(f"of {len(names)} ops: {summary(ops)}\nof {samples.total()} samples: {summary(samples)}")
-    return int(samples["FAILED"] > 0)
+    if options.dynamic or options.dtypes or options.samples is not None or options.seed or options.target != "cpu":
+        return int(samples["FAILED"] > 0)
+    return Ledger("opinfo").settle(found, options.record)
 
 
 def summary(counts: Counter) -> str:

@@ -6,6 +6,7 @@ import onnx_nodes
 import onnxruntime
 import pytest
 from support import categories, onnx_model
+from tally import Ledger, Outcome
 
 import tilecast
 from tilecast.frontends.onnx.importer import CONVERTERS
@@ -22,12 +23,21 @@ def run_onnxruntime(model, *inputs):
 @pytest.mark.parametrize(
     "op", sorted(op for op in (*CONVERTERS, *FROM_FUNCTION_BODIES) if not op.startswith(onnx_nodes.NOT_PLAIN))
 )
-def test_the_standard_node_tests_pass_or_are_refused(op):
+def test_the_standard_node_tests_keep_their_outcomes(op):
     nodes = {name: case.model.graph.node for name, case in onnx_nodes.cases().items()}
     names = [name for name, (first, *others) in nodes.items() if first.op_type == op and not others]
     outcomes = {name: onnx_nodes.outcome(name) for name in names}
-    assert not [(name, reason) for name, (verdict, reason) in outcomes.items() if verdict == "FAILED"]
-    assert ("passed", "") in outcomes.values()
+    ledger = Ledger("onnx_nodes")
+    assert not [(step, x.reason) for name, x in outcomes.items() for step in ledger.steps_back(name, x.figures)]
+    assert Outcome("passed") in outcomes.values()
+
+
+def test_a_new_refusal_or_a_doubled_error_is_a_step_back():
+    ledger = Ledger("onnx_nodes")
+    recorded = ledger.recorded["test_dft_inverse"]["error"]
+    assert not ledger.steps_back("test_dft_inverse", Outcome("different", error=recorded).figures)
+    assert ledger.steps_back("test_dft_inverse", Outcome("different", error=2 * recorded).figures)
+    assert ledger.steps_back("test_add", Outcome("refused").figures)
 
 
 def normal(*shape):
