@@ -7,7 +7,8 @@ import time
 import torch
 import transformers
 
-from tilecast.compiler import Options, compile_archive
+from tilecast.compiler.options import Options
+from tilecast.compiler.pipeline import compile_archive
 from tilecast.generation.export import export_model
 from tilecast.generation.model import Decoder
 from tilecast.runtime.module import open_module

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tilecast.dtypes import F32, POINTER
+from tilecast.codegen.link.linker import link
+from tilecast.codegen.llvm import workers
+from tilecast.codegen.llvm.cpu import machine, to_llvm
 from tilecast.ir.expr import lane, variable
+from tilecast.ir.expr.scalar import load, multiply_add
 from tilecast.ir.kernel import Builder, Function
-from tilecast.ir.scalar import load, multiply_add
-from tilecast.llvm import workers
-from tilecast.llvm.cpu import machine, to_llvm
-from tilecast.llvm.linker import link
 from tilecast.runtime.machine import address_of, map_code
+from tilecast.support.dtypes import F32, POINTER
 from tilecast.targets.cpu import host_cpu
 
 SUMS, STEPS = 12, 10_000_000

@@ -18,7 +18,8 @@ from torch.export import Dim
 from torch.nn import functional
 
 import tilecast
-from tilecast.compiler import Options, compiling
+from tilecast.compiler.options import Options
+from tilecast.compiler.pipeline import compiling
 from tilecast.kernels.tuning import Tuning
 from tilecast.targets import find_target
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from support import as_module, assert_same, check, randint
 
-from tilecast.compiler import Options, compiling
+from tilecast.compiler.options import Options
+from tilecast.compiler.pipeline import compiling
 from tilecast.runtime.gpu.program import kernel_codes
 from tilecast.targets import find_target
 from tilecast.targets.gpu import GPUS

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-from tilecast.emulator.launch import TensorMap
 from tilecast.runtime.gpu import open_device
 from tilecast.runtime.gpu.device import KernelCode, Launch
+from tilecast.support.launch import TensorMap
 from tilecast.targets.sparse_mma import VARIANTS
 
 SHARED_BYTES = 2**15

@@ -18,12 +18,12 @@ from support import as_module, randn
 from test_gpu_contractions import FORMS, check_product
 
 import tilecast
-from tilecast import dtypes
+from tilecast.codegen.link.code_object import link_code_object
+from tilecast.codegen.llvm import amdgpu, workers
 from tilecast.ir.expr import axis
-from tilecast.ir.rewrite import substitute
-from tilecast.llvm import amdgpu, workers
-from tilecast.llvm.code_object import link_code_object
+from tilecast.ir.expr.rewrite import substitute
 from tilecast.runtime.elf import Elf
+from tilecast.support import dtypes
 from tilecast.targets import find_target, layouts
 from tilecast.targets.gpu import GPUS, amd_version
 from tilecast.targets.layouts import RotateRows, XorSwizzle

@@ -9,9 +9,9 @@ from support import onnx_model
 
 import tilecast
 from tilecast import ops
-from tilecast.dtypes import BY_NAME, CODED, from_numpy_name
 from tilecast.frontends.program import Boundary
 from tilecast.ir.graph import recording
+from tilecast.support.dtypes import BY_NAME, CODED, from_numpy_name
 
 
 def cast(x, dtype, **options):

@@ -6,8 +6,7 @@ import pytest
 from support import onnx_model, randn
 
 import tilecast
-from tilecast.ir import index
-from tilecast.ir.expr import size
+from tilecast.ir.expr import index, size
 from tilecast.ops import Window
 
 HALVING = "kernel_shape = [3, 3], strides = [2, 2]"

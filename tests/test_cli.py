@@ -12,7 +12,7 @@ import pytest
 from command_line import command
 from support import onnx_model
 
-from tilecast import tuner
+from tilecast.tools import tuner
 
 
 @pytest.fixture
@@ -154,7 +154,9 @@ def test_targets(tilecast):
 
 
 def test_progress_shows_on_a_terminal_only():
-    code = "import time, tilecast.progress as p\np.QUIET_SECONDS = 0\nwith p.showing_progress(): time.sleep(0.5)"
+    code = (
+        "import time, tilecast.compiler.progress as p\np.QUIET_SECONDS = 0\nwith p.showing_progress(): time.sleep(0.5)"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})

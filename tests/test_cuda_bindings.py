@@ -15,9 +15,9 @@ import numpy as np
 
 import tilecast
 from tilecast import emulator
-from tilecast.emulator.launch import TensorMap
 from tilecast.emulator.memory import GlobalMemory
 from tilecast.runtime.machine import bytes_at
+from tilecast.support.launch import TensorMap
 
 FUNCTION = ctypes.CFUNCTYPE(c_int, *[c_int64] * 12)
 LIBRARY = """

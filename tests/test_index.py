@@ -5,10 +5,9 @@ import random
 
 import pytest
 
-from tilecast.ir import index
-from tilecast.ir.expr import FALSE, ONE, TRUE, axis, const, lane, size
-from tilecast.ir.rewrite import substitute, walk
-from tilecast.ir.scalar import maximum, minimum
+from tilecast.ir.expr import FALSE, ONE, TRUE, axis, const, index, lane, size
+from tilecast.ir.expr.rewrite import substitute, walk
+from tilecast.ir.expr.scalar import maximum, minimum
 
 N, M = size("n"), size("m")
 AXES = {"i": axis("i", 6), "j": axis("j", N), "k": axis("k", N * M), "l": axis("l", 4)}
@@ -87,7 +86,7 @@ def test_a_mask_that_holds_for_whole_vectors_has_no_lane():
 
 
 def test_deep_expressions_need_no_recursion():
-    from tilecast.dtypes import F32
+    from tilecast.support.dtypes import F32
 
     value = AXES["i"].to(F32)
     for _ in itertools.repeat(None, 20_000):

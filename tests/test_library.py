@@ -19,16 +19,16 @@ from torch.distributed._functional_collectives import all_reduce
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tilecast
-from tilecast.dtypes import POINTER
+from tilecast.codegen.link.linker import link
+from tilecast.codegen.llvm import workers
+from tilecast.codegen.llvm.cpu import machine, to_llvm
+from tilecast.deploy.c_library.features import _FEATURES
+from tilecast.deploy.c_library.messages import Messages, message_functions
 from tilecast.ir.expr import variable
 from tilecast.ir.kernel import Builder, Function
-from tilecast.library.features import _FEATURES
-from tilecast.library.messages import Messages, message_functions
-from tilecast.llvm import workers
-from tilecast.llvm.cpu import machine, to_llvm
-from tilecast.llvm.linker import link
 from tilecast.runtime.elf import Elf
 from tilecast.runtime.machine import ANNOUNCED_FEATURES, address_of, available_cores, map_code
+from tilecast.support.dtypes import POINTER
 from tilecast.targets.cpu import CPUS, OLDEST_CPU
 
 ROOT = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ import torch
 from support import onnx_model, randn
 
 import tilecast
-from tilecast import compiler
+from tilecast.compiler import pipeline
 
 X = randn(3, 64).numpy()
 
@@ -22,7 +22,7 @@ def without_the_compiler(tmp_path, monkeypatch):
     @contextmanager
     def removed():
         with monkeypatch.context() as patch:
-            patch.delattr(compiler, "Compilation")
+            patch.delattr(pipeline, "Compilation")
             yield
 
     return removed

@@ -18,9 +18,9 @@ from support import as_module, assert_same, onnx_model, randint, randn, relative
 from torch import nn
 
 import tilecast
-from tilecast.llvm import workers
-from tilecast.llvm.cpu import machine
-from tilecast.llvm.linker import Linker
+from tilecast.codegen.link.linker import Linker
+from tilecast.codegen.llvm import workers
+from tilecast.codegen.llvm.cpu import machine
 from tilecast.runtime.elf import Elf
 from tilecast.targets.architectures import ARCHITECTURES
 from tilecast.targets.cpu import CPUS, OLDEST_CPU

@@ -110,7 +110,7 @@ def test_a_module_loads_and_computes(chip, is_old, under_hip, tmp_path, monkeypa
     from test_gpu_modules import TABLE, WEIGHTS, lookup_and_multiply
 
     if is_old:
-        monkeypatch.setattr("tilecast.llvm.code_object.with_symbol_table", lambda code_object: code_object)
+        monkeypatch.setattr("tilecast.codegen.link.code_object.with_symbol_table", lambda code_object: code_object)
     module, ids = tilecast.compile(lookup_and_multiply(), target=chip), np.arange(70) % 7
     assert all((b".symtab" in code.binary) != is_old for code in kernel_codes(module._archive))
     module.save(tmp_path / "model.tcm")

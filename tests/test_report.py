@@ -95,7 +95,7 @@ def test_stored_modules(profiled, monkeypatch):
     expect(page.locator("section:visible pre")).to_contain_text(".target sm_80")
     expect(page.locator("main")).to_contain_text("the emulator's times say nothing")
 
-    monkeypatch.setattr("tilecast.report.measure_roofs", lambda *_: None)
+    monkeypatch.setattr("tilecast.tools.report.measure_roofs", lambda *_: None)
     page = profiled(str(Path(__file__).with_name("version_1.tcm")))
     page.locator("tbody a").first.click()
     expect(page.locator("section:visible")).to_contain_text("Profile the source model")

@@ -18,7 +18,7 @@ from support import as_module, assert_same, onnx_model, randn
 from torch import nn
 
 import tilecast
-from tilecast.llvm import workers
+from tilecast.codegen.llvm import workers
 
 WEIGHTS = randn(96, 80).numpy()
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import as_module, assert_same, fenced, randn
 
-from tilecast.compiler import Options, compiling
+from tilecast.compiler.options import Options
+from tilecast.compiler.pipeline import compiling
 from tilecast.targets.cpu import host_cpu
 
 WEIGHTS, FILTERS = randn(1300, 100) / 30, randn(40, 32, 3, 3) / 20

@@ -18,7 +18,7 @@ import torch
 from support import onnx_model, randn
 
 import tilecast
-from tilecast.llvm import workers
+from tilecast.codegen.llvm import workers
 from tilecast.runtime import cgroups, memory
 from tilecast.runtime.machine import libc
 
@@ -220,7 +220,7 @@ def test_a_stopped_compile_leaves_the_earlier_module(how, status, tmp_path):
     (tmp_path / "model.tcm").write_bytes(b"earlier")
     # It stops itself as LLVM delivers the first object, with all its workers, as a terminal would.
     code = f"""if True:
-        import os, signal, tilecast.cli, tilecast.llvm.workers as workers
+        import os, signal, tilecast.cli, tilecast.codegen.llvm.workers as workers
         signal.signal(signal.SIGINT, signal.default_int_handler)
         translate = workers.translate
         def first(*args):

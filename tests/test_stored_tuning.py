@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from support import onnx_model
 
-from tilecast.compiler import Options, compiling
+from tilecast.compiler.options import Options
+from tilecast.compiler.pipeline import compiling
 from tilecast.kernels.tuning import Tuning, tuning_key
 from tilecast.targets import find_target
 

@@ -12,7 +12,7 @@ from gpu_support import assemble
 
 import tilecast
 from tilecast.targets.sparse_mma import VARIANTS
-from tilecast.translate import translate
+from tilecast.tools.nvvm import translate
 
 with Path(__file__).with_name("mma_sp_variants.csv").open() as file:
     ROWS = list(csv.DictReader(file))

@@ -14,8 +14,9 @@ import pytest
 from support import onnx_model
 
 import tilecast
-from tilecast import files
-from tilecast.llvm import cache, workers
+from tilecast.codegen.llvm import workers
+from tilecast.codegen.llvm.objects import cached_object
+from tilecast.support import cache, files
 
 MODEL = "(float[n, 64] x) => (float[n, 64] y) { p = MatMul(x, w) y = Relu(p) }"
 
@@ -59,9 +60,8 @@ def test_a_full_disk_keeps_the_earlier_file(folder, has_nameless_files, monkeypa
 
 def test_a_process_killed_as_it_writes_leaves_nothing(tmp_path):
     (tmp_path / "file").write_text("earlier")
-    code = (
-        "import os, tilecast.files as f\nwith f.replacing('file') as x: x.write(bytes(99999)); os.kill(os.getpid(), 9)"
-    )
+    code = "import os, tilecast.support.files as f\n"
+    code += "with f.replacing('file') as x: x.write(bytes(99999)); os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == -signal.SIGKILL
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "earlier"}
 
@@ -103,15 +103,15 @@ def test_the_cache_keeps_to_its_limit_and_to_what_is_in_use(folder, monkeypatch)
         path.touch()
     for n in range(100):
         for key in (str(n), "in use"):
-            cache.cached_object(key, lambda key=key: key)()
+            cached_object(key, lambda key=key: key)()
         sizes = [path.stat().st_size for path in (folder / "cache" / "objects").iterdir()]
         assert sum(sizes) <= 2**20
     assert sum(sizes) > 2**19 and translated.count("in use") == 1
     assert all(path.exists() for path in strangers)
     with cache.writing_entry(large := cache.entry_path("models", "large")):
         large.write_bytes(bytes(2**21))
-    cache.cached_object("in use", lambda: "in use")()
+    cached_object("in use", lambda: "in use")()
     assert large.exists() and translated.count("in use") == 1
     monkeypatch.setenv("TILECAST_CACHE_MIB", "plenty")
     with pytest.raises(tilecast.InputError, match="TILECAST_CACHE_MIB must be a whole number"):
-        cache.cached_object("new", str)()
+        cached_object("new", str)()

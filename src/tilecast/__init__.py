@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from tilecast.errors import DeviceError, InputError, InternalError, TilecastError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tilecast.compiler import compile
+    from tilecast.compiler.pipeline import compile
+    from tilecast.deploy.c_library import save_library
     from tilecast.generation import LanguageModel, generate
-    from tilecast.library import save_library
-    from tilecast.prune import prune_to_2_of_4
     from tilecast.runtime.module import Module, load
+    from tilecast.tools.prune import prune_to_2_of_4
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,12 +35,12 @@ __all__ = [
 
 # Imported on first use, so that a program that only loads modules never imports the compiler.
 _HOMES = {
-    "prune_to_2_of_4": "tilecast.prune",
-    "compile": "tilecast.compiler",
+    "prune_to_2_of_4": "tilecast.tools.prune",
+    "compile": "tilecast.compiler.pipeline",
     "generate": "tilecast.generation",
     "LanguageModel": "tilecast.generation",
     "load": "tilecast.runtime.module",
-    "save_library": "tilecast.library",
+    "save_library": "tilecast.deploy.c_library",
     "Module": "tilecast.runtime.module",
 }
 

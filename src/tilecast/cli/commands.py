@@ -33,8 +33,8 @@ from tilecast.cli.options import (
 )
 from tilecast.cli.values import difference, read_values, write_values
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.files import write_text
 from tilecast.runtime.machine import available_cores, cpu_features
+from tilecast.support.files import write_text
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -119,8 +119,8 @@ def run(
             raise UnsupportedError(
                 f"--compare runs the source in its own framework, so it takes .onnx or .pt2: {model}"
             )
-        from tilecast.checkpoints import Comparer
         from tilecast.cli.comparison import NARROW_TOLERANCE, judge
+        from tilecast.tools.compare import Comparer
 
         with compilation_of(model, threads, device, target, precision, no_dma, dump) as compilation:
             comparer = Comparer(model, compilation)
@@ -225,7 +225,7 @@ def profile(
         if trace:
             write_text(trace, json.dumps(measured.trace()))
         if html:
-            from tilecast.report import write_report
+            from tilecast.tools.report import write_report
 
             write_report(html, model.name, module, arrays, measured, dump)
 
@@ -268,8 +268,8 @@ def tune(
     """Search for faster schedules on this machine. Later compiles use them."""
     if device == "emulator":
         raise InputError("the emulator cannot tune, since its times say nothing of a GPU's")
-    from tilecast import tuner
     from tilecast.kernels.tuning import tuning_path
+    from tilecast.tools import tuner
 
     with compilation_of(model, threads, device, target, precision, no_dma) as compilation:
         gains = tuner.tune(compilation, lambda module: given_or_made_up(module, inputs, sizes), budget)
@@ -286,7 +286,7 @@ def translate(
     emit: Annotated[Literal["llvm", "ptx"], Option(help="What to print.")] = "llvm",
 ) -> None:
     """Print llvm.funcs that hold nvvm.mma.sp.sync as LLVM IR or PTX."""
-    from tilecast.translate import translate as translated
+    from tilecast.tools.nvvm import translate as translated
 
     print(translated(file, target, as_ptx=emit == "ptx"), end="")
 

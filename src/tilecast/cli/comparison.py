@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tilecast.checkpoints import Checkpoint, Comparison
 from tilecast.cli.reports import print_table, printable, show_sources
 from tilecast.cli.values import difference
 from tilecast.errors import InputError
+from tilecast.tools.compare import Checkpoint, Comparison
 
 NARROW_TOLERANCE = 5e-2  # With --precision, which the source's framework knows nothing of.
 _LARGEST_ORDINARY = 1e30  # Beyond it are the numbers that stand for infinity in masks.

@@ -10,14 +10,14 @@ from typer import Argument, Option
 import tilecast
 from tilecast.cli.values import read_values
 from tilecast.errors import InputError
-from tilecast.files import reading
 from tilecast.runtime.archive import MAGIC
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import checked_threads
 from tilecast.runtime.module import Module
+from tilecast.support.files import reading
 
 if TYPE_CHECKING:
-    from tilecast.compiler import Compilation
+    from tilecast.compiler.pipeline import Compilation
 
 
 def _checked_sizes(sizes: list[str] | None) -> list[str] | None:
@@ -76,7 +76,8 @@ def compilation_of(
     dump: Path | None = None,
 ) -> AbstractContextManager["Compilation"]:
     """For commands that build a model more than once."""
-    from tilecast.compiler import Options, compiling
+    from tilecast.compiler.options import Options
+    from tilecast.compiler.pipeline import compiling
     from tilecast.targets import find_target
 
     chip = find_target(target or "cpu", device)

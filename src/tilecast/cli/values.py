@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tilecast import dtypes
 from tilecast.errors import InputError
-from tilecast.files import refusing_os_errors, replacing
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.signature import TensorSpec
+from tilecast.support import dtypes
+from tilecast.support.files import refusing_os_errors, replacing
 
 _LITERAL = re.compile(r"\s*((?:\d+x)*)([a-z][a-z\d]*)\s*(?:=(.*))?", re.DOTALL)
 _TYPES = dtypes.BY_NAME | {f"s{name}": dtype for name, dtype in dtypes.BY_NAME.items() if dtype.kind == "signed"}

@@ -7,9 +7,9 @@ Instructions have the meaning that the manuals give them; nothing here uses the 
 
 from collections.abc import Sequence
 
-from tilecast.emulator.launch import Grid, TensorMap
 from tilecast.emulator.machine import Kernel
 from tilecast.emulator.memory import GlobalMemory
+from tilecast.support.launch import Grid, TensorMap
 
 __all__ = ["Grid", "Kernel", "read_kernel", "run"]
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilecast.emulator.banks import lost_cycles
-from tilecast.emulator.launch import Grid, TensorMap
 from tilecast.emulator.memory import Access, Array, Fault, GlobalMemory
 from tilecast.emulator.shared import InFlight, SharedMemory
 from tilecast.errors import DeviceError
+from tilecast.support.launch import Grid, TensorMap
 
 ENDED = 2**30
 BARRIERS = 17  # Sixteen named ones in each block, and then the cluster's.

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from tilecast import ops
-from tilecast.dtypes import DType
 from tilecast.errors import DataDependenceError, InputError, UnsupportedError
-from tilecast.files import reading
 from tilecast.ir.expr import Size
+from tilecast.ir.expr.rewrite import find
 from tilecast.ir.graph import Constant, Graph, Input, Location, Recording, Tensor, current_recording, inputs_behind
-from tilecast.ir.rewrite import find
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import Bytes
 from tilecast.runtime.module import Restructure
 from tilecast.runtime.structure import Tree
+from tilecast.support.dtypes import DType
+from tilecast.support.files import reading
 
 Converter = Callable[..., Any]
 

@@ -10,13 +10,13 @@ from functools import lru_cache
 from typing import Any
 
 from tilecast.errors import InputError
-from tilecast.files import PathLike
 from tilecast.generation import store
 from tilecast.generation.decoder import Decoder
 from tilecast.generation.sampling import sampler
 from tilecast.generation.settings import Settings, Text, adjusted, check_supported
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.module import open_module
+from tilecast.support.files import PathLike
 from tilecast.targets import find_target
 
 DEFAULT_NEW_TOKENS = 128

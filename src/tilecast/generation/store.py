@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tilecast.errors import InputError, TilecastError, UnsupportedError
-from tilecast.files import PathLike, refusing_os_errors
-from tilecast.llvm.cache import entry_path, mark_used, writing_entry
 from tilecast.runtime.archive import Archive, read_archive, write_archive
+from tilecast.support.cache import entry_path, mark_used, writing_entry
+from tilecast.support.files import PathLike, refusing_os_errors
 from tilecast.targets import Target
 from tilecast.targets.cpu import Cpu
 
@@ -69,7 +69,8 @@ def compiled(folder: Path, chip: Target, context: int | None, precision: str | N
             mark_used(path)
             return archive
     require_libraries("torch", "transformers")
-    from tilecast.compiler import Options, compile_archive
+    from tilecast.compiler.options import Options
+    from tilecast.compiler.pipeline import compile_archive
     from tilecast.generation import export
 
     model = export.load_model(folder)

@@ -6,13 +6,12 @@ A nest has canonical names, so the dispatches of twelve equal layers have one ne
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilecast.dtypes import POINTER
-from tilecast.ir import index, scalar
-from tilecast.ir.expr import ONE, ZERO, Expr, axis, variable
+from tilecast.ir.expr import ONE, ZERO, Expr, axis, index, scalar, variable
+from tilecast.ir.expr.patterns import is_attention
+from tilecast.ir.expr.reduction import axes_of, bind, operands_of, reducer_of
+from tilecast.ir.expr.rewrite import estimate, find, substitute, transform, walk
 from tilecast.ir.graph import Compute, Tensor
-from tilecast.ir.patterns import is_attention
-from tilecast.ir.reduction import axes_of, bind, operands_of, reducer_of
-from tilecast.ir.rewrite import estimate, find, substitute, transform, walk
+from tilecast.support.dtypes import POINTER
 
 RESULT = variable("result", POINTER)
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilecast.dtypes import POINTER
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, is_late, variable
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, index, is_late, variable
+from tilecast.ir.expr.patterns import axes_in
+from tilecast.ir.expr.rewrite import estimate, find, substitute
+from tilecast.ir.expr.scalar import load
 from tilecast.ir.kernel import Function
 from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
-from tilecast.ir.patterns import axes_in
-from tilecast.ir.rewrite import estimate, find, substitute
-from tilecast.ir.scalar import load
+from tilecast.support.dtypes import POINTER
 from tilecast.targets import Target
 
 LARGEST_REPACKED = 2**24  # Elements. Overlapping reads could make a copy far larger than its source.

@@ -6,12 +6,11 @@ run along which the left operand is best read, and `taps` is everything else, su
 
 from dataclasses import dataclass, replace
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, axis, variable
+from tilecast.ir.expr import ONE, Expr, axis, index, variable
+from tilecast.ir.expr.patterns import Roles, anchor_of, factors, without_casts
+from tilecast.ir.expr.reduction import axes_of
+from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.nest import LoopNest, extents, flattened, merge_axes, stride_of, typical_stride
-from tilecast.ir.patterns import Roles, anchor_of, factors, without_casts
-from tilecast.ir.reduction import axes_of
-from tilecast.ir.rewrite import estimate, find, substitute
 
 
 @dataclass(frozen=True)

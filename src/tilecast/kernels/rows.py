@@ -9,13 +9,12 @@ one inner axis is the one that it runs along.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, variable
+from tilecast.ir.expr import Expr, index, variable
+from tilecast.ir.expr.patterns import axes_in
+from tilecast.ir.expr.reduction import axes_of, operands_of, reducer_of, reduces
+from tilecast.ir.expr.rewrite import cost, find, substitute, transform
+from tilecast.ir.expr.scalar import apply
 from tilecast.ir.nest import LoopNest, extents
-from tilecast.ir.patterns import axes_in
-from tilecast.ir.reduction import axes_of, operands_of, reducer_of, reduces
-from tilecast.ir.rewrite import cost, find, substitute, transform
-from tilecast.ir.scalar import apply
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ import platformdirs
 import xxhash
 
 from tilecast.errors import InputError
-from tilecast.files import refusing_os_errors, user_folder, write_text
 from tilecast.ir.expr import Expr, axis, size
-from tilecast.ir.rewrite import transform
-from tilecast.ir.scalar import apply, multiply_add
+from tilecast.ir.expr.rewrite import transform
+from tilecast.ir.expr.scalar import apply, multiply_add
 from tilecast.kernels.base import Kernel
+from tilecast.support.files import refusing_os_errors, user_folder, write_text
 
 FORMAT_VERSION = 1
 

@@ -1,10 +1,10 @@
 """Converting floats to integers where the source says what becomes of those out of range."""
 
-from tilecast.dtypes import F32, F64, DType
 from tilecast.ir.expr import Expr, const
+from tilecast.ir.expr.scalar import is_nan, maximum, select
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.scalar import is_nan, maximum, select
 from tilecast.ops.core import cast
+from tilecast.support.dtypes import F32, F64, DType
 
 
 def saturating_cast(x: Tensor, dtype: DType) -> Tensor:

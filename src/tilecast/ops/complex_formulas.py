@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from tilecast.errors import UnsupportedError
-from tilecast.ir.complex_numbers import hypotenuse, pair, parts, partwise
 from tilecast.ir.expr import Expr
-from tilecast.ir.scalar import select
+from tilecast.ir.expr.complex_numbers import hypotenuse, pair, parts, partwise
+from tilecast.ir.expr.scalar import select
 from tilecast.ops import formulas as f
 from tilecast.ops import special
 

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tilecast.dtypes import BOOL, INDEX
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, Size
+from tilecast.ir.expr.printing import show_shape
+from tilecast.ir.expr.rewrite import postorder
+from tilecast.ir.expr.scalar import maximum, select
 from tilecast.ir.graph import (
     Complex,
     Compute,
@@ -20,13 +22,11 @@ from tilecast.ir.graph import (
     next_serial,
     planes,
 )
-from tilecast.ir.printing import show_shape
-from tilecast.ir.rewrite import postorder
-from tilecast.ir.scalar import maximum, select
-from tilecast.ir.steps import Assignment, End, Leave, Repeat, Requirement, Step, When
+from tilecast.ir.graph.steps import Assignment, End, Leave, Repeat, Requirement, Step, When
 from tilecast.ops.core import elementwise, evaluated, full, read_size
 from tilecast.ops.indexing import overwrite
 from tilecast.ops.views import narrow, pad, reshape, unsqueeze
+from tilecast.support.dtypes import BOOL, INDEX
 
 Body = Callable[..., Sequence[Tensor]]
 Value = Tensor | Expr  # What a loop carries. An expression is an index, which the host program keeps itself.

@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from tilecast.dtypes import BOOL, F64, I64, INDEX, DType, unsigned
 from tilecast.errors import DataDependenceError, InputError, UnsupportedError
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Operand, Size, as_index, const, is_late
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Operand, Size, as_index, const, index, is_late, reduction
+from tilecast.ir.expr.printing import show_shape
+from tilecast.ir.expr.reduction import unrolled
+from tilecast.ir.expr.rewrite import find, postorder, transform
+from tilecast.ir.expr.scalar import apply, bitcast, maximum, minimum, select
 from tilecast.ir.graph import Compute, Shape, Tensor, compute, current_recording, inputs_behind, positions_for, require
-from tilecast.ir.printing import show_shape
-from tilecast.ir.reduction import unrolled
-from tilecast.ir.rewrite import find, postorder, transform
-from tilecast.ir.scalar import apply, bitcast, maximum, minimum, select
-from tilecast.ir.steps import Assignment
+from tilecast.ir.graph.steps import Assignment
 from tilecast.ops.complex_formulas import counterpart
+from tilecast.support.dtypes import BOOL, F64, I64, INDEX, DType, unsigned
 
 
 def as_value(value: Operand, dtype: DType) -> Expr:

@@ -7,10 +7,9 @@ accepts. The number is such that all are rejected less than once in 10^9.
 import math
 from collections.abc import Callable, Sequence
 
-from tilecast.dtypes import F32, F64, I64, U64, DType
 from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.expr.scalar import apply
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import apply
 from tilecast.ops import formulas as f
 from tilecast.ops.core import cast, elementwise, require_all
 from tilecast.ops.indexing import along_axis, gather
@@ -20,6 +19,7 @@ from tilecast.ops.searching import search_sorted
 from tilecast.ops.sorting import sort
 from tilecast.ops.special import log_gamma
 from tilecast.ops.views import squeeze, unsqueeze
+from tilecast.support.dtypes import F32, F64, I64, U64, DType
 
 _SMALL_MEAN = 10  # Below it events are counted one by one, and from it on the rejection methods hold.
 _MOST_EVENTS = 40

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, const
+from tilecast.ir.expr import ONE, Expr, const, index
+from tilecast.ir.expr.scalar import maximum, select
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.scalar import maximum, select
 from tilecast.ops.control import loop
 from tilecast.ops.views import padded_element, replaced, reshape, transpose
 

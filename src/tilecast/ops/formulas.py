@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from tilecast.dtypes import F32, F64, I32, I64
 from tilecast.ir.expr import FALSE, Expr, Operand, const
-from tilecast.ir.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, multiply_add, select
+from tilecast.ir.expr.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, multiply_add, select
+from tilecast.support.dtypes import F32, F64, I32, I64
 
 __all__ = ["clamp", "is_nan", "maximum", "minimum", "select"]
 

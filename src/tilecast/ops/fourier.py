@@ -2,15 +2,14 @@
 
 import math
 
-from tilecast.dtypes import C64, C128, F64, DType
-from tilecast.ir import complex_numbers, reduction
-from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.expr import Expr, Size, as_index, complex_numbers, reduction
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.scalar import select
 from tilecast.ops import formulas
 from tilecast.ops.complex_formulas import conjugate
 from tilecast.ops.core import cast, elementwise, normalize_axis
 from tilecast.ops.views import as_complex, narrow, pad, padded_element, reshape, swap_axes
+from tilecast.support.dtypes import C64, C128, F64, DType
 
 LARGEST_RADIX = 32  # A stage takes this many complex products for each element, which registers make cheap.
 LARGEST_TABLE = 512  # Past this, a prime factor makes the transform a convolution instead.

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from tilecast.dtypes import F64, I64, INDEX
 from tilecast.errors import InputError
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, fresh_axis
+from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, fresh_axis, index, reduction
+from tilecast.ir.expr.scalar import clamp, in_range, select
 from tilecast.ir.graph import Constant, Shape, Tensor, compute, positions_for, require
-from tilecast.ir.scalar import clamp, in_range, select
 from tilecast.ops import formulas
 from tilecast.ops.core import (
     broadcast_indices,
@@ -21,6 +19,7 @@ from tilecast.ops.core import (
     require_rank,
 )
 from tilecast.ops.views import pick, replaced
+from tilecast.support.dtypes import F64, I64, INDEX
 
 Selection = tuple[Shape, Callable[[Sequence[Expr]], Sequence[Expr]]]  # A shape, and where each element is in x.
 Lookup = Callable[[Sequence[Expr]], Expr]

@@ -5,12 +5,10 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 
-from tilecast.dtypes import BOOL, INDEX
 from tilecast.errors import InputError
-from tilecast.ir import reduction
-from tilecast.ir.expr import FALSE, ZERO, Expr, Operand
+from tilecast.ir.expr import FALSE, ZERO, Expr, Operand, reduction
+from tilecast.ir.expr.scalar import clamp, maximum, select
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import clamp, maximum, select
 from tilecast.ops import formulas
 from tilecast.ops.control import scan
 from tilecast.ops.core import (
@@ -27,6 +25,7 @@ from tilecast.ops.core import (
 from tilecast.ops.indexing import overwrite
 from tilecast.ops.reductions import softmax
 from tilecast.ops.views import narrow, padded_element, pick, replaced, swap_axes
+from tilecast.support.dtypes import BOOL, INDEX
 
 Labels = Sequence[Hashable]
 

@@ -2,12 +2,10 @@
 
 import operator
 
-from tilecast.dtypes import INDEX
 from tilecast.errors import InputError
-from tilecast.ir import reduction
-from tilecast.ir.expr import ZERO, Expr
+from tilecast.ir.expr import ZERO, Expr, reduction
+from tilecast.ir.expr.scalar import clamp, select
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.scalar import clamp, select
 from tilecast.ops import formulas as f
 from tilecast.ops.complex_formulas import conjugate, real
 from tilecast.ops.control import Body, scan
@@ -16,6 +14,7 @@ from tilecast.ops.indexing import overwrite
 from tilecast.ops.linalg import matmul
 from tilecast.ops.reductions import arg_extreme
 from tilecast.ops.views import pick, swap_axes, unsqueeze
+from tilecast.support.dtypes import INDEX
 
 
 def _sweep(count: Expr, initial: list[Tensor], step: Body, backwards: bool = False) -> list[Tensor]:

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilecast.dtypes import F32, F64, U32, U64, DType
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.expr import Expr, Size, as_index, index
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Constant, State, Tensor, compute, current_recording
-from tilecast.ir.scalar import select
 from tilecast.ops import formulas as f
 from tilecast.ops.core import checked_shape, elementwise
 from tilecast.ops.views import pick, replaced
 from tilecast.runtime.abi import UNSEEDED_STATE
+from tilecast.support.dtypes import F32, F64, U32, U64, DType
 
 _NO_SEED = -1
 

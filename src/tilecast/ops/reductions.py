@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from tilecast.dtypes import BOOL, F64, I64, DType
 from tilecast.errors import InputError
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import ONE, Expr, as_index, const
+from tilecast.ir.expr import ONE, Expr, as_index, const, index, reduction
+from tilecast.ir.expr.scalar import is_nan, multiply_add, select
 from tilecast.ir.graph import Tensor, axes_for, compute, require
-from tilecast.ir.scalar import is_nan, multiply_add, select
 from tilecast.ops import formulas
 from tilecast.ops.core import cast, elementwise, normalize_axis
 from tilecast.ops.views import replaced, reshape, unsqueeze
+from tilecast.support.dtypes import BOOL, F64, I64, DType
 
 Axes = Sequence[int] | None  # None is all of them.
 

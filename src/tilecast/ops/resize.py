@@ -4,15 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from tilecast.dtypes import F32, F64, I32, I64, INDEX, DType
-from tilecast.ir import reduction
-from tilecast.ir.expr import Expr, Operand, Size, as_index, const
+from tilecast.ir.expr import Expr, Operand, Size, as_index, const, reduction
+from tilecast.ir.expr.scalar import clamp, select
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import clamp, select
 from tilecast.ops import formulas
 from tilecast.ops.core import as_value, cast, checked_shape, elementwise, read_size
 from tilecast.ops.reductions import reduce
 from tilecast.ops.views import replaced
+from tilecast.support.dtypes import F32, F64, I32, I64, INDEX, DType
 
 # From an output position to the input's, given the scale and both lengths.
 COORDINATES: dict[str, Callable[[Expr, Expr, Expr, Expr], Expr]] = {

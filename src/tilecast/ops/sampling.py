@@ -7,16 +7,15 @@ import operator
 from collections.abc import Sequence
 from typing import Literal
 
-from tilecast.dtypes import F32, I64, INDEX
-from tilecast.ir import reduction
-from tilecast.ir.expr import TRUE, Expr, Size, const
+from tilecast.ir.expr import TRUE, Expr, Size, const, reduction
+from tilecast.ir.expr.scalar import all_of, clamp, select
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import all_of, clamp, select
 from tilecast.ops import formulas as f
 from tilecast.ops.core import arange, checked_shape, read_size, require_rank, same_extent
 from tilecast.ops.indexing import take
 from tilecast.ops.reductions import reduce
 from tilecast.ops.resize import Sampling
+from tilecast.support.dtypes import F32, I64, INDEX
 
 _MOST_SAMPLES = 2**16  # Along one side of a bin, far more than an image has pixels.
 Mode = Literal["nearest", "linear", "cubic"]

@@ -1,10 +1,10 @@
 """Binary search in sorted rows."""
 
-from tilecast.dtypes import I64, INDEX
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.scalar import clamp, in_range, select
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.scalar import clamp, in_range, select
 from tilecast.ops.core import full, same_extent
+from tilecast.support.dtypes import I64, INDEX
 
 _MOST_STEPS = 32  # For rows of a dynamic length.
 _STEPS_AT_ONCE = 4

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from tilecast.dtypes import BOOL, I64, INDEX
-from tilecast.ir import index
-from tilecast.ir.expr import ZERO, Expr, Size, as_index
+from tilecast.ir.expr import ZERO, Expr, Size, as_index, index
+from tilecast.ir.expr.scalar import clamp, maximum, minimum, select
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.scalar import clamp, maximum, minimum, select
 from tilecast.ops.control import scan
 from tilecast.ops.core import arange, cast, elementwise, full, normalize_axis, read_size
 from tilecast.ops.indexing import scatter
 from tilecast.ops.reductions import arg_extreme, cumulative, reduce
 from tilecast.ops.sorting import sort
 from tilecast.ops.views import flatten, move_axis, narrow, padded_element, pick, replaced, reshape
+from tilecast.support.dtypes import BOOL, I64, INDEX
 
 
 def _slices_at(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:

@@ -7,15 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilecast.dtypes import F64, I32, I64, INDEX, U32, U64
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import Expr, Size, as_index, const
+from tilecast.ir.expr import Expr, Size, as_index, const, index, reduction
+from tilecast.ir.expr.rewrite import estimate
+from tilecast.ir.expr.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, select
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.rewrite import estimate
-from tilecast.ir.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, select
 from tilecast.ops.control import loop
 from tilecast.ops.core import cast, elementwise, normalize_axis, settled
 from tilecast.ops.views import padded_element, swap_axes
+from tilecast.support.dtypes import F64, I32, I64, INDEX, U32, U64
 
 _RUN, _BLOCK, _LONGEST = 128, 8, 2**30
 Order = Callable[[Sequence[Expr], Sequence[Expr]], Expr]  # Whether one tuple of keys comes strictly before another.

@@ -2,13 +2,13 @@
 
 import math
 
-from tilecast import dtypes
-from tilecast.dtypes import F64
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.maths import polynomial
+from tilecast.ir.expr.scalar import bitcast, is_nan, select
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.maths import polynomial
-from tilecast.ir.scalar import bitcast, is_nan, select
 from tilecast.ops import formulas as f
+from tilecast.support import dtypes
+from tilecast.support.dtypes import F64
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B₂, B₄ and so on.
 _SHIFT = 10  # From here on, Stirling's series is as precise as f64.

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tilecast.errors import InputError
-from tilecast.ir import complex_numbers, index
-from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, const, is_late
+from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, complex_numbers, const, index, is_late
+from tilecast.ir.expr.printing import show_shape
+from tilecast.ir.expr.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ir.graph import MOST_ELEMENTS, Tensor, check_rank, compute, require
-from tilecast.ir.printing import show_shape
-from tilecast.ir.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ops.core import as_value, broadcast_to, checked_shape, normalize_axis, require_rank, same_extent, settled
 
 _PARTS_JOINED = 16

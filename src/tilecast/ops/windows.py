@@ -4,16 +4,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilecast.dtypes import I64, INDEX
 from tilecast.errors import InputError
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import ONE, Expr, Size, as_index
+from tilecast.ir.expr import ONE, Expr, Size, as_index, index, reduction
+from tilecast.ir.expr.scalar import all_of, in_range, is_nan, maximum, minimum, select
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import all_of, in_range, is_nan, maximum, minimum, select
 from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
 from tilecast.ops.formulas import divide
 from tilecast.ops.reductions import mean, per_channel
 from tilecast.ops.views import flatten, padded_element, reshape
+from tilecast.support.dtypes import I64, INDEX
 
 
 @dataclass(frozen=True)

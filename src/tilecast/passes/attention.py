@@ -7,13 +7,9 @@ softmax, and a second contraction. They become one reduction over the keys, whic
 import math
 from collections.abc import Callable, Collection
 
-from tilecast.dtypes import F32, DType
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, Expr, const
-from tilecast.ir.graph import Compute, Graph, Tensor, stored
-from tilecast.ir.nest import extents, split_axes
-from tilecast.ir.patterns import AttentionParts, anchor_of, factors, is_attention, without_casts
-from tilecast.ir.reduction import (
+from tilecast.ir.expr import ONE, TRUE, Expr, const, index
+from tilecast.ir.expr.patterns import AttentionParts, anchor_of, factors, is_attention, without_casts
+from tilecast.ir.expr.reduction import (
     SOFTMAX,
     SOFTMAX_ZERO_IF_MASKED,
     SOFTMAX_ZERO_IF_NAN,
@@ -22,8 +18,11 @@ from tilecast.ir.reduction import (
     extent_of,
     reduces,
 )
-from tilecast.ir.rewrite import estimate, find, substitute
-from tilecast.ir.scalar import apply
+from tilecast.ir.expr.rewrite import estimate, find, substitute
+from tilecast.ir.expr.scalar import apply
+from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.nest import extents, split_axes
+from tilecast.support.dtypes import F32, DType
 from tilecast.targets import Target
 from tilecast.targets.cpu import Cpu
 

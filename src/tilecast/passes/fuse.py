@@ -11,13 +11,12 @@ reads. A group ends as one of three things, each of which some kernel runs in a 
 import heapq
 from collections.abc import Iterable
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, Expr
+from tilecast.ir.expr import ONE, TRUE, Expr, index
+from tilecast.ir.expr.patterns import axes_in, is_contraction
+from tilecast.ir.expr.reduction import axes_of, is_scatter, stands_alone
+from tilecast.ir.expr.rewrite import cost, estimate, find, postorder
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, stored
 from tilecast.ir.nest import extents, split_axes
-from tilecast.ir.patterns import axes_in, is_contraction
-from tilecast.ir.reduction import axes_of, is_scatter, stands_alone
-from tilecast.ir.rewrite import cost, estimate, find, postorder
 
 LARGEST_GROUP = 96
 MOST_READS_OF_ONE_TENSOR = 8

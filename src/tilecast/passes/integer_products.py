@@ -12,14 +12,13 @@ import math
 from dataclasses import dataclass
 
 from tilecast import ops
-from tilecast.dtypes import F32, I8, I32, U8, DType
-from tilecast.ir import reduction
-from tilecast.ir.expr import ONE, TRUE, Expr, const
+from tilecast.ir.expr import ONE, TRUE, Expr, const, reduction
+from tilecast.ir.expr.patterns import axes_in, is_contraction, without_casts
+from tilecast.ir.expr.rewrite import substitute
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Compute, Graph, Tensor, attributed_to, compute, positions_for
-from tilecast.ir.patterns import axes_in, is_contraction, without_casts
-from tilecast.ir.rewrite import substitute
-from tilecast.ir.scalar import select
 from tilecast.passes.operands import Operands, from_padded_copy
+from tilecast.support.dtypes import F32, I8, I32, U8, DType
 from tilecast.targets import Target
 from tilecast.targets.atoms import find_atom
 from tilecast.targets.cpu import Cpu

@@ -7,15 +7,14 @@ and outputs are row-major.
 
 from collections.abc import Sequence
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, fresh_axis
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, fresh_axis, index
+from tilecast.ir.expr.patterns import anchor_of, axes_in, is_attention
+from tilecast.ir.expr.reduction import bind, extent_of, is_scatter, operands_of
+from tilecast.ir.expr.rewrite import estimate, find, substitute
+from tilecast.ir.expr.scalar import all_of, in_range
 from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.graph.steps import Assignment, Collective
 from tilecast.ir.nest import extents, flattened
-from tilecast.ir.patterns import anchor_of, axes_in, is_attention
-from tilecast.ir.reduction import bind, extent_of, is_scatter, operands_of
-from tilecast.ir.rewrite import estimate, find, substitute
-from tilecast.ir.scalar import all_of, in_range
-from tilecast.ir.steps import Assignment, Collective
 from tilecast.passes.operands import Operands, from_padded_copy
 
 # A convolution reads its input in place if each tap is a contiguous run of at least this many channels.

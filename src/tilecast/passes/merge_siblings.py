@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tilecast.ir.expr import Expr, const
+from tilecast.ir.expr.patterns import anchor_of, is_attention
+from tilecast.ir.expr.rewrite import substitute, transform
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
 from tilecast.ir.nest import nest_of
-from tilecast.ir.patterns import anchor_of, is_attention
-from tilecast.ir.rewrite import substitute, transform
-from tilecast.ir.scalar import select
 from tilecast.passes.operands import Operands
 
 MOST_SIBLINGS = 4

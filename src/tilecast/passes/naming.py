@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilecast.dtypes import DType
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr
+from tilecast.ir.expr import ONE, ZERO, Expr, index
+from tilecast.ir.expr.patterns import AttentionParts, Roles, anchor_of, axes_in, factors, is_attention, without_casts
+from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, operands_of, reducer_of
+from tilecast.ir.expr.rewrite import cost, estimate, find, postorder, walk
 from tilecast.ir.graph import Compute
 from tilecast.ir.nest import extents, nest_of, split_axes, stride_of
-from tilecast.ir.patterns import AttentionParts, Roles, anchor_of, axes_in, factors, is_attention, without_casts
-from tilecast.ir.reduction import axes_of, extent_of, is_scatter, operands_of, reducer_of
-from tilecast.ir.rewrite import cost, estimate, find, postorder, walk
+from tilecast.support.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,14 @@ the same, its producer converts it; otherwise a copy does.
 
 from functools import reduce
 
-from tilecast.dtypes import F32, TF32, DType
-from tilecast.ir import index
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import Expr, index
+from tilecast.ir.expr.narrow_floats import rounded_to_tf32
+from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
+from tilecast.ir.expr.reduction import extent_of, operands_of, stands_alone
+from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
-from tilecast.ir.narrow_floats import rounded_to_tf32
-from tilecast.ir.patterns import anchor_of, is_attention, without_casts
-from tilecast.ir.reduction import extent_of, operands_of, stands_alone
-from tilecast.ir.rewrite import estimate, find, substitute
 from tilecast.passes.operands import Operands
+from tilecast.support.dtypes import F32, TF32, DType
 from tilecast.targets import Target
 from tilecast.targets.atoms import find_atom
 from tilecast.targets.cpu import Cpu

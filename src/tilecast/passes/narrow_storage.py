@@ -1,10 +1,10 @@
 """Storing a tensor in 16 bits where fusion has cut on the wide side of a conversion. No value changes."""
 
-from tilecast.dtypes import DType
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.reduction import stands_alone
+from tilecast.ir.expr.rewrite import walk
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
-from tilecast.ir.reduction import stands_alone
-from tilecast.ir.rewrite import walk
+from tilecast.support.dtypes import DType
 
 
 def store_narrow(graph: Graph) -> Graph:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, Expr, Operand
+from tilecast.ir.expr import ONE, TRUE, Expr, Operand, index
+from tilecast.ir.expr.patterns import Roles, axes_in, factors, without_casts
+from tilecast.ir.expr.reduction import axes_of
+from tilecast.ir.expr.scalar import all_of, in_range
 from tilecast.ir.graph import Compute, Location, Tensor, positions_for, stored
 from tilecast.ir.nest import split_axes
-from tilecast.ir.patterns import Roles, axes_in, factors, without_casts
-from tilecast.ir.reduction import axes_of
-from tilecast.ir.scalar import all_of, in_range
 from tilecast.ops.views import padded_element
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilecast.ir.graph import Compute, Graph, Tensor, copy_of
-from tilecast.ir.steps import Collective
+from tilecast.ir.graph.steps import Collective
 
 
 def own_outputs(graph: Graph) -> Graph:

@@ -5,12 +5,12 @@ Their error is at most 5e-6, a hundredth of that rounding, and they take half th
 
 import math
 
-from tilecast.dtypes import F32
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.maths import polynomial
+from tilecast.ir.expr.rewrite import transform
+from tilecast.ir.expr.scalar import apply, select
 from tilecast.ir.graph import Compute, Graph, Tensor
-from tilecast.ir.maths import polynomial
-from tilecast.ir.rewrite import transform
-from tilecast.ir.scalar import apply, select
+from tilecast.support.dtypes import F32
 
 _LOG2_E = math.log2(math.e)
 # A weighted least-squares fit of log2(erfc(x) / 2). It falls without end, so x needs no clamp.

@@ -8,13 +8,13 @@ and any other update keeps the old value.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from tilecast.dtypes import INDEX
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.reduction import axes_of, bind, is_scatter, operands_of, reducer_of
+from tilecast.ir.expr.rewrite import postorder
+from tilecast.ir.expr.scalar import all_of, select
 from tilecast.ir.graph import Compute, Graph, State, Tensor, positions_for, stored
-from tilecast.ir.reduction import axes_of, bind, is_scatter, operands_of, reducer_of
-from tilecast.ir.rewrite import postorder
-from tilecast.ir.scalar import all_of, select
-from tilecast.ir.steps import Step
+from tilecast.ir.graph.steps import Step
+from tilecast.support.dtypes import INDEX
 
 Store = Callable[[Expr], Expr]  # Gives a value a dispatch of its own, and returns a read of it.
 

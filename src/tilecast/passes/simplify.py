@@ -1,11 +1,11 @@
 """Removing repeated work: common subexpressions, and scalings of a contraction's operands."""
 
 from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.expr.patterns import axes_in, factors, is_read
+from tilecast.ir.expr.reduction import axes_of, bind
+from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.graph import Compute, Graph, Shape, Tensor
 from tilecast.ir.nest import with_canonical_reductions
-from tilecast.ir.patterns import axes_in, factors, is_read
-from tilecast.ir.reduction import axes_of, bind
-from tilecast.ir.rewrite import substitute
 
 
 def simplify(graph: Graph) -> Graph:

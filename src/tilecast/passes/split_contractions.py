@@ -5,11 +5,10 @@ It comes before fusion, so that adding up the parts can join whatever reads them
 
 import math
 
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import Expr, const
+from tilecast.ir.expr import Expr, const, index, reduction
+from tilecast.ir.expr.patterns import is_contraction
+from tilecast.ir.expr.rewrite import estimate, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
-from tilecast.ir.patterns import is_contraction
-from tilecast.ir.rewrite import estimate, substitute
 from tilecast.passes.operands import Operands
 from tilecast.targets.gpu import Gpu
 

@@ -1,12 +1,11 @@
 """Splitting long reductions with few results in two, so that they use every core and lose fewer digits."""
 
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import ONE, Expr
+from tilecast.ir.expr import ONE, Expr, index, reduction
+from tilecast.ir.expr.patterns import Roles, anchor_of, axes_in, factors, is_contraction
+from tilecast.ir.expr.rewrite import estimate, find, masked, substitute
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
 from tilecast.ir.nest import extents
-from tilecast.ir.patterns import Roles, anchor_of, axes_in, factors, is_contraction
-from tilecast.ir.rewrite import estimate, find, masked, substitute
-from tilecast.ir.scalar import select
 from tilecast.passes.operands import Operands
 
 TERMS_OF_A_PART = 2**13

@@ -8,14 +8,13 @@ group of them has a scale.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilecast.dtypes import BF16, BY_NAME, F32, I8, I32, U32
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import ONE, TRUE, Expr, Size, is_late
+from tilecast.ir.expr import ONE, TRUE, Expr, Size, index, is_late, reduction
+from tilecast.ir.expr.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES, anchor_of, decoded, is_attention
+from tilecast.ir.expr.rewrite import masked, substitute
+from tilecast.ir.expr.scalar import apply, clamp, select
 from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
-from tilecast.ir.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES, anchor_of, decoded, is_attention
-from tilecast.ir.rewrite import masked, substitute
-from tilecast.ir.scalar import apply, clamp, select
 from tilecast.passes.operands import Operands
+from tilecast.support.dtypes import BF16, BY_NAME, F32, I8, I32, U32
 from tilecast.targets import Target
 from tilecast.targets.atoms import find_atom
 from tilecast.targets.cpu import Cpu

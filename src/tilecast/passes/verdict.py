@@ -6,12 +6,12 @@ any other, each value that a step needs is stored, and the host fetches it.
 
 from dataclasses import replace
 
-from tilecast.dtypes import I64
 from tilecast.ir.expr import TRUE, Expr, const
+from tilecast.ir.expr.rewrite import transform
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Graph, Location, Tensor, positions_for, stored
-from tilecast.ir.rewrite import transform
-from tilecast.ir.scalar import select
 from tilecast.passes.refused_updates import withhold_refused_updates
+from tilecast.support.dtypes import I64
 
 
 def add_verdict(graph: Graph) -> Graph:

@@ -17,9 +17,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from tilecast.dtypes import F32, I32
 from tilecast.ir.expr import Expr
-from tilecast.ir.scalar import bitcast, clamp, maximum, minimum, select
+from tilecast.ir.expr.scalar import bitcast, clamp, maximum, minimum, select
+from tilecast.support.dtypes import F32, I32
 
 # The smallest of nine taps is usually far below the rest, so it gets much slack, but never more than a few times the
 # mean tap. A trained ResNet-50 then trusts 99% of its tiles for noise, and 92% for an image with saturated areas.

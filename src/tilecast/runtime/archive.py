@@ -16,9 +16,9 @@ import numpy as np
 import xxhash
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.files import PathLike, reading, replacing
 from tilecast.runtime.machine import Bytes, allocate
 from tilecast.runtime.memory import require_memory
+from tilecast.support.files import PathLike, reading, replacing
 
 MAGIC = b"TILECAST"
 FORMAT_VERSION = 4

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilecast.dtypes import BF16
 from tilecast.errors import InputError
 from tilecast.runtime.abi import ALIGNMENT
 from tilecast.runtime.dlpack import from_dlpack
 from tilecast.runtime.memory import require_memory
+from tilecast.support.dtypes import BF16
 
 Array = NDArray[Any]
 

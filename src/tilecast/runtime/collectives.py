@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilecast import dtypes
 from tilecast.errors import DeviceError
 from tilecast.runtime.machine import bytes_at
+from tilecast.support import dtypes
 
 Description = Mapping[str, Any]
 _REDUCERS = {"sum": "SUM", "product": "PRODUCT", "max": "MAX", "min": "MIN"}

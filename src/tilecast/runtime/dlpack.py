@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilecast import dtypes
+from tilecast.support import dtypes
 
 # From dlpack.h: the codes of DLDataTypeCode, and where that field lies in each kind of capsule.
 _UNSIGNED = 1

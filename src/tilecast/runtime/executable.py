@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tilecast import dtypes
 from tilecast.runtime import abi, collectives
 from tilecast.runtime.abi import FAILED, Call, Request
 from tilecast.runtime.archive import Archive
@@ -18,6 +17,7 @@ from tilecast.runtime.machine import address_of, allocate, map_code, require_run
 from tilecast.runtime.memory import exhaustion, require_memory
 from tilecast.runtime.pool import shared_pool
 from tilecast.runtime.signature import resolved
+from tilecast.support import dtypes
 
 _ARGUMENTS, _TRACE, _POLLS = int(Call.ARGUMENTS), int(Call.TRACE), int(Call.POLLS)
 _main_thread = threading.main_thread().ident  # Only it gets Ctrl-C. Asking at each call would take 0.1 us.

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tilecast.errors import InputError
-from tilecast.files import PathLike
 from tilecast.runtime import aliasing, structure
 from tilecast.runtime.archive import Archive, read_archive, write_archive
 from tilecast.runtime.arrays import Array, allocator_for, converter_to_kind_of, dense, to_numpy
@@ -21,6 +20,7 @@ from tilecast.runtime.overrides import Overrides
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.signature import TensorSpec, bind_sizes, example_shapes, resolved, shown
 from tilecast.runtime.state import HostState, StateMemory
+from tilecast.support.files import PathLike
 
 Restructure = Callable[[list[Any]], Any]  # Builds the source's own result classes from leaves.
 _PLANS_KEPT = 256

@@ -10,13 +10,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from tilecast import dtypes
 from tilecast.errors import InputError
-from tilecast.files import PathLike, blamed_on, reading, replacing
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array, to_numpy
 from tilecast.runtime.memory import refusing_exhaustion
 from tilecast.runtime.recipe import Source, completed
+from tilecast.support import dtypes
+from tilecast.support.files import PathLike, blamed_on, reading, replacing
 
 Parameters = PathLike | Sequence[PathLike] | Mapping[str, Any]
 

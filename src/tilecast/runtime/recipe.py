@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tilecast import dtypes
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array, dense
 from tilecast.runtime.executable import Executable
 from tilecast.runtime.machine import Bytes, address_of, allocate, checked_threads
 from tilecast.runtime.memory import refusing_exhaustion, require_memory
+from tilecast.support import dtypes
 
 Source = dict[str, Any]  # An ingredient's `dtype`, its `shape`, and its `place` or else its `offset` in the archive.
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilecast import dtypes
 from tilecast.errors import InputError
 from tilecast.runtime.arrays import Array
+from tilecast.support import dtypes
 
 # In a manifest, a quantity is a number, or else says which of `plan`'s answers it is and how it reads as a formula.
 # A dynamic dimension of an input is instead {"size": position, "scale": a, "offset": b, "formula": text}.

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tilecast import dtypes
 from tilecast.runtime.abi import UNSEEDED_STATE
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import address_of, allocate
+from tilecast.support import dtypes
 
 _all: weakref.WeakSet["StateMemory"] = weakref.WeakSet()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilecast.dtypes import BF16, F32, I8, I32, U8, DType
+from tilecast.support.dtypes import BF16, F32, I8, I32, U8, DType
 from tilecast.targets.cpu import Cpu
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tilecast.dtypes import DType
 from tilecast.runtime.machine import HOST_ARCHITECTURE, cpu_features
+from tilecast.support.dtypes import DType
 from tilecast.targets.architectures import AARCH64, ARCHITECTURES, RISCV64, X86_64, Architecture
 
 KIB = 1024

@@ -7,7 +7,7 @@ runs of C along n, as results are stored and as attention's second product wants
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tilecast.dtypes import BF16, F16, F32, I8, I32, TF32, DType
+from tilecast.support.dtypes import BF16, F16, F32, I8, I32, TF32, DType
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, along, repeated
 from tilecast.targets.sparse_mma import BITS, VARIANTS

@@ -11,12 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from tilecast.dtypes import DType
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr
+from tilecast.ir.expr import ONE, ZERO, Expr, index
+from tilecast.ir.expr.reduction import LONGEST_RUN, Reducer
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.kernel import Builder
-from tilecast.ir.reduction import LONGEST_RUN, Reducer
-from tilecast.ir.scalar import select
+from tilecast.support.dtypes import DType
 from tilecast.tiles.vectors import block_length
 
 

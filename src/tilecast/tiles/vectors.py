@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, as_index, lane, lane_of
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, as_index, index, lane, lane_of
+from tilecast.ir.expr.rewrite import masked, substitute
+from tilecast.ir.expr.scalar import advance, minimum
 from tilecast.ir.kernel import Builder
-from tilecast.ir.rewrite import masked, substitute
-from tilecast.ir.scalar import advance, minimum
 
 CACHE_LINE = 64
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilecast.emulator.launch import TensorMap
 from tilecast.emulator.machine import Instruction, Machine
 from tilecast.emulator.memory import Array, Fault
 from tilecast.emulator.numbers import BF16
 from tilecast.emulator.shared import InFlight
+from tilecast.support.launch import TensorMap
 
 TYPES: dict[str, np.dtype[Any]] = {
     **{f"{amd}{8 * size}": np.dtype(f"{kind}{size}") for amd, kind in ("bu", "uu", "ii") for size in (1, 2, 4, 8)},

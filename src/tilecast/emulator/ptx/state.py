@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tilecast.emulator.launch import TensorMap
 from tilecast.emulator.machine import ENDED, Instruction, Machine
 from tilecast.emulator.memory import POISON, Access, Array, Fault
 from tilecast.emulator.numbers import BF16
 from tilecast.emulator.shared import InFlight
+from tilecast.support.launch import TensorMap
 
 TYPES: dict[str, np.dtype[Any]] = {
     **{f"{ptx}{8 * size}": np.dtype(f"{kind}{size}") for ptx, kind in ("bu", "uu", "si") for size in (1, 2, 4, 8)},

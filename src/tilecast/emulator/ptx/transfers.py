@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tilecast.emulator.launch import TensorMap
 from tilecast.emulator.machine import Instruction, gathered
 from tilecast.emulator.memory import Access, Array, Fault
 from tilecast.emulator.ptx.mailboxes import addressed, mailbox_at
 from tilecast.emulator.ptx.state import RANK_SHIFT, TYPES, U32, U64, Decoder, PtxMachine, Statement, parts
 from tilecast.emulator.shared import InFlight
+from tilecast.support.launch import TensorMap
 
 CHUNK = 16  # Bytes: what swizzles move as one.
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from tilecast.errors import InputError
 from tilecast.frontends.mlir.reader import Reader
 from tilecast.frontends.mlir.syntax import Keyword
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, as_index
+from tilecast.ir.expr import Expr, as_index, index
 from tilecast.ir.graph import require
 
 AffineMap = Callable[[Sequence[Expr]], list[Expr]]  # It takes the dimensions, and then the symbols.

@@ -5,20 +5,20 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from tilecast import dtypes, ops
-from tilecast.dtypes import BOOL, F32, F64, I8, I32, I64, INDEX, DType
+from tilecast import ops
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.mlir.affine import affine_map
 from tilecast.frontends.mlir.node import Node, mapped, mapping
 from tilecast.frontends.mlir.syntax import DYNAMIC, Keyword
 from tilecast.frontends.mlir.values import scalar
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir import complex_numbers, index
-from tilecast.ir.expr import FALSE, TRUE, Expr, as_index
+from tilecast.ir.expr import FALSE, TRUE, Expr, as_index, complex_numbers, index
+from tilecast.ir.expr.scalar import multiply_add
 from tilecast.ir.graph import Tensor
-from tilecast.ir.scalar import multiply_add
 from tilecast.ops import complex_formulas as c
 from tilecast.ops import formulas as f
+from tilecast.support import dtypes
+from tilecast.support.dtypes import BOOL, F32, F64, I8, I32, I64, INDEX, DType
 
 
 def as_unsigned(x: Expr) -> Expr:

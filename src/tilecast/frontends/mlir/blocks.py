@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import BOOL
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.mlir.short_forms import SEGMENTS
 from tilecast.frontends.mlir.syntax import Block
+from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.graph import current_recording
-from tilecast.ir.rewrite import postorder
+from tilecast.support.dtypes import BOOL
 
 MOST_BLOCKS = 200
 RunBlock = Callable[[Block, Sequence[Any]], list[Any]]  # Gives the operands of the terminator.

@@ -3,14 +3,14 @@
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import F64, I64, INDEX
 from tilecast.frontends.mlir.node import Node
 from tilecast.frontends.mlir.values import conformed
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.scalar import bitcast
 from tilecast.ir.graph import Tensor, compute, planes, require
-from tilecast.ir.scalar import bitcast
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import F64, I64, INDEX
 
 CONVERTERS = Converters()
 

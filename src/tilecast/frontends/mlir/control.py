@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import I64
 from tilecast.errors import InputError
 from tilecast.frontends.mlir.node import Node
 from tilecast.frontends.mlir.syntax import Block, Number
 from tilecast.frontends.mlir.values import conformed, size_in
 from tilecast.frontends.program import Converters
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, as_index
+from tilecast.ir.expr import Expr, as_index, index
 from tilecast.ir.graph import State, Tensor, current_recording, literally, require
 from tilecast.ops.control import Body
+from tilecast.support.dtypes import I64
 
 CONVERTERS = Converters()
 

@@ -7,21 +7,21 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tilecast import dtypes, ops
-from tilecast.dtypes import F64, I32, U32, U64
+from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.mlir.arith import COMPARISONS, FUNCTIONS, unsigned
 from tilecast.frontends.mlir.node import Node, mapped, mapping, reducer_in
 from tilecast.frontends.mlir.syntax import Keyword, Number
 from tilecast.frontends.mlir.values import conformed, dtype_of
 from tilecast.frontends.program import Converters
-from tilecast.ir import complex_numbers
-from tilecast.ir.expr import ONE, Expr, Size, as_index
+from tilecast.ir.expr import ONE, Expr, Size, as_index, complex_numbers
+from tilecast.ir.expr.scalar import bitcast
 from tilecast.ir.graph import Tensor, compute, literally, require
-from tilecast.ir.scalar import bitcast
 from tilecast.ops import complex_formulas as c
 from tilecast.ops import formulas as f
 from tilecast.ops import special
+from tilecast.support import dtypes
+from tilecast.support.dtypes import F64, I32, U32, U64
 
 _TOKEN = object()  # What orders side effects, of which there are none.
 

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import I64, INDEX, U64
 from tilecast.errors import InputError
 from tilecast.frontends.mlir.hlo import spread
 from tilecast.frontends.mlir.node import Formulas, Node, mapped, reducer_in
 from tilecast.frontends.mlir.values import conformed, dtype_of
 from tilecast.frontends.program import Converters
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index
+from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, index, reduction
+from tilecast.ir.expr.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import all_of, clamp, in_range, maximum, minimum, select
+from tilecast.support.dtypes import I64, INDEX, U64
 
 _OWN = Converters()
 SMALLEST_SLICE_CHOSEN = 2**12  # Elements. The host picks such a slice of a constant, so that it can be packed.

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import F32, DType
 from tilecast.frontends.mlir.hlo import spread
 from tilecast.frontends.mlir.node import Node
 from tilecast.frontends.mlir.values import conformed
 from tilecast.frontends.program import Converters
 from tilecast.ir.graph import Tensor
 from tilecast.ops import matrices
+from tilecast.support.dtypes import F32, DType
 
 _OWN = Converters()
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, DType
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.mlir import arith
 from tilecast.frontends.mlir.affine import AffineMap, affine_map, arity
@@ -16,11 +15,11 @@ from tilecast.frontends.mlir.node import Node, mapped
 from tilecast.frontends.mlir.short_forms import SEGMENTS
 from tilecast.frontends.mlir.values import conformed, scalar
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import ONE, ZERO, Expr, fresh_axis, size, variable
+from tilecast.ir.expr import ONE, ZERO, Expr, fresh_axis, index, reduction, size, variable
+from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.rewrite import substitute
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import BOOL, DType
 
 CONVERTERS = Converters()
 Payload = Callable[

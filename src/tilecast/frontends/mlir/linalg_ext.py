@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, I64, INDEX
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.mlir.affine import affine_map, arity
 from tilecast.frontends.mlir.hlo_indexing import scattered, sorted_by
@@ -16,9 +15,10 @@ from tilecast.frontends.mlir.node import Node, mapped, reducer_in
 from tilecast.frontends.mlir.values import conformed, dtype_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ZERO, Expr, size
+from tilecast.ir.expr.scalar import all_of, in_range, select
 from tilecast.ir.graph import Constant, Tensor, compute, require
-from tilecast.ir.scalar import all_of, in_range, select
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import BOOL, I64, INDEX
 
 _OWN = Converters()
 

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, Protocol
 
 from tilecast import ops
-from tilecast.dtypes import F32, I32, DType
 from tilecast.errors import InputError
 from tilecast.frontends.mlir.reader import Reader
 from tilecast.frontends.mlir.short_forms import TYPES, UNNAMED
@@ -24,6 +23,7 @@ from tilecast.ir.graph import Complex as ComplexTensor
 from tilecast.ir.graph import State, Tensor, current_recording, inlined
 from tilecast.ops import formulas as f
 from tilecast.ops.control import Body
+from tilecast.support.dtypes import F32, I32, DType
 
 _REQUIRED = object()
 Formulas = Callable[..., list[Expr]]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.files import PathLike, refusing_os_errors
 from tilecast.frontends.mlir.reader import Reader
 from tilecast.frontends.mlir.syntax import UNKNOWN, Block, Operation, Place, Type, Value
+from tilecast.support.files import PathLike, refusing_os_errors
 
 VALUE, LABEL = re.compile(r"%[\w$.-]+(?:#\d{1,9})?", re.A), re.compile(r"\^[\w$.-]+", re.A)
 MOST_RESULTS = 2**16

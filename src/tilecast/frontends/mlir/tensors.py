@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import I64
 from tilecast.frontends.mlir.arith import index_in
 from tilecast.frontends.mlir.node import Node
 from tilecast.frontends.mlir.syntax import DYNAMIC
 from tilecast.frontends.mlir.values import scalar
 from tilecast.frontends.program import Converters
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, as_index
+from tilecast.ir.expr import ONE, Expr, as_index, index
+from tilecast.ir.expr.scalar import in_range
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import in_range
+from tilecast.support.dtypes import I64
 
 _SIMPLE = Converters(
     empty=lambda node, *sizes: ops.full(node.shape(sizes), 0, node.dtype),

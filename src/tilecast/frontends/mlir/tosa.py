@@ -6,16 +6,15 @@ from functools import partial
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import I8, I32, I64, INDEX, DType
 from tilecast.frontends.mlir import arith
 from tilecast.frontends.mlir.node import Node, mapped, mapping
 from tilecast.frontends.mlir.values import conformed
 from tilecast.frontends.program import Converters
-from tilecast.ir import complex_numbers
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import Expr, complex_numbers
+from tilecast.ir.expr.scalar import apply
 from tilecast.ir.graph import Tensor, compute
-from tilecast.ir.scalar import apply
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import I8, I32, I64, INDEX, DType
 
 _FORMULAS: dict[str, f.Formula] = arith.FUNCTIONS | {
     **{

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilecast import dtypes, ops
-from tilecast.dtypes import BOOL, C64, C128, F64, I64, DType
+from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.mlir.syntax import Keyword, Number, Type
 from tilecast.frontends.program import constant_of
@@ -17,6 +16,8 @@ from tilecast.ir.expr import Size
 from tilecast.ir.graph import Constant, Tensor, compute
 from tilecast.ops import formulas as f
 from tilecast.runtime.arrays import Array
+from tilecast.support import dtypes
+from tilecast.support.dtypes import BOOL, C64, C128, F64, I64, DType
 
 _TOKEN = re.compile(r"[^\s,\[\]()]+")
 _QUANTIZED = re.compile(r"!quant\.uniform<\s*(\w+)(?:<(-?\d+):(-?\d+)>)?:(\w+)(?::(\d+))?\s*,(.*)>", re.DOTALL)

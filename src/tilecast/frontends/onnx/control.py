@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, I64
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.operators import known
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.graph import Tensor
 from tilecast.ops.control import Body
+from tilecast.support.dtypes import BOOL, I64
 
 CONVERTERS = Converters(If=lambda condition, then_branch, else_branch: ops.branch(condition, then_branch, else_branch))
 

@@ -34,8 +34,8 @@ from tilecast.frontends.program import (
     constant_of,
     parameters_of,
 )
+from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.graph import Location, Tensor, recording
-from tilecast.ir.rewrite import postorder
 from tilecast.ops.control import RanksDiffer
 
 CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS | resizing.CONVERTERS | shapes.CONVERTERS

@@ -5,15 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilecast import ops
-from tilecast.dtypes import I64
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.operators import Values, fixed, known, one_of
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, Size, const
+from tilecast.ir.expr import Expr, Size, const, index
 from tilecast.ir.graph import Tensor, compute
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import I64
 
 CONVERTERS = Converters(
     MatMul=lambda a, b: ops.matmul(a, b),

@@ -16,16 +16,16 @@ import ml_dtypes
 import numpy as np
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import FALSE, Expr
+from tilecast.ir.expr.scalar import bitcast
 from tilecast.ir.graph import MOST_ELEMENTS, Constant, Tensor, compute
-from tilecast.ir.scalar import bitcast
 from tilecast.ops import formulas as f
 from tilecast.ops import matrices
 from tilecast.ops.reductions import Axes, count
+from tilecast.support.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
 
 CONVERTERS = Converters()
 Values = Tensor | Sequence[Any] | None  # An input or an attribute.

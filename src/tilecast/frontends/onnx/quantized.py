@@ -3,13 +3,12 @@
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import F32, I32, U8, DType
 from tilecast.frontends.onnx.layers import convolve
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converters
-from tilecast.ir import index
-from tilecast.ir.expr import ONE
+from tilecast.ir.expr import ONE, index
 from tilecast.ir.graph import Tensor, compute, require
+from tilecast.support.dtypes import F32, I32, U8, DType
 
 CONVERTERS = Converters()
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import reduce
 
 from tilecast import ops
-from tilecast.dtypes import F32, F64, INDEX
 from tilecast.errors import InputError
 from tilecast.frontends.onnx.operators import Values, known, numbers, one_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import FALSE, Expr, Operand, as_index
+from tilecast.ir.expr.scalar import all_of
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import all_of
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import F32, F64, INDEX
 
 CONVERTERS = Converters()
 _COORDINATES = (

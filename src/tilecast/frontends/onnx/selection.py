@@ -1,13 +1,13 @@
 """ONNX's operations that choose by data, and those of detection. Converters are called as described in `operators`."""
 
 from tilecast import ops
-from tilecast.dtypes import I64
 from tilecast.frontends.onnx.operators import known, one_of, single
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ZERO, Expr, as_index, const
+from tilecast.ir.expr.scalar import clamp
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.scalar import clamp
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import I64
 
 CONVERTERS = Converters(
     NonZero=lambda x: ops.swap_axes(ops.nonzero(x), 0, 1),

@@ -6,11 +6,10 @@ from tilecast import ops
 from tilecast.errors import InputError
 from tilecast.frontends.onnx.operators import Values, fixed, known, one_of, single
 from tilecast.frontends.program import Converters
-from tilecast.ir import index
-from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, is_late
+from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, index, is_late
+from tilecast.ir.expr.rewrite import find
+from tilecast.ir.expr.scalar import all_of, clamp, maximum, select
 from tilecast.ir.graph import Tensor, require
-from tilecast.ir.rewrite import find
-from tilecast.ir.scalar import all_of, clamp, maximum, select
 from tilecast.ops.control import RanksDiffer
 
 CONVERTERS = Converters()

@@ -4,12 +4,12 @@ import struct
 from collections.abc import Callable, Sequence
 
 from tilecast import ops
-from tilecast.dtypes import F32, DType
 from tilecast.frontends.onnx.operators import fixed, known
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Size
 from tilecast.ir.graph import Tensor
+from tilecast.support.dtypes import F32, DType
 
 CONVERTERS = Converters()
 

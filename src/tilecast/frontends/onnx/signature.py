@@ -13,15 +13,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx
 
-from tilecast.dtypes import INDEX
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Boundary
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr, size
+from tilecast.ir.expr import ONE, ZERO, Expr, index, size
+from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.graph import Tensor
-from tilecast.ir.rewrite import find, substitute
-from tilecast.ir.steps import Repeat, Requirement, Step
+from tilecast.ir.graph.steps import Repeat, Requirement, Step
+from tilecast.support.dtypes import INDEX
 
 _FIRST_WITH_DEFAULTS = 4  # Before this version of the format, every initializer had to be listed as an input.
 _PROBE = 240  # Many numbers divide it, so that a reshape into equal parts says nothing.

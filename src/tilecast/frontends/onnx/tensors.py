@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from tilecast import dtypes
 from tilecast.errors import InputError
 from tilecast.frontends.program import ModelFiles
 from tilecast.ir.graph import Tensor
 from tilecast.runtime.machine import Bytes
+from tilecast.support import dtypes
 
 _NEEDLE_BYTES = 256
 _VALUES_IN_A_BYTE = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}

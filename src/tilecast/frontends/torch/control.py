@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, F64, I64, INDEX
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr
 from tilecast.ir.graph import Tensor, compute
 from tilecast.ops import formulas as f
 from tilecast.ops.control import Body
+from tilecast.support.dtypes import BOOL, F64, I64, INDEX
 
 CONVERTERS = Converters(
     {

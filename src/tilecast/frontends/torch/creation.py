@@ -8,12 +8,12 @@ from typing import Any
 from torch.fx import Node
 
 from tilecast import ops
-from tilecast.dtypes import C128, F64, I64, INDEX
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import as_operand, converted, result_type
 from tilecast.ir.expr import Expr, Size, as_index
 from tilecast.ir.graph import Tensor, compute
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import C128, F64, I64, INDEX
 
 CONVERTERS = Converters()
 

@@ -23,7 +23,7 @@ from tilecast.frontends.torch.nodes import (
     is_in_place,
     name_of,
 )
-from tilecast.ir.rewrite import postorder
+from tilecast.ir.expr.rewrite import postorder
 
 aten = torch.ops.aten
 

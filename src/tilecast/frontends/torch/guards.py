@@ -22,14 +22,14 @@ from torch.fx import Node
 from torch.utils._sympy.printers import PythonPrinter
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, INDEX
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.torch.nodes import placeholders
 from tilecast.frontends.torch.sizes import CONVERTERS
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Tensor, literally, require
-from tilecast.ir.scalar import select
 from tilecast.runtime.structure import Tree
+from tilecast.support.dtypes import BOOL, INDEX
 
 Path = Sequence[Any]  # The name of a parameter, and then keys into it.
 

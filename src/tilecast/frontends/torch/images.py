@@ -9,14 +9,14 @@ import torch
 from torch.fx import Node
 
 from tilecast import ops
-from tilecast.dtypes import F64
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.nodes import example_of
 from tilecast.frontends.torch.strided import hints, memory_order
 from tilecast.ir.expr import FALSE, TRUE, Expr, Size, as_index
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Tensor
-from tilecast.ir.scalar import select
 from tilecast.ops.resize import scaled_length
+from tilecast.support.dtypes import F64
 
 CONVERTERS = Converters()
 

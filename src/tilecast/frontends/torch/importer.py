@@ -14,7 +14,6 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from tilecast import ops
-from tilecast.dtypes import I64, INDEX
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Boundary, Model, Program, Translation
 from tilecast.frontends.torch import autocast
@@ -42,9 +41,10 @@ from tilecast.frontends.torch.tied import with_shared_memory_as_views
 from tilecast.frontends.torch.walk import MISSING, run_graph
 from tilecast.frontends.torch.weights import Weights, stored_tensors
 from tilecast.ir.expr import Expr, as_index, size
+from tilecast.ir.expr.scalar import is_nan
 from tilecast.ir.graph import Input, Location, State, Tensor, literally, recording, require
-from tilecast.ir.scalar import is_nan
 from tilecast.runtime.structure import Tree
+from tilecast.support.dtypes import I64, INDEX
 
 
 def import_programs(

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tilecast import dtypes, ops
-from tilecast.dtypes import BOOL, DType
+from tilecast import ops
 from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.nodes import example_of, is_in_place
@@ -20,6 +19,8 @@ from tilecast.ir.expr import ONE, Expr, const
 from tilecast.ir.graph import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops import special
+from tilecast.support import dtypes
+from tilecast.support.dtypes import BOOL, DType
 
 CONVERTERS = Converters()
 Dims = int | Sequence[int] | None

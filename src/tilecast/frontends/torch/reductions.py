@@ -8,12 +8,12 @@ from typing import Any
 from torch.fx import Node
 
 from tilecast import ops
-from tilecast.dtypes import BOOL
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import Dims, common_type, converted, dimensions, promoted, result_type
-from tilecast.ir import complex_numbers
+from tilecast.ir.expr import complex_numbers
 from tilecast.ir.graph import Tensor, planes
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import BOOL
 
 CONVERTERS = Converters()
 

@@ -4,13 +4,12 @@ import operator
 from collections.abc import Sequence
 
 from tilecast import ops
-from tilecast.dtypes import F64
 from tilecast.frontends.program import Converters
-from tilecast.ir import complex_numbers, index
-from tilecast.ir.expr import Size
+from tilecast.ir.expr import Size, complex_numbers, index
 from tilecast.ir.graph import Tensor
 from tilecast.ops import complex_formulas as c
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import F64
 
 CONVERTERS = Converters(
     _neg_view=lambda x: ops.elementwise(operator.neg, x),

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from tilecast import ops
-from tilecast.dtypes import BOOL, F64, I64, INDEX
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import COMPARISONS
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.graph import literally, require
 from tilecast.ops import formulas as f
+from tilecast.support.dtypes import BOOL, F64, I64, INDEX
 
 CONVERTERS = Converters()
 

@@ -17,10 +17,9 @@ from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converters
 from tilecast.frontends.torch.guards import Sizes
 from tilecast.frontends.torch.nodes import example_of, is_fresh, is_in_place, name_of
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.expr import Expr, Size, as_index, index
+from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.graph import Tensor, require
-from tilecast.ir.rewrite import postorder
 
 CONVERTERS = Converters()
 

@@ -7,7 +7,6 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tilecast import ops
-from tilecast.dtypes import U64
 from tilecast.frontends.program import Boundary, Program, Translation
 from tilecast.frontends.torch.guards import Sizes
 from tilecast.frontends.torch.operators import element_type
@@ -17,6 +16,7 @@ from tilecast.frontends.torch.weights import constant
 from tilecast.ir.expr import Expr, size
 from tilecast.ir.graph import Input, Tensor, recording
 from tilecast.ops.random import generator
+from tilecast.support.dtypes import U64
 
 RANDOM_KEY = "random key"
 

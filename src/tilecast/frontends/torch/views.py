@@ -9,16 +9,16 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tilecast import dtypes, ops
-from tilecast.dtypes import BOOL
+from tilecast import ops
 from tilecast.frontends.program import Converters
 from tilecast.frontends.torch.nodes import example_of
 from tilecast.frontends.torch.operators import Dims, as_operand, dimensions, element_type, result_type
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, Size, as_index
+from tilecast.ir.expr import ONE, Expr, Size, as_index, index
+from tilecast.ir.expr.reduction import REDUCERS
 from tilecast.ir.graph import Tensor, compute, require
-from tilecast.ir.reduction import REDUCERS
 from tilecast.ops import formulas as f
+from tilecast.support import dtypes
+from tilecast.support.dtypes import BOOL
 
 CONVERTERS = Converters()
 _COMBINERS = {

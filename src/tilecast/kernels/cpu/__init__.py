@@ -1,8 +1,8 @@
 """CPU kernels: for each kind of loop nest, a schedule and the code that follows it."""
 
+from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
+from tilecast.ir.expr.reduction import is_scatter
 from tilecast.ir.nest import LoopNest, normalized
-from tilecast.ir.patterns import anchor_of, is_attention, without_casts
-from tilecast.ir.reduction import is_scatter
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.attention import AttentionKernel

@@ -10,14 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.dtypes import F32, DType
-from tilecast.ir import index
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, const, lane, variable
-from tilecast.ir.kernel import Builder
-from tilecast.ir.maths import attention_weight
-from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
-from tilecast.ir.patterns import AttentionParts, anchor_of, without_casts
-from tilecast.ir.reduction import (
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, const, index, lane, variable
+from tilecast.ir.expr.maths import attention_weight
+from tilecast.ir.expr.patterns import AttentionParts, anchor_of, without_casts
+from tilecast.ir.expr.reduction import (
     SOFTMAX_ZERO_IF_MASKED,
     SOFTMAX_ZERO_IF_NAN,
     axes_of,
@@ -25,10 +21,13 @@ from tilecast.ir.reduction import (
     reduce_lanes,
     reducer_of,
 )
-from tilecast.ir.rewrite import find, masked, substitute
-from tilecast.ir.scalar import all_of, load, maximum, multiply_add, select
+from tilecast.ir.expr.rewrite import find, masked, substitute
+from tilecast.ir.expr.scalar import all_of, load, maximum, multiply_add, select
+from tilecast.ir.kernel import Builder
+from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.cpu.base import CpuKernel
+from tilecast.support.dtypes import F32, DType
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product
 from tilecast.tiles.cpu.registers import RegisterTile, TileShape, ranked_shapes, tile_rows, unrolled_steps

@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from functools import cached_property
 
-from tilecast.dtypes import INDEX, POINTER, DType
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, size, variable
+from tilecast.ir.expr.scalar import advance, load
 from tilecast.ir.kernel import Assign, Builder, Function
 from tilecast.ir.nest import RESULT, LoopNest
-from tilecast.ir.scalar import advance, load
 from tilecast.kernels.base import Kernel
 from tilecast.runtime.abi import SCRATCH_BYTES
+from tilecast.support.dtypes import INDEX, POINTER, DType
 from tilecast.targets.cpu import Cpu
 
 # The number of threads is a size like any other, so that it can shape tasks. It never changes a result.

@@ -6,14 +6,13 @@ a vector has lanes, and one tree of shuffles adds up all of their vectors.
 
 from dataclasses import dataclass
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr, const, lane
+from tilecast.ir.expr import ONE, ZERO, Expr, const, index, lane
+from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS
+from tilecast.ir.expr.rewrite import estimate, substitute
+from tilecast.ir.expr.scalar import minimum, multiply_add
 from tilecast.ir.kernel import Builder, shuffle
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed
-from tilecast.ir.patterns import without_casts
-from tilecast.ir.reduction import LONGEST_RUN, REDUCERS
-from tilecast.ir.rewrite import estimate, substitute
-from tilecast.ir.scalar import minimum, multiply_add
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.targets.cpu import Cpu

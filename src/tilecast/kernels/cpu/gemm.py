@@ -16,19 +16,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilecast.dtypes import I8
-from tilecast.ir import index
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, lane
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, index, lane
+from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.reduction import LONGEST_RUN, reduce_lanes
+from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
+from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.ir.kernel import ZEROS, Builder
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of
-from tilecast.ir.patterns import without_casts
-from tilecast.ir.reduction import LONGEST_RUN, reduce_lanes
-from tilecast.ir.rewrite import cost, estimate, find, masked, substitute
-from tilecast.ir.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.kernels.cpu.gemm_schedule import GemmSchedule, gemm_schedules
+from tilecast.support.dtypes import I8
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product
 from tilecast.tiles.cpu.registers import RegisterTile, tile_rows, unrolled_steps

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.kernel import ZEROS_BYTES
 from tilecast.ir.nest import stride_of
-from tilecast.ir.patterns import without_casts
-from tilecast.ir.rewrite import estimate
 from tilecast.kernels.contraction import Contraction
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product

@@ -8,10 +8,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr
+from tilecast.ir.expr import ONE, ZERO, Expr, index
+from tilecast.ir.expr.rewrite import cost, estimate, find
 from tilecast.ir.nest import LoopNest, extents, is_streamed, stride_of
-from tilecast.ir.rewrite import cost, estimate, find
 from tilecast.kernels.rows import Reduction, Rows
 
 TASK_COST = 2**16  # Scalar operations: a few microseconds, against some 50 ns to claim a task.

@@ -4,17 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
-from tilecast.dtypes import F32
-from tilecast.ir import index
-from tilecast.ir.expr import TRUE, Expr, Size, as_index, const, lane
+from tilecast.ir.expr import TRUE, Expr, Size, as_index, const, index, lane
+from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
+from tilecast.ir.expr.rewrite import cost, estimate, substitute, walk
+from tilecast.ir.expr.scalar import load, maximum, select
 from tilecast.ir.kernel import Builder, shuffle
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
-from tilecast.ir.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
-from tilecast.ir.rewrite import cost, estimate, substitute, walk
-from tilecast.ir.scalar import load, maximum, select
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.kernels.cpu.loop_schedule import INDEPENDENT_SUMS, TASK_COST, LoopSchedule, LoopScheduler, is_short
 from tilecast.kernels.rows import Reduction, Rows
+from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.transpose import for_each_vector
 from tilecast.tiles.totals import Span, Total, runs, span_loops

@@ -8,17 +8,16 @@ taken out of each group's sum at once.
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.dtypes import F32, I8, I32, U32
-from tilecast.ir import index
-from tilecast.ir.expr import ZERO, Expr, const, lane
+from tilecast.ir.expr import ZERO, Expr, const, index, lane
+from tilecast.ir.expr.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES
+from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
+from tilecast.ir.expr.rewrite import find, substitute
+from tilecast.ir.expr.scalar import advance, bitcast, load, minimum, multiply_add
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest
-from tilecast.ir.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES
-from tilecast.ir.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
-from tilecast.ir.rewrite import find, substitute
-from tilecast.ir.scalar import advance, bitcast, load, minimum, multiply_add
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.support.dtypes import F32, I8, I32, U32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.totals import Total, runs
 from tilecast.tiles.vectors import CACHE_LINE, evaluate, vector_steps

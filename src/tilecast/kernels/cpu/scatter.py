@@ -5,15 +5,14 @@ So updates to one place happen in their order, with no atomics, at the price of 
 
 from dataclasses import dataclass
 
-from tilecast.dtypes import F32
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, index
+from tilecast.ir.expr.reduction import SCATTERS, axes_of, extent_of, operands_of, reducer_of
+from tilecast.ir.expr.rewrite import substitute
+from tilecast.ir.expr.scalar import advance, clamp, in_range, load, maximum, select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, flattened
-from tilecast.ir.reduction import SCATTERS, axes_of, extent_of, operands_of, reducer_of
-from tilecast.ir.rewrite import substitute
-from tilecast.ir.scalar import advance, clamp, in_range, load, maximum, select
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.vectors import block_length, evaluate, nested_loops, vector_steps
 

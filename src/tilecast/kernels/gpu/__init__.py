@@ -1,10 +1,10 @@
 """GPU kernels. One generator serves all vendors: what differs is in the atoms, the copies and the ring."""
 
 from tilecast.ir.expr import ONE, Expr
+from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
+from tilecast.ir.expr.reduction import is_scatter
+from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.ir.nest import LoopNest, normalized
-from tilecast.ir.patterns import anchor_of, is_attention, without_casts
-from tilecast.ir.reduction import is_scatter
-from tilecast.ir.rewrite import estimate, find
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu.attention import AttentionKernel

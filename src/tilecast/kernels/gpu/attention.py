@@ -7,19 +7,18 @@ the first product straight into the second; the order of k does not matter there
 import math
 from collections.abc import Iterator, Sequence
 
-from tilecast.dtypes import F32
-from tilecast.ir import index
-from tilecast.ir.expr import ZERO, Expr, axis, const, variable
+from tilecast.ir.expr import ZERO, Expr, axis, const, index, variable
+from tilecast.ir.expr.patterns import AttentionParts, anchor_of, without_casts
+from tilecast.ir.expr.reduction import axes_of, extent_of, reducer_of
+from tilecast.ir.expr.rewrite import estimate, substitute
+from tilecast.ir.expr.scalar import clamp, select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest, extents, flattened
-from tilecast.ir.patterns import AttentionParts, anchor_of, without_casts
-from tilecast.ir.reduction import axes_of, extent_of, reducer_of
-from tilecast.ir.rewrite import estimate, substitute
-from tilecast.ir.scalar import clamp, select
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.gpu.online_softmax import AttentionSchedule, OnlineSoftmax, Plan
 from tilecast.kernels.gpu.scores import DOT, Score
 from tilecast.kernels.gpu.staged import StagedKernel, method_for, outbox_bytes, shared_room, tile_for
+from tilecast.support.dtypes import F32
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, along
 from tilecast.targets.matrix_atoms import MatrixAtom, matrix_atoms, multiply_adds

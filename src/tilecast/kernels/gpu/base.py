@@ -4,14 +4,13 @@ import math
 from abc import abstractmethod
 from functools import cached_property
 
-from tilecast.dtypes import I32, INDEX, POINTER
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, variable
+from tilecast.ir.expr import Expr, index, variable
+from tilecast.ir.expr.rewrite import walk
 from tilecast.ir.kernel import ZEROS, Builder, GpuFunction
 from tilecast.ir.nest import LoopNest
-from tilecast.ir.rewrite import walk
 from tilecast.kernels.base import Kernel
 from tilecast.runtime.gpu.device import most_blocks
+from tilecast.support.dtypes import I32, INDEX, POINTER
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.windows import TensorMap
 

@@ -4,13 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilecast.dtypes import BF16, F16, F32, TF32
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr, axis
+from tilecast.ir.expr import ONE, ZERO, Expr, axis, index
+from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.scalar import minimum
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest, extents
-from tilecast.ir.patterns import without_casts
-from tilecast.ir.scalar import minimum
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu import sparsity
@@ -26,6 +24,7 @@ from tilecast.kernels.gpu.gemm_schedule import (
 )
 from tilecast.kernels.gpu.staged import StagedKernel, method_for, run_bytes, tile_for
 from tilecast.kernels.gpu.transfers import why_no_dma, would_cost_occupancy
+from tilecast.support.dtypes import BF16, F16, F32, TF32
 from tilecast.targets.gpu import MOST_ORDINARY_SUMS, Gpu
 from tilecast.targets.matrix_atoms import MatrixAtom, matrix_atoms, multiply_adds
 from tilecast.tiles.gpu.products import WaveTile, paired

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilecast.ir import index
-from tilecast.ir.expr import ONE
-from tilecast.ir.rewrite import cost, estimate
+from tilecast.ir.expr import ONE, index
+from tilecast.ir.expr.rewrite import cost, estimate
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu.staged import outbox_bytes, shared_room
 from tilecast.targets.gpu import Gpu

@@ -9,17 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from tilecast.dtypes import U8, DType
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr, Size, const, lane_of
+from tilecast.ir.expr import ONE, ZERO, Expr, Size, const, index, lane_of
+from tilecast.ir.expr.patterns import axes_in
+from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, Reducer
+from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
+from tilecast.ir.expr.scalar import advance, load, minimum, select
 from tilecast.ir.kernel import SHARED, Builder, elements, lanes_for
 from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
-from tilecast.ir.patterns import axes_in
-from tilecast.ir.reduction import LONGEST_RUN, REDUCERS, Reducer
-from tilecast.ir.rewrite import cost, estimate, find, masked, substitute
-from tilecast.ir.scalar import advance, load, minimum, select
 from tilecast.kernels.gpu.base import GpuKernel
 from tilecast.kernels.rows import Reduction, Rows
+from tilecast.support.dtypes import U8, DType
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS
 from tilecast.tiles.gpu.threads import Bindings, across_lanes, await_predecessor, exchanged

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from tilecast.dtypes import F16, F32
 from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, axis, const
+from tilecast.ir.expr.reduction import SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_NAN
+from tilecast.ir.expr.rewrite import masked, substitute
+from tilecast.ir.expr.scalar import all_of, apply, multiply_add, select
 from tilecast.ir.kernel import elements, lanes_for, rearranged, words
-from tilecast.ir.reduction import SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_NAN
-from tilecast.ir.rewrite import masked, substitute
-from tilecast.ir.scalar import all_of, apply, multiply_add, select
 from tilecast.kernels.gpu.scores import DOT, Score
+from tilecast.support.dtypes import F16, F32
 from tilecast.targets.layouts import Layout
 from tilecast.targets.matrix_atoms import MatrixAtom
 from tilecast.tiles.gpu.products import Fragments, Run, WaveTile

@@ -5,15 +5,14 @@ So updates to one place happen in their order, with no atomics, at the price of 
 
 from dataclasses import dataclass
 
-from tilecast.dtypes import POINTER
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, ZERO, Expr, variable
+from tilecast.ir.expr import ONE, ZERO, Expr, index, variable
+from tilecast.ir.expr.reduction import SCATTERS, axes_of, operands_of, reducer_of
+from tilecast.ir.expr.rewrite import substitute
+from tilecast.ir.expr.scalar import clamp, load, maximum
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, flattened
-from tilecast.ir.reduction import SCATTERS, axes_of, operands_of, reducer_of
-from tilecast.ir.rewrite import substitute
-from tilecast.ir.scalar import clamp, load, maximum
 from tilecast.kernels.gpu.base import GpuKernel
+from tilecast.support.dtypes import POINTER
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.threads import await_predecessor
 from tilecast.tiles.vectors import block_length, nested_loops

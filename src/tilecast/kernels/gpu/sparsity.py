@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tilecast.dtypes import U32
-from tilecast.ir import index, reduction
-from tilecast.ir.expr import TRUE, Expr, axis, const
+from tilecast.ir.expr import TRUE, Expr, axis, const, index, reduction
+from tilecast.ir.expr.rewrite import substitute, walk
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Tensor
-from tilecast.ir.rewrite import substitute, walk
-from tilecast.ir.scalar import select
 from tilecast.runtime.arrays import Array
+from tilecast.support.dtypes import U32
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
 from tilecast.tiles.gpu.windows import Window
 

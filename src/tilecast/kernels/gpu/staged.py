@@ -3,9 +3,9 @@
 from abc import abstractmethod
 
 from tilecast.ir.expr import ZERO, Expr
+from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest
-from tilecast.ir.patterns import without_casts
 from tilecast.kernels.gpu.base import GpuKernel
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout

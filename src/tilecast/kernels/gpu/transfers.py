@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from tilecast.ir.expr import ONE, TRUE, Expr, axis
+from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.nest import stride_of
-from tilecast.ir.patterns import without_casts
-from tilecast.ir.rewrite import estimate
 from tilecast.kernels.gpu.base import LARGEST_NARROW_INDEX
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.windows import Window

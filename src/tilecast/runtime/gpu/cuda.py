@@ -7,11 +7,11 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from tilecast.emulator.launch import TensorMap
 from tilecast.errors import DeviceError
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.gpu.device import Device, KernelCode, Launch, Measurement, Owned, Parameters, Replay
 from tilecast.runtime.machine import address_of, bytes_at
+from tilecast.support.launch import TensorMap
 
 _Result, _Attribute = driver.CUresult, driver.CUdevice_attribute
 _SUCCESS, _NOT_CAPTURING = _Result.CUDA_SUCCESS, driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE

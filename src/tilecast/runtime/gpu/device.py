@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilecast.emulator.launch import TensorMap
 from tilecast.runtime.arrays import Array
+from tilecast.support.launch import TensorMap
 
 
 @dataclass(frozen=True, eq=False)

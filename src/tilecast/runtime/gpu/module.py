@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tilecast import dtypes
 from tilecast.errors import DeviceError, InputError
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array, converter_to_kind_of, dense, is_torch, to_numpy, torch_to_numpy
@@ -19,6 +18,7 @@ from tilecast.runtime.lazy import lazy
 from tilecast.runtime.module import Module, Plan, Restructure, Shared
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.state import StateMemory
+from tilecast.support import dtypes
 
 _ALIGNMENT = 16  # Bytes. Kernels count on it.
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilecast.emulator.launch import TensorMap
 from tilecast.errors import DeviceError
 from tilecast.runtime import collectives
 from tilecast.runtime.abi import Call, Request
@@ -27,6 +26,7 @@ from tilecast.runtime.machine import available_cores
 from tilecast.runtime.module import Plan
 from tilecast.runtime.signature import resolved
 from tilecast.runtime.state import StateMemory
+from tilecast.support.launch import TensorMap
 
 ZEROS_BYTES = 256
 _UNWRITTEN = -1

@@ -8,13 +8,12 @@ import operator
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.dtypes import U8, U16, U32
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, Expr, axis, const, intern
+from tilecast.ir.expr import ONE, Expr, axis, const, index, intern
+from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.rewrite import substitute
+from tilecast.ir.expr.scalar import bitcast, load, multiply_add
 from tilecast.ir.nest import stride_of
-from tilecast.ir.patterns import without_casts
-from tilecast.ir.rewrite import substitute
-from tilecast.ir.scalar import bitcast, load, multiply_add
+from tilecast.support.dtypes import U8, U16, U32
 from tilecast.targets.atoms import Atom, find_atom
 from tilecast.targets.cpu import Cpu
 

@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tilecast.dtypes import DType
 from tilecast.ir.expr import Expr, Size, as_index, const
+from tilecast.ir.expr.rewrite import estimate
+from tilecast.ir.expr.scalar import minimum
 from tilecast.ir.kernel import Builder
-from tilecast.ir.rewrite import estimate
-from tilecast.ir.scalar import minimum
+from tilecast.support.dtypes import DType
 from tilecast.targets.cpu import Cpu
 
 UNROLL = 2

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-from tilecast.ir import index
-from tilecast.ir.expr import Expr, Size, fresh_axis, lane
+from tilecast.ir.expr import Expr, Size, fresh_axis, index, lane
+from tilecast.ir.expr.rewrite import masked
+from tilecast.ir.expr.scalar import load
 from tilecast.ir.kernel import Builder, shuffle
 from tilecast.ir.nest import is_streamed
-from tilecast.ir.rewrite import masked
-from tilecast.ir.scalar import load
 from tilecast.tiles.vectors import Step, block_length, vector_steps
 
 Source = Callable[[Expr, Expr], Expr]  # The value at (row, column).

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tilecast.ir import index
-from tilecast.ir.expr import TRUE, ZERO, Expr, Size, as_index
+from tilecast.ir.expr import TRUE, ZERO, Expr, Size, as_index, index
+from tilecast.ir.expr.rewrite import masked, substitute
+from tilecast.ir.expr.scalar import advance
 from tilecast.ir.kernel import Builder, lanes_for
-from tilecast.ir.rewrite import masked, substitute
-from tilecast.ir.scalar import advance
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS, SharedTile, Staged
 from tilecast.tiles.gpu.threads import Bindings, Threads
 from tilecast.tiles.gpu.windows import TensorMap, Window

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilecast.dtypes import INDEX, U32
 from tilecast.ir.expr import Expr, Size, const, lane
+from tilecast.ir.expr.scalar import load, multiply_add
 from tilecast.ir.kernel import SHARED, elements, rearranged, width_of
-from tilecast.ir.scalar import load, multiply_add
+from tilecast.support.dtypes import INDEX, U32
 from tilecast.targets.gpu import MOST_ORDINARY_SUMS
 from tilecast.targets.layouts import Layout, Point, along
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom, MatrixDescriptor

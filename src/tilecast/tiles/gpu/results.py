@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilecast.ir.expr import FALSE, ONE, ZERO, Expr, axis
+from tilecast.ir.expr.rewrite import masked, postorder, substitute
+from tilecast.ir.expr.scalar import load
 from tilecast.ir.kernel import lanes_for, rearranged, width_of, words
 from tilecast.ir.nest import RESULT, stride_of
-from tilecast.ir.rewrite import masked, postorder, substitute
-from tilecast.ir.scalar import load
 from tilecast.tiles.gpu.products import Run, WaveTile
 from tilecast.tiles.gpu.shared import SharedTile, Staged
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings

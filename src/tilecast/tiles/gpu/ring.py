@@ -8,11 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilecast.dtypes import INDEX, U64
-from tilecast.ir import index
-from tilecast.ir.expr import TRUE, ZERO, Expr, const
+from tilecast.ir.expr import TRUE, ZERO, Expr, const, index
+from tilecast.ir.expr.scalar import advance, select
 from tilecast.ir.kernel import SHARED, Builder
-from tilecast.ir.scalar import advance, select
+from tilecast.support.dtypes import INDEX, U64
 from tilecast.tiles.gpu.copies import Copy
 from tilecast.tiles.gpu.shared import Staged
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, await_predecessor

@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilecast.dtypes import U8, U32, DType
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.scalar import advance, load
 from tilecast.ir.kernel import SHARED, lanes_for, rearranged, words
-from tilecast.ir.scalar import advance, load
+from tilecast.support.dtypes import U8, U32, DType
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, Point, Swizzle, XorSwizzle, along, combine, repeated
 from tilecast.tiles.gpu.threads import Threads

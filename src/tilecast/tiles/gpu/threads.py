@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tilecast.dtypes import INDEX
 from tilecast.ir.expr import Expr
 from tilecast.ir.kernel import Builder, elements, rearranged
+from tilecast.support.dtypes import INDEX
 from tilecast.targets.gpu import Gpu
 
 Bindings = dict[Expr, Expr]

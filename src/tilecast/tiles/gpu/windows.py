@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilecast.dtypes import DType
-from tilecast.ir import index
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, axis, const
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, axis, const, index
+from tilecast.ir.expr.patterns import NIBBLES, without_casts
+from tilecast.ir.expr.rewrite import find, masked, substitute
+from tilecast.ir.expr.scalar import all_of
 from tilecast.ir.kernel import lanes_for, width_of
-from tilecast.ir.patterns import NIBBLES, without_casts
-from tilecast.ir.rewrite import find, masked, substitute
-from tilecast.ir.scalar import all_of
+from tilecast.support.dtypes import DType
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS, SharedTile
 
 MOST_MAP_DIMENSIONS, LARGEST_BOX = 5, 256

@@ -1,0 +1,1 @@
+"""LLVM text for each kind of chip, and the worker processes that compile it."""

@@ -1,0 +1,195 @@
+"""Kernel IR functions as LLVM modules for CPUs."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from tilecast.codegen.llvm.statements import Statements
+from tilecast.codegen.llvm.text import Value, constant, integers, memory_type, register_type, vector_type
+from tilecast.codegen.llvm.workers import Machine
+from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.kernel import ZEROS, Effect, Function, width_of
+from tilecast.support.dtypes import BOOL, F16, F32, F64, I32, U64, DType
+from tilecast.targets.architectures import Architecture
+from tilecast.targets.cpu import Cpu
+
+DATA_SUFFIX = ".data"  # Of a symbol that the linker supplies, and that is not a function.
+
+# Instructions for effects, by name. {n} is an argument with its type.
+_EFFECTS = {
+    "prefetch": "call void @llvm.prefetch({0}, i32 0, i32 2, i32 1)",
+    "pointer": "inttoptr {0} to ptr",
+    "address": "ptrtoint {0} to i64",
+    "atomic_load": "load atomic i64, {0} seq_cst, align 8",
+    "atomic_add": "atomicrmw add {0}, {1} seq_cst",
+    "atomic_exchange": "atomicrmw xchg {0}, {1} seq_cst",
+}
+_CONVERTING_F16 = {"f16c", "neon"}
+_WIDEST_STRIDED_LOAD = 4
+_AVX2_BYTES = 32
+
+
+def machine(architecture: Architecture) -> Machine:
+    """Each function names its own features, so one machine serves all the CPUs of an architecture."""
+    return Machine(f"{architecture.name}-unknown-linux-gnu", features=_enabled(architecture.assumed))
+
+
+def _enabled(features: Sequence[str]) -> str:
+    return ",".join(f"+{feature}" for feature in features)
+
+
+def to_llvm(
+    functions: Sequence[Function],
+    cpu: Cpu,
+    constants: Mapping[str, bytes] | None = None,
+    exported: Collection[str] | None = None,
+) -> str:
+    """Other objects can use the `constants` and every function. With `exported`, those alone are seen, and by all."""
+    architecture, constants = cpu.architecture, constants or {}
+    lines = [f'target triple = "{machine(architecture).triple}"']
+    linkage = "hidden" if exported is None else "internal"
+    symbols: dict[str, None] = {}
+    for function in functions:
+        emitter = (_RvvEmitter if "v" in cpu.features else _Emitter)(cpu)
+        lines += ["", *emitter.function(function, "dso_local" if function.name in (exported or ()) else linkage)]
+        symbols |= emitter.symbols
+    lines.append("")
+    for name, contents in constants.items():
+        escaped = "".join(f"\\{byte:02x}" for byte in contents)
+        lines.append(f'@{name} = {linkage} constant [{len(contents)} x i8] c"{escaped}", align 8')
+    for name in sorted(symbols.keys() - constants.keys() - {function.name for function in functions}):
+        lines.append(
+            f"@{name} = external hidden constant i8, align 64"
+            if name == ZEROS.attr or name.endswith(DATA_SUFFIX)
+            else f"declare hidden i64 @{name}()"
+        )
+    features, bits = _enabled((*architecture.assumed, *cpu.features)), 8 * cpu.vector_bytes
+    lines.append(
+        f'attributes #0 = {{ nounwind "no-builtins" "no-jump-tables"="true" "target-cpu"="{architecture.base_cpu}" '
+        f'"tune-cpu"="{cpu.tuning or cpu.name}" "target-features"="{features}" '
+        f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+    )
+    return "\n".join(lines) + "\n"
+
+
+class _Emitter(Statements):
+    def __init__(self, cpu: Cpu) -> None:
+        super().__init__([F16] if _CONVERTING_F16.intersection(cpu.features) else [])
+        self._effects = _EFFECTS | {"pause": cpu.architecture.pause}
+        self._masks_are_vectors = "avx2" in cpu.features and "avx512f" not in cpu.features
+
+    def function(self, function: Function, linkage: str) -> list[str]:
+        parameters = [Value(register_type(p.dtype), 0, f"%{p.attr[0]}") for p in function.parameters]
+        for parameter, value in zip(function.parameters, parameters, strict=True):
+            self._define(parameter, value)
+        self._block(function.body)
+        head = f"define {linkage} i64 @{function.name}({', '.join(map(str, parameters))}) #0 align 64 {{"
+        return [head, *self.out.entry, *self.out.lines, "  ret i64 0", "}"]
+
+    def _effect(self, effect: Effect) -> Sequence[Value]:
+        out, args = self.out, [self.value(arg) for arg in effect.args]
+        if effect.name == "return":
+            out.line(f"ret {args[0]}")
+            out.label(out.fresh("unreachable"))
+            return []
+        if effect.name == "allocate":
+            return [out.stack_slot(f"[{args[0].name} x i8], align 64")]
+        if effect.name == "instruction":  # One that has no intrinsic. The detail is its spelling and its registers.
+            types = ", ".join(register_type(result.dtype) for result in effect.results)
+            spelling, registers = effect.detail
+            call = f'call {{{types}}} asm sideeffect "{spelling}", "{registers}"({", ".join(map(str, args))})'
+            whole = out.effect(f"{{{types}}}", 0, call)
+            return [out.pure(part, 0, f"extractvalue {whole}, {n}") for n, part in enumerate(types.split(", "))]
+        if effect.name == "call":
+            instruction = f"call i64 {args[0].name}({', '.join(map(str, args[1:]))})"
+        else:
+            instruction = self._effects[effect.name].format(*args)
+        if not effect.results:
+            out.line(instruction)
+        return [out.effect(register_type(result.dtype), 0, instruction) for result in effect.results]
+
+    def _emit(self, node: Expr) -> Value:
+        if node.op != "dot":
+            return super()._emit(node)
+        total, *words = (self.value(arg, width_of(node)) for arg in node.args)
+        element, count = "bfloat" if node.dtype.is_float else "i8", total.width * node.attr.group
+        parts = [self.out.pure(element, count, f"bitcast {word} to {vector_type(element, count)}") for word in words]
+        return self.out.intrinsic(node.attr.intrinsic, total, *parts)
+
+    def _spread(self, address: Value, step: int | None, width: int, dtype: DType) -> Value:
+        if step is None:
+            return address
+        ramp = integers("i32" if abs(step) < 2**20 else "i64", [step * n for n in range(width)])
+        return self.out.pure("ptr", width, f"getelementptr {memory_type(dtype)}, {address}, {ramp}")
+
+    def _lane_mask(self, mask: Expr, width: int, spacing_bytes: int) -> Value:
+        """The mask of an access whose lanes are that far apart.
+
+        Under AVX2, if LLVM 22 finds late that the mask of one of an access's registers is all false, it makes it all
+        true. So a mask that is partly constant passes through an empty instruction, behind which LLVM cannot look.
+        """
+        out, lanes = self.out, self.value(mask, width)
+        is_mixed = width_of(mask) and len(mask.free) > 1  # It depends on more than the lane.
+        if not (self._masks_are_vectors and is_mixed and width * spacing_bytes > _AVX2_BYTES):
+            return lanes
+        words = out.convert("sext", lanes, f"i{min(8 * _AVX2_BYTES // width, 64)}")
+        hidden = out.pure(words.element, width, f'call {words.type} asm "", "=x,0"({words}) memory(none) willreturn')
+        return out.binary("icmp slt", hidden, Value(words.element, width, "zeroinitializer"))
+
+    def _load(self, node: Expr, width: int) -> Value:
+        out, (pointer, offset, mask), element = self.out, node.args, memory_type(node.dtype)
+        address, step = self._access(pointer, offset, node.dtype)
+        align = f"align {node.dtype.bytes}"
+        if not width or (step == 1 and (mask is TRUE or (pointer.volatile and not width_of(mask)))):
+            if mask is not TRUE:
+                address = out.select(self.value(mask), address, self.value(ZEROS))
+            invariant = "" if pointer.volatile else ", !invariant.load !{}"
+            loaded = out.effect(element, width, f"load {vector_type(element, width)}, {address}, {align}{invariant}")
+        elif step is not None and 1 <= step <= _WIDEST_STRIDED_LOAD:
+            lanes = self._lane_mask(mask, width, step * node.dtype.bytes)
+            wanted = (
+                lanes
+                if step == 1
+                else out.shuffle(
+                    lanes, constant(False, BOOL, width), [width if n % step else n // step for n in range(width * step)]
+                )
+            )
+            whole = vector_type(element, width * step)
+            run = out.effect(
+                element,
+                width * step,
+                f"call {whole} @llvm.masked.load(ptr {align} {address.name}, {wanted}, {whole} zeroinitializer)",
+            )
+            loaded = run if step == 1 else out.shuffle(run, run, range(0, width * step, step))
+        else:
+            each, whole = self._spread(address, step, width, node.dtype), vector_type(element, width)
+            lanes = self._lane_mask(mask, width, node.dtype.bytes)
+            arguments = f"{each.type} {align} {each.name}, {lanes}, {whole} zeroinitializer"
+            loaded = out.effect(element, width, f"call {whole} @llvm.masked.gather({arguments})")
+        return out.binary("icmp ne", loaded, Value("i8", width, "zeroinitializer")) if node.dtype is BOOL else loaded
+
+    def _store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None:
+        out, width, dtype = self.out, width_of(offset, mask), value.dtype
+        data = out.convert("zext", self.value(value, width), memory_type(dtype))
+        address, step = self._access(pointer, offset, dtype)
+        if mask is TRUE and (not width or step == 1):
+            out.line(f"store {data}, {address}, align {dtype.bytes}")
+            return
+        where = address if step == 1 else self._spread(address, step, width, dtype)
+        lanes = self._lane_mask(mask, width, dtype.bytes)
+        arguments = f"{data}, {where.type} align {dtype.bytes} {where.name}, {lanes}"
+        out.line(f"call void @llvm.masked.{'store' if step == 1 else 'scatter'}({arguments})")
+
+
+class _RvvEmitter(_Emitter):
+    """Spends a few instructions on avoiding `vfcvt.rtz`, at which QEMU 7.2, that of Debian 12, aborts."""
+
+    def _emit(self, node: Expr) -> Value:
+        is_whole = node.op == "cast" and not node.dtype.is_float and node.dtype is not U64
+        if not ((is_whole or node.op == "trunc") and node.args[0].dtype in (F32, F64) and width_of(node)):
+            return super()._emit(node)
+        out, x = self.out, self.value(node.args[0])
+        truncated = out.intrinsic("copysign", out.intrinsic("floor", out.intrinsic("fabs", x)), x)
+        if not is_whole:
+            return truncated
+        element = "i32" if node.dtype.limits[1] <= I32.limits[1] else "i64"
+        whole = out.pure(element, x.width, f"call {vector_type(element, x.width)} @llvm.lrint({truncated})")
+        return out.convert("trunc", whole, register_type(node.dtype))

@@ -1,0 +1,139 @@
+"""What GPU kernels have in common as LLVM: memory accesses, and moving values between lanes."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from tilecast.codegen.llvm.statements import Statements
+from tilecast.codegen.llvm.text import Value, memory_type, register_type, vector_type
+from tilecast.ir.expr import TRUE, Expr, const, index, lane_of
+from tilecast.ir.expr.rewrite import substitute
+from tilecast.ir.expr.scalar import apply, load
+from tilecast.ir.kernel import SHARED, ZEROS, Effect, GpuFunction, Store, rearranged, width_of
+from tilecast.support.dtypes import BF16, BOOL, F16, F32, INDEX, POINTER, DType
+from tilecast.targets.gpu import Gpu
+
+GLOBAL_POINTER, SHARED_POINTER = "ptr addrspace(1)", "ptr addrspace(3)"
+WIDEST_ACCESS = 16  # Bytes. Every tensor starts at a multiple of it.
+
+
+def _in_lane(value: Expr, number: int) -> Expr:
+    vectors = {v: rearranged([v], [number]) for v in value.free if v.op == "variable" and v.args}
+    lanes = lane_of(value)
+    return value if lanes is None else substitute(value, vectors | {lanes: const(number)})
+
+
+def _alignment(offset: Expr, dtype: DType) -> int:
+    steps = (c for monomial, c in index.terms(offset).items() if not monomial or monomial[0].op != "lane")
+    return math.gcd(WIDEST_ACCESS, *(step * dtype.bytes for step in steps))
+
+
+class GpuEmitter(Statements):
+    """An effect called NAME is emitted by the method `_do_NAME`."""
+
+    EXP2: str  # The intrinsics, on f32.
+    RECIPROCAL: str
+    shared_access = ""  # Metadata for reading and writing shared memory.
+
+    def __init__(self, function: GpuFunction, gpu: Gpu) -> None:
+        super().__init__([F16, BF16] if gpu.has("bf16_rounding") else [F16], function.index)
+        self.function, self.gpu = function, gpu
+
+    @abstractmethod
+    def module(self) -> str: ...
+
+    @abstractmethod
+    def _exchange_word(self, word: Value, distance: int) -> Value: ...
+
+    def _parameter_type(self, parameter: Expr) -> str:
+        return GLOBAL_POINTER if parameter.dtype is POINTER else "i64"
+
+    def _body(self) -> list[str]:
+        for number, parameter in enumerate(self.function.parameters):
+            value = Value(self._parameter_type(parameter), 0, f"%p{number}")
+            self._define(parameter, self._as_index(value) if parameter.dtype is INDEX else value)
+        self._block(self.function.body)
+        return [*self.out.entry, *self.out.lines, "  ret void", "}"]
+
+    def _as_index(self, value: Value) -> Value:
+        return self.out.convert("zext" if value.element == "i32" else "trunc", value, register_type(self.index_type))
+
+    def _as_word(self, value: Value) -> Value:
+        opcode = {SHARED_POINTER: "ptrtoint", "i64": "trunc"}.get(value.element, "zext")
+        return self.out.convert(opcode, value, "i32")
+
+    def _call(self, element: str, name: str, *args: object, width: int = 0) -> Value:
+        instruction = f"call {vector_type(element, width)} @{name}({', '.join(map(str, args))})"
+        return self.out.effect(element, width, instruction)
+
+    def _effect(self, effect: Effect) -> Sequence[Value]:
+        results: Sequence[Value] | None = getattr(self, f"_do_{effect.name}")(effect, *map(self.value, effect.args))
+        return results or []
+
+    def _do_exchange(self, effect: Effect, value: Value) -> list[Value]:
+        """The value of the lane whose number differs by an XOR with the detail."""
+        out, bits = self.out, 1 if effect.args[0].dtype is BOOL else self._held_as(effect.args[0].dtype).bits
+        whole = out.convert("bitcast", value, f"i{bits}")
+        if bits <= 32:
+            moved = out.convert("trunc", self._exchange_word(self._as_word(whole), effect.detail), whole.element)
+        else:
+            halves = out.unpack(out.pure("i32", 2, f"bitcast {whole} to <2 x i32>"))
+            pair = out.pack([self._exchange_word(half, effect.detail) for half in halves])
+            moved = out.pure("i64", 0, f"bitcast {pair} to i64")
+        return [out.convert("bitcast", moved, value.element)]
+
+    def _emit(self, node: Expr) -> Value:
+        if node is SHARED:
+            return Value(SHARED_POINTER, 0, "@shared")
+        if node.op == "exp_of_nonpositive" and node.dtype is F32:
+            return self.value(apply("exp2", node.args[0] * math.log2(math.e)))
+        return super()._emit(node)
+
+    def _arithmetic(self, node: Expr, args: list[Value]) -> Value:
+        def in_each_lane(name: str, x: Value) -> Value:
+            return self.out.pack([self.out.pure("float", 0, f"call float @{name}({y})") for y in self.out.unpack(x)])
+
+        if node.op == "exp2":
+            return in_each_lane(self.EXP2, args[0])
+        if node.op == "moderate_div" and node.dtype is F32:
+            return self.out.binary("fmul", args[0], in_each_lane(self.RECIPROCAL, args[1]))
+        return super()._arithmetic(node, args)
+
+    def _is_one_access(self, offset: Expr, mask: Expr) -> bool:
+        lanes = lane_of(offset, mask)
+        if lanes is None:
+            return True
+        return not width_of(mask) and (step := index.stride(offset, lanes)) is not None and step.value == 1
+
+    def _load(self, node: Expr, width: int) -> Value:
+        out, (pointer, offset, mask), element = self.out, node.args, memory_type(node.dtype)
+        if not self._is_one_access(offset, mask):
+            each = (load(pointer, _in_lane(offset, n), node.dtype, _in_lane(mask, n)) for n in range(width))
+            return out.pack([self.value(one) for one in each])
+        address = self._access(pointer, offset, node.dtype)[0]
+        if mask is not TRUE:
+            address = out.select(self.value(mask), address, self.value(ZEROS))
+        # A kernel that starts early must not read what its predecessor writes until it has waited.
+        is_invariant = pointer in self.function.constants or not (pointer.volatile or self.gpu.has("early_launch"))
+        notes = ", !invariant.load !{}" if is_invariant else self.shared_access * (SHARED in pointer.free)
+        instruction = f"load {vector_type(element, width)}, {address}, align {_alignment(offset, node.dtype)}{notes}"
+        loaded = out.effect(element, width, instruction)
+        return out.binary("icmp ne", loaded, Value("i8", width, "zeroinitializer")) if node.dtype is BOOL else loaded
+
+    def _store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None:
+        width = width_of(offset, mask)
+        data = self.value(value, width)
+        if not self._is_one_access(offset, mask):
+            for n, one in enumerate(self.out.unpack(data)):
+                held = rearranged([value], [n]) if width_of(value) else value
+                (self.volatile if held.volatile else self.out.known)[held] = one
+                self._block([Store(pointer, _in_lane(offset, n), held, _in_lane(mask, n))])
+        elif mask is not TRUE:
+            self._when(mask, [Store(pointer, offset, value, TRUE)])
+        else:
+            data = self.out.convert("zext", data, memory_type(value.dtype))
+            address, notes = (
+                self._access(pointer, offset, value.dtype)[0],
+                self.shared_access * (SHARED in pointer.free),
+            )
+            self.out.line(f"store {data}, {address}, align {_alignment(offset, value.dtype)}{notes}")

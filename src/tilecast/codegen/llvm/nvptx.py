@@ -1,0 +1,244 @@
+"""GPU kernels as LLVM modules for NVIDIA's chips."""
+
+import re
+from collections.abc import Sequence
+
+from tilecast.codegen.llvm.gpu import GLOBAL_POINTER, SHARED_POINTER, GpuEmitter
+from tilecast.codegen.llvm.text import Value, Writer
+from tilecast.codegen.llvm.workers import Machine
+from tilecast.ir.expr import Expr
+from tilecast.ir.kernel import Effect
+from tilecast.support.dtypes import F32, DType
+from tilecast.targets.gpu import Gpu
+from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
+
+TRIPLE = "nvptx64-nvidia-cuda"
+
+# Effects that are one piece of PTX. $n is an argument, and {} the detail.
+_ASSEMBLY = {
+    "release_successor": "griddepcontrol.launch_dependents;",
+    "await_predecessor": "griddepcontrol.wait;",
+    "wave_barrier": "bar.warp.sync -1;",
+    "named_barrier": "bar.sync $0, {};",
+    "named_arrive": "bar.arrive $0, {};",
+    "cluster_arrive": "barrier.cluster.arrive.relaxed.aligned;",
+    "cluster_wait": "barrier.cluster.wait.aligned;",
+    "grow_registers": "setmaxnreg.inc.sync.aligned.u32 {};",
+    "shrink_registers": "setmaxnreg.dec.sync.aligned.u32 {};",
+    "commit_copies": "cp.async.commit_group;",
+    "await_copies": "cp.async.wait_group {};",
+    "mailbox_init": "mbarrier.init.shared::cta.b64 [$0], {};",
+    "publish_mailboxes": "fence.mbarrier_init.release.cluster;",
+    "mailbox_arrive": "mbarrier.arrive.shared::cta.b64 _, [$0];",
+    "mailbox_arrive_in": "{{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $0, $1; "
+    "mbarrier.arrive.shared::cluster.b64 _, [peer]; }}",
+    "mailbox_arrive_after_copies": "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
+    "mailbox_expect": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};",
+    "mailbox_wait": "{{ .reg .pred done; wait${{:uid}}: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
+    "@!done bra wait${{:uid}}; }}",
+    "proxy_fence": "fence.proxy.async.shared::cta;",
+    "prefetch_map": "prefetch.tensormap [$0];",
+    "commit_stores": "cp.async.bulk.commit_group;",
+    "await_store_reads": "cp.async.bulk.wait_group.read {};",
+    "commit_products": "wgmma.commit_group.sync.aligned;",
+}
+# These also hold the accumulators in place, so that LLVM moves no use of them across.
+_ASSEMBLY_AROUND_PRODUCTS = {
+    "open_products": "wgmma.fence.sync.aligned;",
+    "await_products": "wgmma.wait_group.sync.aligned {};",
+}
+_CONSTRAINTS = {"i32": "r", "float": "f", "i64": "l", "ptr": "l", GLOBAL_POINTER: "l"}
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+
+
+def machine(gpu: Gpu) -> Machine:
+    """The oldest PTX that has what kernels use, so that older drivers take it."""
+    return Machine(TRIPLE, gpu.name, "+ptx87" if gpu.version >= (10, 0) else "+ptx85")
+
+
+def kernel_machine(gpu: Gpu) -> Machine:
+    """From sm_100 on LLVM fails on some pairs of integers. Outside assembly, kernels need only sm_89."""
+    return machine(gpu)._replace(chip="sm_89") if gpu.version >= (10, 0) else machine(gpu)
+
+
+def retargeted(ptx: bytes, gpu: Gpu) -> bytes:
+    return re.sub(rb"(?m)^\.target \w+", b".target " + gpu.name.encode(), ptx)
+
+
+def _call_matrix_intrinsic(out: Writer, name: str, arguments: Sequence[object], totals: Sequence[Value]) -> list[Value]:
+    returned = "{" + ", ".join(total.type for total in totals) + "}"
+    result = out.effect(returned, 0, f"call {returned} @{name}({', '.join(map(str, arguments))})")
+    return [out.effect(total.element, total.width, f"extractvalue {result}, {n}") for n, total in enumerate(totals)]
+
+
+def _references(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + n}" for n in range(count)) + "}"
+
+
+class NvptxEmitter(GpuEmitter):
+    EXP2, RECIPROCAL = "llvm.nvvm.ex2.approx.ftz.f32", "llvm.nvvm.rcp.approx.ftz.f"
+    loop_notes = ", !llvm.loop !0"  # ptxas would unroll loops that are as long as they should be, and spill.
+
+    def module(self) -> str:
+        function, body = self.function, self._body()
+        parameters = [
+            f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %p{n}'
+            if parameter in function.tensor_maps
+            else f"{self._parameter_type(parameter)} %p{n}"
+            for n, parameter in enumerate(function.parameters)
+        ]
+        attributes = [f'"nvvm.reqntid"="{function.threads}"']
+        attributes += [f'"nvvm.minctasm"="{function.resident}"'] * (function.resident > 0)
+        attributes += [f'"nvvm.cluster_dim"="{function.cluster},1,1"'] * (function.cluster > 1)
+        lines = [
+            f'target triple = "{TRIPLE}"',
+            "@shared = external addrspace(3) global [0 x i8], align 1024",
+            f"define ptx_kernel void @{function.name}({', '.join(parameters)}) #0 {{",
+            *body,
+            f"attributes #0 = {{ convergent nounwind {' '.join(attributes)} }}",
+            '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}',
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _parameter_type(self, parameter: Expr) -> str:
+        return "ptr" if parameter in self.function.tensor_maps else super()._parameter_type(parameter)
+
+    def _extreme(self, op: str, dtype: DType, a: Value, b: Value, b_is_number: bool) -> Value:
+        if dtype is F32:
+            return self.out.intrinsic(f"{op}imum", a, b)
+        return super()._extreme(op, dtype, a, b, b_is_number)
+
+    def _assembly(self, text: str, inputs: Sequence[Value] = (), outputs: Sequence[Value] = ()) -> list[Value]:
+        """`outputs` are numbered first, and are changed in place."""
+        inputs = [self._as_word(x) if x.element in (SHARED_POINTER, "i64") else x for x in inputs]
+        constraints = [f"={_CONSTRAINTS[x.element]}" for x in outputs] + [_CONSTRAINTS[x.element] for x in inputs]
+        constraints += [*map(str, range(len(outputs))), "~{memory}"]
+        returned = "{" + ", ".join(x.type for x in outputs) + "}" if outputs else "void"
+        arguments = ", ".join(map(str, [*inputs, *outputs]))
+        call = f'call {returned} asm sideeffect "{text}", "{",".join(constraints)}"({arguments}) convergent nounwind'
+        if not outputs:
+            self.out.line(call)
+            return []
+        result = self.out.effect(returned, 0, call)
+        return [self.out.effect(x.element, 0, f"extractvalue {result}, {n}") for n, x in enumerate(outputs)]
+
+    def _scalars(self, vectors: Sequence[Value]) -> list[Value]:
+        return [scalar for vector in vectors for scalar in self.out.unpack(vector)]
+
+    def _vectors(self, scalars: Sequence[Value], like: Sequence[Value]) -> list[Value]:
+        remaining = iter(scalars)
+        return [self.out.pack([next(remaining) for _ in range(max(vector.width, 1))]) for vector in like]
+
+    def _effect(self, effect: Effect) -> Sequence[Value]:
+        if effect.name in _ASSEMBLY:
+            return self._assembly(_ASSEMBLY[effect.name].format(effect.detail), list(map(self.value, effect.args)))
+        if effect.name in _ASSEMBLY_AROUND_PRODUCTS:
+            held = list(map(self.value, effect.results))
+            text = _ASSEMBLY_AROUND_PRODUCTS[effect.name].format(effect.detail)
+            return self._vectors(self._assembly(text, outputs=self._scalars(held)), held)
+        return super()._effect(effect)
+
+    def _special(self, name: str) -> list[Value]:
+        return [self._as_index(self._call("i32", f"llvm.nvvm.read.ptx.sreg.{name}.x"))]
+
+    def _do_thread(self, effect: Effect) -> list[Value]:
+        return self._special("tid")
+
+    def _do_block(self, effect: Effect) -> list[Value]:
+        return self._special("ctaid")
+
+    def _do_blocks(self, effect: Effect) -> list[Value]:
+        return self._special("nctaid")
+
+    def _do_barrier(self, effect: Effect) -> None:
+        self.out.line("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def _do_keep_order(self, effect: Effect) -> None:
+        """ptxas minds its registers without being told."""
+
+    def _do_uniform(self, effect: Effect, value: Value) -> list[Value]:
+        word = self._call("i32", "llvm.nvvm.shfl.sync.idx.i32", "i32 -1", self._as_word(value), "i32 0", "i32 31")
+        return [self._as_index(word)]
+
+    def _exchange_word(self, word: Value, distance: int) -> Value:
+        return self._call("i32", "llvm.nvvm.shfl.sync.bfly.i32", "i32 -1", word, f"i32 {distance}", "i32 31")
+
+    def _do_copy_async(self, effect: Effect, destination: Value, source: Value, is_real: Value) -> None:
+        size = effect.detail
+        copied = self.out.select(is_real, Value("i32", 0, str(size)), Value("i32", 0, "0"))
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+        self._assembly(text, [destination, source, copied])
+
+    def _do_load_matrices(self, effect: Effect, address: Value) -> list[Value]:
+        count, is_transposed = effect.detail
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * is_transposed}.b16.p3"
+        if count == 1:
+            return [self._call("i32", name, address)]
+        return [self.out.pack(_call_matrix_intrinsic(self.out, name, [address], [Value("i32", 0, "")] * count))]
+
+    def _do_store_matrices(self, effect: Effect, address: Value, words: Value) -> None:
+        text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * effect.detail}.shared.b16 [$0], {_references(1, 4)};"
+        self._assembly(text, [address, *self.out.unpack(words)])
+
+    def _do_load_tile(self, effect: Effect, *args: Value) -> None:
+        """From a destination, a mailbox, a tensor map and coordinates. The detail is how many blocks receive it."""
+        rank, receivers = len(args) - 3, effect.detail
+        opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = f"[$0], [$2, {_references(3, rank)}], [$1]"
+        multicast = f"{opcode}.multicast::cluster {operands}, {2**receivers - 1};"
+        self._assembly(multicast if receivers > 1 else f"{opcode} {operands};", args)
+
+    def _do_store_tile(self, effect: Effect, *args: Value) -> None:
+        """From a source, a tensor map and coordinates."""
+        rank = len(args) - 2
+        text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$1, {_references(2, rank)}], [$0];"
+        self._assembly(text, args)
+
+    def _do_descriptor_base(self, effect: Effect, address: Value) -> list[Value]:
+        """In a cluster, an address also holds the block's number, which a descriptor has no room for."""
+        within_block = self.out.binary("and", self._as_word(address), Value("i32", 0, str(2**18 - 1)))
+        return [self._as_index(self.out.binary("lshr", within_block, Value("i32", 0, "4")))]
+
+    def _do_multiply(self, effect: Effect, a: Value, b: Value, c: Value, *metadata: Value) -> list[Value]:
+        out, (atom, step) = self.out, effect.detail
+        registers = self._scalars([a, b])
+        if atom.register != "i32":
+            registers = [out.pure("half", 2, f"bitcast {word} to {atom.register}") for word in registers]
+        sparse = [*metadata, f"i32 {_selector(atom, step)}"] if metadata else []
+        totals = out.unpack(c)
+        return [out.pack(_call_matrix_intrinsic(out, atom.intrinsic, [*registers, *totals, *sparse], totals))]
+
+    def _do_multiply_async(self, effect: Effect, a: Value, b: Value, *metadata: Value) -> list[Value]:
+        """An operand is its place in shared memory, in units of 16 bytes, or for A perhaps its registers.
+
+        ptxas takes the accumulators as read even if they are only replaced, so they are always passed in.
+        """
+        atom, step, adds, *descriptors = effect.detail
+        held = list(map(self.value, effect.results))
+        inputs: list[Value] = []
+        totals, operands, lines = self._scalars(held), [], []
+        for name, value, descriptor in zip("ab", (a, b), descriptors, strict=True):
+            number = len(totals) + len(inputs)
+            if descriptor is None:
+                inputs += self.out.unpack(value)
+                operands.append(_references(number, value.width))
+                continue
+            inputs.append(self.out.binary("add", value, self._index(descriptor.leading // 16 << 16)))
+            upper = descriptor.stride // 16 | _SWIZZLE_MODES[descriptor.swizzle] << 30
+            lines.append(f".reg .b64 tile_{name}; mov.b64 tile_{name}, {{${number}, {upper}}};")
+            operands.append(f"tile_{name}")
+        if metadata:
+            operands += [f"${len(totals) + len(inputs)}", str(_selector(atom, step))]
+        operands.append(str(int(adds)))
+        operands += ["1", "1"] * atom.total.is_float
+        if atom.operand.bits == 16:
+            operands += [str(int(each.is_transposed)) for each in descriptors if each is not None]
+        shape = f"m64n{2 * len(totals)}k{atom.shape[2]}"
+        opcode = f"wgmma.mma_async{'.sp' * len(metadata)}.sync.aligned.{shape}.{atom.intrinsic}"
+        text = f"{{ {' '.join(lines)} {opcode} {_references(0, len(totals))}, {', '.join(operands)}; }}"
+        return self._vectors(self._assembly(text, [*inputs, *metadata], totals), held)
+
+
+def _selector(atom: MatrixAtom, step: int) -> int:
+    """Which lanes of each four hold the metadata for this step along k."""
+    return step % (METADATA_DEPTH // atom.shape[2])

@@ -1,0 +1,53 @@
+"""Compiled objects, from the disk cache or else from LLVM."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar
+
+import xxhash
+
+from tilecast.codegen.llvm import workers
+from tilecast.errors import InputError
+from tilecast.support.cache import DIGEST_BYTES, entry_path, mark_used, writing_entry
+from tilecast.support.files import reading, replacing
+
+_started: ContextVar[list[Future[bytes]]] = ContextVar("started")
+
+
+@contextlib.contextmanager
+def abandoning_leftovers() -> Iterator[None]:
+    """Cancel the objects that are still queued at the end, as after Ctrl-C. The process would await them to exit."""
+    token = _started.set([])
+    try:
+        yield
+    finally:
+        for pending in _started.get():
+            pending.cancel()
+        _started.reset(token)
+
+
+def cached_object(
+    key: str, make_llvm: Callable[[], str], machine: workers.Machine = workers.X86, as_assembly: bool = False
+) -> Callable[[], bytes]:
+    """Start compiling unless the cache has an object for `key`. Returns a function that waits for the object."""
+    path = entry_path("objects", f"{machine} {as_assembly} {key}")
+
+    def digest(contents: bytes) -> bytes:
+        return xxhash.xxh3_128_digest(path.name.encode() + contents)
+
+    with contextlib.suppress(InputError), reading(path) as file:
+        entry = file.read()
+        if entry[:DIGEST_BYTES] == digest(entry[DIGEST_BYTES:]):
+            mark_used(path)
+            return lambda: entry[DIGEST_BYTES:]
+    pending: Future[bytes] = workers.translate(make_llvm(), machine, as_assembly)
+    _started.get([]).append(pending)
+
+    def finish() -> bytes:
+        compiled = pending.result()
+        with writing_entry(path), replacing(path, durably=False) as file:
+            file.write(digest(compiled) + compiled)
+        return compiled
+
+    return finish

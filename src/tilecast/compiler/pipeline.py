@@ -1,0 +1,230 @@
+"""The pipeline, from a source model to a module."""
+
+import copy
+import gc
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from tilecast.codegen.llvm.objects import abandoning_leftovers
+from tilecast.compiler.dump import Dump
+from tilecast.compiler.model_cache import ModelCache
+from tilecast.compiler.options import ROUNDINGS, WEIGHT_BITS, Options
+from tilecast.compiler.progress import Progress, showing_progress
+from tilecast.errors import InputError, InternalError, TilecastError, UnsupportedError
+from tilecast.frontends.program import Model, ModelFiles, Program
+from tilecast.frontends.sources import import_model
+from tilecast.ir.graph import Graph
+from tilecast.kernels.base import Chooser
+from tilecast.kernels.tuning import Tuning
+from tilecast.passes.attention import fuse_attention
+from tilecast.passes.fuse import fuse
+from tilecast.passes.integer_products import quantize_products, use_integer_products
+from tilecast.passes.layout import choose_layouts
+from tilecast.passes.merge_siblings import merge_siblings
+from tilecast.passes.narrow_operands import convert_operands
+from tilecast.passes.narrow_storage import store_narrow
+from tilecast.passes.outputs import own_outputs
+from tilecast.passes.quick_gates import use_quick_gates
+from tilecast.passes.simplify import simplify
+from tilecast.passes.split_contractions import split_contractions
+from tilecast.passes.split_reductions import split_reductions
+from tilecast.passes.store_weights import store_weights
+from tilecast.passes.verdict import add_verdict
+from tilecast.passes.winograd import use_winograd
+from tilecast.program.dispatches import Dispatch
+from tilecast.program.module import ModuleBuild
+from tilecast.runtime.archive import Archive
+from tilecast.runtime.machine import checked_threads
+from tilecast.runtime.memory import refusing_exhaustion
+from tilecast.runtime.module import Module, Restructure, open_module
+from tilecast.runtime.recipe import deferred
+from tilecast.support.dtypes import C64, C128, F64
+from tilecast.support.files import PathLike, blamed_on
+from tilecast.targets import find_target
+from tilecast.targets.cpu import OLDEST_CPU, Cpu, host_cpu
+from tilecast.targets.gpu import Gpu
+
+
+def compile(
+    model: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    *,
+    dynamic_shapes: Any = None,
+    target: str = "cpu",
+    device: str | None = None,
+    threads: int | None = None,
+    precision: str | None = None,
+    dma: bool = True,
+    dump: PathLike | None = None,
+    external_parameters: bool = False,
+) -> Module:
+    """Compile a model to native code.
+
+    `model` is the path of an .onnx, .pt2 or .mlir file, an `onnx.ModelProto`, a JAX `Exported`, an `ExportedProgram`,
+    a dict of those by function name, or an `nn.Module` with `args`, `kwargs` and `dynamic_shapes` as
+    `torch.export.export` takes them. `target` names a CPU or a GPU, and `device` where a GPU's code runs, which may be
+    "emulator". `precision` is a narrower type for the operands of contractions, `dma=False` keeps AMD's kernels from
+    DMA to LDS, and `dump` is a folder for the IR and the assembly. With `external_parameters`, the weights stay out of
+    the saved module, and others can take their place.
+    """
+    options = Options(
+        find_target(target, device), checked_threads(threads), precision, dump, device, dma, external_parameters
+    )
+    examples = args, kwargs, dynamic_shapes
+    tuning, cache = Tuning.read(), None
+    if isinstance(model, str | os.PathLike) and all(x is None for x in (dump, *examples)) and not external_parameters:
+        cache = ModelCache(Path(model), f"{options.chip} {host_cpu()} {precision} {tuning}")
+        if (archive := cache.load()) is not None:
+            return open_module(archive, threads, device, None, _overriding(archive, model, options))
+    with _without_garbage_collection(), compiling(model, examples, options) as compilation:
+        archive = compilation.archive(tuning.choose, cache)[0]
+        return open_module(archive, threads, device, compilation.restructures, _overriding(archive, model, options))
+
+
+def _overriding(archive: Archive, model: Any, options: Options) -> Callable[[frozenset[str]], Module] | None:
+    """How to compile the model as it is now, with some of its defaults as inputs."""
+    if not archive.manifest["overridable"]:
+        return None
+    source = Path(model).absolute() if isinstance(model, str | os.PathLike) else copy.deepcopy(model)
+    return partial(_compile_overriding, source, replace(options, dump=None), time.time_ns())
+
+
+def _compile_overriding(model: Any, options: Options, since: int, names: frozenset[str]) -> Module:
+    with _without_garbage_collection(), compiling(model, (), replace(options, overridden=names)) as compilation:
+        if changed := [path for path in compilation.files if path.stat().st_mtime_ns > since]:
+            raise InputError(f"{changed[0]} has changed since the module was compiled, so no default can be replaced")
+        return compilation.build(Tuning.read().choose)[0]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes many objects and few cycles, and looking for those would take a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Compilation:
+    def __init__(self, model: Any, examples: Sequence[Any], options: Options, progress: Progress) -> None:
+        self.options, self.target, self.precision = options, options.chip, options.precision
+        self.files, self.progress = ModelFiles(), progress
+        self.files.keeps_names = options.external_parameters
+        self.model: Model = import_model(model, examples, self.files, options.overridden)
+        self.dump = None if options.dump is None else Dump(options.dump)
+
+    def passes(self) -> dict[str, Callable[[Graph], Graph]]:
+        target, rounding = self.target, ROUNDINGS.get(self.precision or "")
+        is_gpu, is_narrow = isinstance(target, Gpu), self.precision in ("bf16", "f16")
+        bits = WEIGHT_BITS.get(self.precision or "")
+        lays_out_weights = bits is not None or len(self.model) > 1
+        wanted: dict[str, Any] = {
+            "quantize_products": self.precision == "int8" and quantize_products,
+            "use_integer_products": partial(use_integer_products, target=target),
+            "simplify": simplify,
+            "split_contractions": isinstance(target, Gpu)
+            and not lays_out_weights
+            and partial(split_contractions, gpu=target, rounds_operands=is_narrow),
+            "fuse": fuse,
+            "fuse_attention": partial(fuse_attention, target=target, rounding=rounding),
+            "store_narrow": is_gpu and store_narrow,
+            "merge_siblings": is_gpu and not lays_out_weights and merge_siblings,
+            "split_reductions": partial(split_reductions, splits_contractions=is_gpu),
+            "convert_operands": partial(convert_operands, target=target, rounding=rounding),
+            "use_quick_gates": is_gpu and use_quick_gates,
+            "choose_layouts": partial(choose_layouts, pads_channels=is_gpu),
+            "use_winograd": not is_gpu and use_winograd,
+            "store_weights": lays_out_weights and partial(store_weights, target=target, bits=bits),
+            "own_outputs": own_outputs,
+            "add_verdict": is_gpu and add_verdict,
+        }
+        return {name: run_pass for name, run_pass in wanted.items() if run_pass}
+
+    @cached_property
+    def graphs(self) -> dict[str, Graph]:
+        graphs, passes = {name: program.graph for name, program in self.model.items()}, self.passes()
+        self.progress.begin("optimising", len(passes))
+        for stage, run_pass in {"import": lambda imported: imported, **passes}.items():
+            graphs = {name: run_pass(graph) for name, graph in graphs.items()}
+            self.progress.advance()
+            if self.dump:
+                self.dump.graphs(stage, graphs)
+        return graphs
+
+    @property
+    def restructures(self) -> dict[str, Restructure | None]:
+        return {name: program.restructure for name, program in self.model.items()}
+
+    def build(self, choose: Chooser) -> tuple[Module, list[Dispatch]]:
+        archive, dispatches = self.archive(choose)
+        return open_module(archive, self.options.threads, self.options.device, self.restructures), dispatches
+
+    def archive(self, choose: Chooser, cache: ModelCache | None = None) -> tuple[Archive, list[Dispatch]]:
+        """Also gives the dispatches of the first function."""
+        options, host = self.options, host_cpu()
+        if options.external_parameters and self.target != host:  # The weights will be made wherever it is loaded.
+            if isinstance(self.target, Cpu) and (other := self.target.architecture) != host.architecture:
+                raise UnsupportedError(f"a module for {other} with external parameters must be compiled on {other}")
+            host = OLDEST_CPU
+        build = ModuleBuild(self.graphs, self.target, host, choose, self.progress)
+        if self.dump:
+            self.dump.code(build.functions)
+        recipe, arrays = build.recipe.finish(), build.recipe.arrays
+        weights = recipe.make(arrays)
+        signatures = {name: partial(_with_signature, self.model[name], graph) for name, graph in self.graphs.items()}
+        archive = replace(build.finish(signatures), weights=weights)
+        if cache:
+            cache.store(archive, recipe, arrays, self.files)
+        if options.external_parameters:
+            stored_form = deferred(archive, recipe, arrays, [x.names or None for x in build.recipe.sources])
+            parameters = {x.names[0]: x.array.copy() for x in build.recipe.sources if x.names}
+            archive = replace(archive, stored_form=stored_form, parameters=parameters)
+        return archive, build.functions[archive.manifest["name"]].host.dispatches
+
+
+def compile_archive(model: Model, options: Options) -> Archive:
+    with _without_garbage_collection(), compiling(model, (), options) as compilation:
+        return compilation.archive(Tuning.read().choose)[0]
+
+
+@contextmanager
+def compiling(model: Any, examples: Sequence[Any], options: Options) -> Iterator[Compilation]:
+    path = model if isinstance(model, str | os.PathLike) else None
+    try:
+        with blamed_on(path), refusing_exhaustion(), abandoning_leftovers(), showing_progress() as progress:
+            yield Compilation(model, examples, options, progress)
+    except TilecastError:
+        raise
+    except Exception as error:
+        raise InternalError(f"Tilecast failed on this model, which is a fault of ours: {error!r}") from error
+
+
+def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) -> dict[str, Any]:
+    def described(entries: list[Any], names: Sequence[str], complex_ones: frozenset[int]) -> list[Any]:
+        for n in complex_ones:
+            dtype = C128 if entries[n]["dtype"] == F64.name else C64
+            entries[n] = entries[n] | {"dtype": dtype.name, "shape": entries[n]["shape"][:-1]}
+        return [{"name": name, **entry} for name, entry in zip(names, entries, strict=True)]
+
+    verdict, outputs = manifest["outputs"][: graph.has_verdict], manifest["outputs"][graph.has_verdict :]
+    return manifest | {
+        "inputs": described(list(manifest["inputs"]), [x.name for x in graph.inputs], program.complex_inputs),
+        "outputs": described(outputs, program.output_names, program.complex_outputs),
+        "verdict_words": verdict[0]["shape"][0] if verdict else 0,
+        "parameters": program.parameters,
+        "result": program.result,
+        "updates": program.updates,
+        "layouts": program.layouts,
+        "required": program.required,
+        "overridable": [name for name in program.overridable if name not in program.parameters],
+    }

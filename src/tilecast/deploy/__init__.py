@@ -1,0 +1,1 @@
+"""A module in the forms that run without Python."""

@@ -1,0 +1,62 @@
+"""Conversions of the types of 8 bits or fewer that machines do not compute in. Back ends see only their bytes."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from tilecast.ir.expr import Expr, const
+from tilecast.ir.expr.scalar import apply, bitcast, is_nan, maximum, select
+from tilecast.support.dtypes import F32, I32, U8, DType
+
+_MANTISSA, _BIAS = 23, 127  # Of f32.
+
+
+def _code(value: float, dtype: DType) -> int:
+    return int(const(value, dtype).attr)
+
+
+def decode(x: Expr) -> Expr:
+    """As an f32 or an i32."""
+    dtype, values = x.dtype, np.arange(256, dtype=np.uint8).view(x.dtype.numpy).astype(np.float32)
+    if x.op == "const":
+        return const(values[x.attr], F32 if dtype.kind == "coded float" else I32)
+    code = bitcast(x, U8).to(I32)
+    if dtype.kind == "coded integer":
+        least, greatest = map(int, dtype.limits)
+        return ((code - least) & (greatest - least)) + least
+    form = ml_dtypes.finfo(dtype.numpy)
+    if not form.nmant:  # Only an exponent, as f32 has it.
+        return select(code.eq(255), math.nan, select(code.eq(0), float(form.tiny), bitcast(code << _MANTISSA, F32)))
+    sign = 1 << form.nexp + form.nmant
+    size = code & sign - 1
+    normal = bitcast((size << _MANTISSA - form.nmant) + (_BIAS + form.minexp - 1 << _MANTISSA), F32)
+    value = select(size < 1 << form.nmant, size.to(F32) * float(form.smallest_subnormal), normal)
+    value = select((code & sign).eq(0), value, -value)
+    for special in np.flatnonzero(~np.isfinite(values)):
+        value = select(code.eq(int(special)), float(values[special]), value)
+    return value
+
+
+def encode(x: Expr, dtype: DType) -> Expr:
+    """Integers wrap. Floats go to the nearest, ties to even, and overflow as the type's own rules have it."""
+    if dtype.kind == "coded integer":
+        if x.dtype.is_float:  # Out of range, the result is not defined. This is that of ml_dtypes.
+            x = select((x > dtype.limits[0] - 1) & (x < dtype.limits[1] + 1), x, 0)
+        return bitcast((x.to(I32) & int(dtype.limits[1] - dtype.limits[0])).to(U8), dtype)
+    form, wide = ml_dtypes.finfo(dtype.numpy), x.to(F32)
+    bits, dropped = bitcast(abs(wide), I32), _MANTISSA - form.nmant
+    if not form.nmant:  # Ties go up, and what is not a positive number within range is NaN.
+        exponent = select(wide < 1.5 * float(form.tiny), 0, maximum(bits + (1 << dropped - 1) >> dropped, 1))
+        return bitcast(select((wide > 0) & (exponent < 255), exponent, 255).to(U8), dtype)
+    rounded = bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1) >> dropped
+    subnormal = apply("round", abs(wide) / float(form.smallest_subnormal)).to(I32)
+    size = select(abs(wide) < float(form.tiny), subnormal, rounded - (_BIAS + form.minexp - 1 << form.nmant))
+    is_negative = bitcast(wide, I32) < 0
+
+    def signed(value: float) -> Expr:
+        return select(is_negative, const(_code(-value, dtype), I32), _code(value, dtype))
+
+    code = select(size.eq(0), signed(0.0), select(is_negative, size | 1 << form.nexp + form.nmant, size))
+    code = select(size > _code(float(form.max), dtype), signed(math.inf), code)
+    return bitcast(select(is_nan(wide), signed(math.nan), code).to(U8), dtype)

@@ -1,0 +1,384 @@
+"""The graph IR: pure tensor values.
+
+Beside inputs and constants there is one kind of node, `Compute`, which gives each element as an
+expression of its position. A transpose is `x[j, i]`, a gather `table[ids[i], j]`, and a matmul
+`sum over k of a[i, k] * b[k, j]`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tilecast.errors import InputError, UnsupportedError
+from tilecast.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Size,
+    as_index,
+    axis,
+    complex_numbers,
+    const,
+    index,
+    intern,
+    late_size,
+)
+from tilecast.ir.expr.patterns import is_read
+from tilecast.ir.expr.reduction import scan_as_reduction
+from tilecast.ir.expr.rewrite import find, masked, postorder, substitute, walk
+from tilecast.ir.expr.scalar import OPERATIONS, select
+from tilecast.ir.graph.steps import Requirement, Step
+from tilecast.support import dtypes
+from tilecast.support.dtypes import DType
+
+Shape = tuple[Expr, ...]
+
+# A longer chain of reshapes and transposes is cut by a copy, or its index could grow without limit.
+_LARGEST_VIEW = 80
+
+MOST_DIMENSIONS = 64  # As in NumPy.
+MOST_ELEMENTS = 2**56  # Of a view too. Offsets in bytes cannot overflow then.
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Location:
+    """An operation of the source model."""
+
+    op: str
+    node: str
+    line: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op} '{self.node}'" + (f" ({self.line})" if self.line else "")
+
+
+def check_rank(rank: int) -> None:
+    if rank > MOST_DIMENSIONS:
+        raise UnsupportedError(f"a tensor has {rank} dimensions; the limit is {MOST_DIMENSIONS}")
+
+
+class Tensor:
+    operands: tuple[Tensor, ...] = ()
+    locations: tuple[Location, ...] = ()
+    is_constant = False  # Whether the compiler can work out its value.
+    keeps_layout = False  # Whether kernels must read a constant as it lies, and pack no copy of it.
+
+    def __init__(self, shape: Sequence[Size], dtype: DType) -> None:
+        self.shape: Shape = tuple(map(as_index, shape))
+        check_rank(len(shape))
+        if math.prod(max(extent.low, 1) for extent in self.shape) > MOST_ELEMENTS:
+            raise UnsupportedError(f"a tensor of [{', '.join(map(str, self.shape))}] passes the limit of 2^56 elements")
+        self.dtype = dtype
+        self.serial = next(_serials)
+        self.layout = tuple(range(len(shape)))  # The dimensions as they are stored, outermost first.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.layout == tuple(range(self.rank))
+
+    @cached_property
+    def size(self) -> Expr:
+        return index.product(self.shape)
+
+    def __getitem__(self, indices: Size | Sequence[Size]) -> Expr:
+        return self.element(indices if isinstance(indices, Sequence) else [indices])
+
+    def element(self, indices: Sequence[Size], mask: Expr = TRUE) -> Expr:
+        """The value at `indices`, which must be in bounds where `mask` holds. Elsewhere it is 0."""
+        if mask is FALSE or self.size is ZERO:
+            return const(0, self.dtype)
+        positions = [ZERO if extent is ONE else as_index(i) for i, extent in zip(indices, self.shape, strict=True)]
+        if (known := self._known_element(positions, mask)) is not None:
+            return known
+        return intern("element", self.dtype, (*positions, mask), self)
+
+    def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
+        return None
+
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        """Where the element at `indices` is stored."""
+        return index.ravel([indices[d] for d in self.layout], [self.shape[d] for d in self.layout])
+
+
+class Input(Tensor):
+    def __init__(self, name: str, shape: Sequence[Size], dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.name = name
+
+
+class Variable(Tensor):
+    """What a step assigns: the result of a branch or of a loop, or a value that a loop carries."""
+
+
+class State(Tensor):
+    """Memory of the module's own, which keeps its contents from call to call. It starts as `initial`, or as zeros."""
+
+    def __init__(self, name: str, shape: Sequence[Size], dtype: DType, initial: Constant | None) -> None:
+        super().__init__(shape, dtype)
+        self.name, self.initial = name, initial
+
+
+class Complex(Tensor):
+    """Two real tensors. Reading it reads them, so a graph never holds one."""
+
+    def __init__(self, real: Tensor, imaginary: Tensor) -> None:
+        super().__init__(real.shape, dtypes.C128 if real.dtype is dtypes.F64 else dtypes.C64)
+        self.operands = real, imaginary
+
+    def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
+        return complex_numbers.pair(*(part.element(indices, mask) for part in self.operands))
+
+
+class Constant(Tensor):
+    is_constant = True
+
+    def __init__(self, array: NDArray[Any], names: Sequence[str] = ()) -> None:
+        """One with names is a parameter that stays outside the module, so no code may depend on its values."""
+        super().__init__(array.shape, dtypes.from_numpy_name(array.dtype.name))
+        self.array, self.names = array, names
+
+    @cached_property
+    def _is_uniform(self) -> bool:
+        """True of single numbers, of equal zero points, and of masks that mask nothing."""
+        is_flag_like = self.dtype is dtypes.BOOL or (self.dtype.bytes == 1 and self.rank == 1)
+        return self.array.size == 1 or (is_flag_like and bool((self.array == self.array.flat[0]).all()))
+
+    def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
+        if self.names:
+            return None
+        if self._is_uniform:
+            return select(mask, const(self.array.flat[0], self.dtype), 0)
+        if all(i.op == "const" and 0 <= i.attr < extent for i, extent in zip(indices, self.array.shape, strict=True)):
+            return select(mask, const(self.array[tuple(i.attr for i in indices)], self.dtype), 0)
+        return None
+
+
+class Compute(Tensor):
+    def __init__(
+        self, shape: Sequence[Size], body: Expr, locations: Sequence[Location], layout: Sequence[int] | None = None
+    ) -> None:
+        super().__init__(shape, body.dtype)
+        self.axes = axes_for(self.shape)
+        self.body = body
+        self.locations = tuple(locations)
+        if layout is not None:
+            self.layout = tuple(layout)
+        nodes = walk(body)
+        self.reads = [node for node in nodes if node.op == "element"]
+        self.reductions = [node for node in nodes if node.op in ("reduce", "scan")]
+        self.operands = tuple(dict.fromkeys(read.attr for read in self.reads))
+        is_static = all(v.op != "size" for v in body.free) and all(extent.op == "const" for extent in self.shape)
+        self.is_constant = is_static and all(operand.is_constant for operand in self.operands)
+        # A view is never stored: whoever reads it gets its formula. That covers aranges and masks too.
+        is_formula = not self.reads and all(OPERATIONS[n.op].cost <= 4 for n in nodes if n.op in OPERATIONS)
+        # Weights are widened in registers, which loses nothing and halves their traffic.
+        is_widened = self.is_constant and body.op == "cast" and body.args[0].dtype.widened is body.dtype
+        is_alias = self.reads == [body.args[0] if is_widened else body]
+        self.is_view = (is_alias or is_formula) and not self.reductions and len(nodes) <= _LARGEST_VIEW
+
+    @property
+    def targets(self) -> tuple[Tensor, ...]:
+        """What is written when it is computed, as for a step."""
+        return (self,)
+
+    def at(self, indices: Sequence[Expr], mask: Expr = TRUE) -> Expr:
+        """The formula of the element at `indices`."""
+        body = scan_as_reduction(self.body) if self.body.op == "scan" else self.body
+        value = masked(substitute(body, dict(zip(self.axes, indices, strict=True))), mask)
+        return value if is_read(value) else select(mask, value, 0)
+
+    def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
+        return self.at(indices, mask) if self.is_view else None
+
+    def with_body(self, body: Expr) -> Compute:
+        return self if body is self.body else stored(self.shape, body, self.locations, self.layout)
+
+
+def stored(
+    shape: Sequence[Size], body: Expr, locations: Sequence[Location], layout: Sequence[int] | None = None
+) -> Compute:
+    """A tensor that is kept in memory even if it could be a view."""
+    tensor = Compute(shape, body, locations, layout)
+    tensor.is_view = False
+    return tensor
+
+
+def copy_of(tensor: Tensor) -> Compute:
+    """The same elements in row-major memory of their own, made afresh by each call."""
+    copy = stored(tensor.shape, tensor[positions_for(tensor.shape)], tensor.locations)
+    copy.is_constant = False
+    return copy
+
+
+def inlined(shape: Sequence[Size], body: Expr) -> Compute:
+    """A tensor that is a view whatever its formula costs."""
+    tensor = Compute(shape, body, ())
+    tensor.is_view = True
+    return tensor
+
+
+def axes_for(shape: Sequence[Size]) -> tuple[Expr, ...]:
+    return tuple(axis(f"i{position}", extent) for position, extent in enumerate(shape))
+
+
+def positions_for(shape: Sequence[Size]) -> list[Expr]:
+    """The indices that a body is written in: the axes, with 0 for those of extent 1."""
+    return [ZERO if position.extent is ONE else position for position in axes_for(shape)]
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Input, ...]
+    outputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...] = ()
+    updates: tuple[tuple[State, Tensor], ...] = ()  # What each state holds after the call.
+    has_verdict: bool = False  # Whether the first output is the runtime's own; see `passes.verdict`.
+
+    @cached_property
+    def roots(self) -> tuple[Tensor, ...]:
+        """The tensors that are read from outside the graph, in the order in which they are needed."""
+        return (*(x for step in self.steps for x in step.operands), *self.outputs, *(x for _, x in self.updates))
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether the inputs' shapes alone decide what is launched."""
+        return all(isinstance(step, Requirement) for step in self.steps)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """Every live tensor, each after its operands."""
+        return postorder(self.roots, lambda tensor: sorted(tensor.operands, key=lambda operand: operand.serial))
+
+    @cached_property
+    def users(self) -> dict[Tensor, list[Tensor | None]]:
+        """Who reads each tensor. None stands for the outside."""
+        users: dict[Tensor, list[Tensor | None]] = {tensor: [] for tensor in self.tensors}
+        for tensor in self.tensors:
+            for operand in tensor.operands:
+                users[operand].append(tensor)
+        for root in self.roots:
+            users[root].append(None)
+        return users
+
+    def rewrite(self, rule: Callable[[Compute, Expr], Tensor]) -> Graph:
+        """Replace each `Compute` by `rule(tensor, body)`, where `body` already reads its operands' replacements."""
+        new: dict[Tensor, Tensor] = {}
+
+        def redirect(expression: Expr, reads: Sequence[Expr]) -> Expr:
+            changed: dict[Expr, Expr] = {}
+            for read in reads:  # Inner reads come first, since they may be the indices of later ones.
+                if read.attr in new:
+                    *indices, mask = (substitute(arg, changed) if arg.reads_memory else arg for arg in read.args)
+                    changed[read] = new[read.attr].element(indices, mask)
+            return substitute(expression, changed)
+
+        for tensor in self.tensors:
+            if isinstance(tensor, Compute):
+                result = rule(tensor, redirect(tensor.body, tensor.reads))
+                if result is not tensor:
+                    new[tensor] = result
+
+        def current(value: Any) -> Any:
+            return redirect(value, find(value, "element")) if isinstance(value, Expr) else new.get(value, value)
+
+        steps, updates = (step.map(current) for step in self.steps), ((x, current(y)) for x, y in self.updates)
+        return replace(self, outputs=tuple(map(current, self.outputs)), steps=tuple(steps), updates=tuple(updates))
+
+
+@dataclass
+class Recording:
+    """What a front end's calls to `ops` leave behind beside tensors."""
+
+    location: Location | None = None
+    steps: list[Step] = field(default_factory=list)
+    # What earlier steps, in this branch or around it, have checked or have read into a size.
+    known: ChainMap[Expr, Expr] = field(default_factory=ChainMap)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    inlines: bool = False  # Whether tensors stand for single elements of a larger formula.
+    states: dict[State, Tensor] = field(default_factory=dict)  # What those that have been changed hold by now.
+    consulted: list[Expr] = field(default_factory=list)  # The data that sizes and branches depend on.
+    seed: int = 0
+    generators: dict[int, State] = field(default_factory=dict)  # Of random numbers, by seed.
+
+    def new_size(self, least: float = 0, greatest: float = math.inf) -> Expr:
+        """Each branch or loop counts its own, so that like loops have like kernels."""
+        return late_size(f"late{len(self.known.maps)}_{next(self.numbers)}", least, greatest)
+
+
+_recording: ContextVar[Recording] = ContextVar("recording")
+
+
+def current_recording() -> Recording:
+    return _recording.get(None) or Recording()
+
+
+def next_serial() -> int:
+    """Above that of any tensor so far."""
+    return next(_serials)
+
+
+@contextmanager
+def recording() -> Iterator[Recording]:
+    token = _recording.set(Recording())
+    try:
+        yield _recording.get()
+    finally:
+        _recording.reset(token)
+
+
+@contextmanager
+def attributed_to(locations: Sequence[Location]) -> Iterator[None]:
+    """Let a pass call `ops` on behalf of a source operation."""
+    with recording() as recorded:
+        recorded.location = next(iter(locations), None)
+        yield
+
+
+def compute(shape: Sequence[Size], formula: Callable[..., Expr]) -> Tensor:
+    """The tensor whose element at `*indices` is `formula(*indices)`."""
+    current, body = current_recording(), formula(*positions_for(shape))
+    locations, parts = [current.location] if current.location else [], body.args if body.dtype.is_complex else [body]
+    tensors = [inlined(shape, part) if current.inlines else Compute(shape, part, locations) for part in parts]
+    return Complex(*tensors) if body.dtype.is_complex else tensors[0]
+
+
+def planes(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [part for x in tensors for part in (x.operands if isinstance(x, Complex) else [x])]
+
+
+def require(condition: Expr, message: str, *values: Size) -> None:
+    """Refuse the model now if `condition` is false, or else any call for which it is."""
+    if condition is FALSE:
+        raise InputError(message.format(*values))
+    current = current_recording()
+    if condition is not TRUE and condition not in current.known:
+        place = f"{current.location}: " if current.location else ""
+        current.known[condition] = TRUE
+        current.steps.append(Requirement(condition, tuple(map(as_index, values)), message=literally(place) + message))
+
+
+def inputs_behind(tensors: Iterable[Tensor]) -> frozenset[str]:
+    return frozenset(x.name for x in postorder(tensors, lambda x: x.operands) if isinstance(x, Input))
+
+
+def literally(text: str) -> str:
+    """As part of a requirement's message."""
+    return text.replace("{", "{{").replace("}", "}}")

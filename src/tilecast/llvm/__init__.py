@@ -1,1 +1,0 @@
-"""From kernel IR to machine code: LLVM text, objects, and the linker."""

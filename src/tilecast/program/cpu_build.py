@@ -1,0 +1,93 @@
+"""A module for a CPU: the kernels and the whole host program, linked into one image, and the thread pool's code."""
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilecast.codegen.link.linker import link
+from tilecast.codegen.llvm import workers
+from tilecast.codegen.llvm.cpu import machine, to_llvm
+from tilecast.codegen.llvm.objects import cached_object
+from tilecast.ir.expr import Expr
+from tilecast.ir.expr.rewrite import find
+from tilecast.ir.expr.scalar import load, select
+from tilecast.ir.kernel import ZEROS, ZEROS_BYTES, Builder, Function, symbol
+from tilecast.ir.nest import as_loads
+from tilecast.kernels.base import Kernel
+from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.program.build import Build
+from tilecast.program.dispatches import Dispatch
+from tilecast.program.host import CALL, HostProgram
+from tilecast.program.pool import pool_functions
+from tilecast.program.run import WORK_BETWEEN_POLLS, RunWriter, spend
+from tilecast.runtime.abi import Call
+from tilecast.runtime.archive import Archive
+from tilecast.runtime.machine import allocate
+from tilecast.support.dtypes import POINTER
+from tilecast.targets.cpu import Cpu, any_cpu
+
+# A word in each kernel's object. Only generating the kernel tells its value, and the cache skips that.
+_SCRATCH_BYTES = "scratch_bytes"
+
+
+class CpuBuild(Build):
+    target: Cpu
+
+    def kernel_llvm(self, kernel: Kernel, name: str) -> str:
+        assert isinstance(kernel, CpuKernel)
+        function = kernel.function(name)
+        return to_llvm([function], self.target, {_SCRATCH_BYTES: kernel.scratch_bytes.to_bytes(8, "little")})
+
+    def listings(self, kernel: Kernel, name: str) -> Callable[[], dict[str, bytes]]:
+        assembly = workers.translate(self.kernel_llvm(kernel, name), machine(self.cpu.architecture), as_assembly=True)
+        return lambda: {"s": assembly.result()}
+
+    def _start(self, kernel: Kernel, name: str) -> Callable[[], list[bytes]]:
+        wait = cached_object(kernel.key, lambda: self.kernel_llvm(kernel, "kernel"), machine(self.cpu.architecture))
+        return lambda: [wait()]
+
+    def _host_functions(self) -> list[Function]:
+        return [self.host.plan(), *_Run(self.host, self.kernel_names).functions(self.routine.outputs)]
+
+    def _describe_target(self) -> dict[str, Any]:
+        return {"target": self.target.name, "features": self.target.features}
+
+    def finish(self) -> Archive:
+        architecture = self.cpu.architecture
+        # The pool serves every module in the process, whatever its target.
+        pool_object = cached_object(
+            "pool", lambda: to_llvm(pool_functions(architecture), any_cpu(architecture)), machine(architecture)
+        )
+        kernels = self._compiled()
+        objects = [(parts[0], {"kernel": name, _SCRATCH_BYTES: f"{name}.scratch"}) for name, parts in kernels.items()]
+        image = link([*objects, (self._host(), {})], {ZEROS.attr: bytes(ZEROS_BYTES)})
+        pool, entries = link([(pool_object(), {})], {}), dict(image.symbols)
+        scratch = [struct.unpack_from("<Q", image.code, entries.pop(f"{name}.scratch"))[0] for name in kernels]
+        manifest = self.manifest | {"entries": entries, "pool_entries": pool.symbols}
+        manifest["scratch_bytes"] = max(scratch, default=0)
+        return Archive(manifest, np.frombuffer(image.code, np.uint8), np.frombuffer(pool.code, np.uint8), allocate(0))
+
+
+class _Run(RunWriter):
+    def __init__(self, host: HostProgram, kernel_names: Mapping[Kernel, str]) -> None:
+        super().__init__(host)
+        self._names = kernel_names
+
+    def launch(self, code: Builder, dispatch: Dispatch) -> None:
+        host, kernel = self.host, dispatch.kernel
+        assert isinstance(kernel, CpuKernel)
+        arguments = code.allocate(8 * len(kernel.parameters))
+        for n, parameter in enumerate(kernel.parameters):
+            is_pointer = parameter.dtype is POINTER
+            code.store(arguments, n, host.pointer(dispatch.tensors[parameter]) if is_pointer else host.now(parameter))
+        tasks, threads = map(host.now, (kernel.tasks, select(kernel.is_worth_sharing, THREADS, 1)))
+        work = symbol(self._names[kernel]), arguments, tasks, threads
+        code.call(load(CALL, Call.LAUNCH, POINTER), CALL, self.numbers[dispatch], *work)
+        if self.loops or kernel.work.high > WORK_BETWEEN_POLLS // 256:
+            spend(code, host.now(kernel.work))
+
+    def read(self, code: Builder, value: Expr) -> Expr:
+        pointers = {read.attr: self.host.pointer(read.attr) for read in find(value, "element")}
+        return self.host.evaluate(code, as_loads(value, pointers))

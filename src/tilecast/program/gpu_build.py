@@ -1,0 +1,166 @@
+"""A module for a GPU: the kernels' code, and a manifest that says how to launch each dispatch.
+
+Launches are data here, since the runtime records them once for each shape and then replays them. Whatever in them
+depends on the dynamic sizes is among the answers of `plan`. A program that branches, loops or reads sizes has a `run`
+too, which completes the answers for each launch and then asks the runtime for it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilecast.codegen.link.code_object import link_code_object
+from tilecast.codegen.link.linker import link
+from tilecast.codegen.llvm import amdgpu, nvptx, workers
+from tilecast.codegen.llvm.objects import cached_object
+from tilecast.ir.expr import ZERO, Expr
+from tilecast.ir.expr.rewrite import find, substitute
+from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.steps import Assignment, Collective, When
+from tilecast.ir.kernel import Builder, Function
+from tilecast.kernels.base import Kernel
+from tilecast.kernels.gpu.base import GpuKernel
+from tilecast.program.build import Build
+from tilecast.program.dispatches import Dispatch
+from tilecast.program.host import HostProgram
+from tilecast.program.run import RunWriter, request
+from tilecast.runtime.abi import Call, Request
+from tilecast.runtime.archive import Archive
+from tilecast.runtime.gpu.program import Region
+from tilecast.runtime.machine import allocate
+from tilecast.runtime.signature import Quantity
+from tilecast.support.dtypes import I64, POINTER
+from tilecast.targets.gpu import Gpu
+
+_REGIONS = {Call.WEIGHTS: Region.WEIGHTS, Call.WORKSPACE: Region.WORKSPACE, Call.STATE: Region.STATE}
+_ANY_NAME = "tilecast_kernel"  # PTX is cached under this name, and renamed as text.
+
+
+class GpuBuild(Build):
+    target: Gpu
+
+    def kernel_llvm(self, kernel: Kernel, name: str) -> str:
+        assert isinstance(kernel, GpuKernel)
+        emitter = nvptx.NvptxEmitter if self.target.vendor == "nvidia" else amdgpu.AmdgpuEmitter
+        return emitter(kernel.function(name), self.target).module()
+
+    @property
+    def _machine(self) -> workers.Machine:
+        return (nvptx.kernel_machine if self.target.vendor == "nvidia" else amdgpu.machine)(self.target)
+
+    def _start(self, kernel: Kernel, name: str) -> Callable[[], list[bytes]]:
+        """The assembly, which the emulator reads, and then a binary if the driver needs one."""
+        if self.target.vendor == "nvidia":
+            ptx = cached_object(kernel.key, lambda: self.kernel_llvm(kernel, _ANY_NAME), self._machine, True)
+            return lambda: [nvptx.retargeted(ptx(), self.target).replace(_ANY_NAME.encode(), name.encode())]
+        texts: list[str] = []
+
+        def text() -> str:
+            texts[:] = texts or [self.kernel_llvm(kernel, name)]
+            return texts[0]
+
+        assembly, binary = (cached_object(f"{name} {kernel.key}", text, self._machine, form) for form in (True, False))
+        return lambda: [assembly(), link_code_object(binary())]
+
+    def listings(self, kernel: Kernel, name: str) -> Callable[[], dict[str, bytes]]:
+        wait = self._start(kernel, name)
+        return lambda: dict(zip(("ptx",) if self.target.vendor == "nvidia" else ("s", "hsaco"), wait(), strict=True))
+
+    def _host_functions(self) -> list[Function]:
+        run = _Run(self.host, self._late_answers).functions(self.routine.outputs) if self._is_run_by_host else []
+        return [self.host.plan(), *run]
+
+    @property
+    def _is_run_by_host(self) -> bool:
+        return any(isinstance(action, Assignment | Collective | When) for action in self.host.actions)
+
+    def _describe_target(self) -> dict[str, Any]:
+        kernels = [kernel for kernel in self.kernel_names if isinstance(kernel, GpuKernel)]
+        self._asked: list[Expr] = []
+        self._late_answers: dict[Dispatch, dict[int, Expr]] = {}
+        described = {
+            "driver": self.target.driver,
+            "kernels": [
+                {
+                    "name": self.kernel_names[kernel],
+                    "threads": kernel.threads,
+                    "shared_bytes": kernel.shared_bytes,
+                    "cluster": kernel.cluster,
+                    "blocks_of_a_unit": kernel.resident * kernel.is_persistent,
+                    "starts_early": self.target.has("early_launch"),
+                }
+                for kernel in kernels
+            ],
+            "launches": [self._describe_launch(dispatch, kernels) for dispatch in self.host.dispatches],
+        }
+        return {"target": self.target.name, "features": [], "gpu": described}
+
+    def _place(self, tensor: Tensor, further: Expr = ZERO) -> list[Any]:
+        """A region of memory, and a byte offset within it."""
+        host, tensor = self.host, self.host.home(tensor)
+        if tensor in host.cells:
+            return [Region.NONE, self._quantity(host.address_in_cell(tensor) + further)]
+        for word, region in _REGIONS.items():
+            if tensor in host.blocks[word].offsets:
+                return [region, self._quantity(host.blocks[word].offsets[tensor] + further)]
+        return [Region.ARGUMENTS + host.arguments.index(tensor), self._quantity(further)]
+
+    def _quantity(self, value: Expr) -> Quantity:
+        self._asked.append(value)
+        return super()._quantity(value)
+
+    def _describe_launch(self, dispatch: Dispatch, kernels: Sequence[Kernel]) -> dict[str, Any]:
+        kernel, tensors = dispatch.kernel, dispatch.tensors
+        assert isinstance(kernel, GpuKernel)
+        self._asked.clear()
+        arguments = [
+            self._place(tensors[p]) if p.dtype is POINTER else [Region.NONE, self._quantity(p)]
+            for p in kernel.parameters
+        ]
+        maps = [
+            {
+                "place": self._place(tensors[each.pointer], each.offset * each.dtype.bytes),
+                "item_bytes": each.dtype.bytes,
+                "extents": [self._quantity(dimension.extent) for dimension in each.dimensions],
+                "strides": [self._quantity(dimension.stride * each.dtype.bytes) for dimension in each.dimensions[1:]],
+                "box": each.box,
+                "is_swizzled": each.is_swizzled,
+            }
+            for each in kernel.tensor_maps.values()
+        ]
+        blocks = self._quantity(kernel.tasks)
+        self._late_answers[dispatch] = self.host.late_answers(self._asked)
+        arguments.append([Region.ZEROS, 0])
+        launch = {"kernel": kernels.index(kernel), "blocks": blocks, "arguments": arguments, "maps": maps}
+        if kernel.takes_first_block:
+            arguments.append([Region.NONE, 0])
+            launch["takes_first_block"] = True
+        return launch
+
+    def finish(self) -> Archive:
+        code, described = bytearray(), self.manifest["gpu"]
+        for kernel, parts in zip(described["kernels"], self._compiled().values(), strict=True):
+            for form, part in zip(("assembly", "binary"), parts, strict=False):
+                kernel[form] = [len(code), len(code) + len(part)]
+                code += part
+        image = link([(self._host(), {})], {})
+        sections = np.frombuffer(image.code, np.uint8), allocate(0), allocate(0), np.frombuffer(code, np.uint8)
+        return Archive(self.manifest | {"entries": image.symbols}, *sections)
+
+
+class _Run(RunWriter):
+    def __init__(self, host: HostProgram, late_answers: Mapping[Dispatch, Mapping[int, Expr]]) -> None:
+        super().__init__(host)
+        self._late_answers = late_answers
+
+    def launch(self, code: Builder, dispatch: Dispatch) -> None:
+        for number, value in self._late_answers[dispatch].items():
+            self.host.reply(code, number, value)
+        request(code, Request.LAUNCH, self.numbers[dispatch])
+
+    def read(self, code: Builder, value: Expr) -> Expr:
+        """`passes.verdict` has left only reads of single i64s."""
+        reads = find(value, "element")
+        fetched = {read: request(code, Request.FETCH, self.host.pointer(read.attr)).to(I64) for read in reads}
+        return self.host.evaluate(code, substitute(value, fetched))

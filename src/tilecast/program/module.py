@@ -1,0 +1,79 @@
+"""Building a whole module: its functions, over one block of weights and one of state."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from tilecast.ir.graph import Graph, State
+from tilecast.kernels.base import Chooser
+from tilecast.program.build import Build
+from tilecast.program.cpu_build import CpuBuild
+from tilecast.program.dispatches import Dispatcher
+from tilecast.program.folding import values_if_sparse
+from tilecast.program.gpu_build import GpuBuild
+from tilecast.program.memory import lay_out
+from tilecast.program.weights import RecipeBuild
+from tilecast.runtime.archive import Archive
+from tilecast.targets import Target
+from tilecast.targets.cpu import Cpu
+
+
+class Progress(Protocol):
+    def begin(self, stage: str, steps: int) -> None: ...
+
+    def advance(self) -> None: ...
+
+
+class ModuleBuild:
+    """Creating one starts its compilation in the background. `host` is the CPU that makes the weights."""
+
+    def __init__(
+        self, graphs: Mapping[str, Graph], target: Target, host: Cpu, choose: Chooser, progress: Progress
+    ) -> None:
+        dispatcher = Dispatcher(target, host, choose, partial(values_if_sparse, host=host))
+        routines = {name: dispatcher.routine(name, graph) for name, graph in graphs.items()}
+        used = [x for routine in routines.values() for x in (*routine.operands, *routine.homes.values())]
+        self._states = [x for x in dict.fromkeys(used) if isinstance(x, State)]
+        self._state = lay_out(self._states)
+        self._weights = lay_out([*(x for x in used if x.is_constant), *(x.initial for x in self._states if x.initial)])
+        stages = (dispatcher.setup, *routines.values())
+        progress.begin("generating code", 2 * sum(len({d.kernel for d in stage.dispatches}) for stage in stages))
+        self.recipe = RecipeBuild(self._weights, dispatcher.setup, host, progress.advance)
+        kind: type[Build] = CpuBuild if isinstance(target, Cpu) else GpuBuild
+        self.functions = {
+            name: kind(routine, self._weights, self._state, target, progress.advance)
+            for name, routine in routines.items()
+        }
+
+    def finish(self, signatures: Mapping[str, Any]) -> Archive:
+        """All but the weights. A signature takes a function's manifest, and adds how the source is called."""
+        code, kernels, manifests = bytearray(), bytearray(), []
+        for name, build in self.functions.items():
+            part = build.finish()
+            code += bytes(-len(code) % build.cpu.architecture.code_alignment)
+            entries = {entry: len(code) + offset for entry, offset in part.manifest["entries"].items()}
+            manifests.append(signatures[name](part.manifest) | {"name": name, "entries": entries})
+            for kernel in part.manifest.get("gpu", {}).get("kernels", ()):
+                kernel |= {
+                    form: [len(kernels) + end for end in kernel[form]]
+                    for form in ("assembly", "binary")
+                    if form in kernel
+                }
+            code += part.code.data
+            kernels += part.kernels.data
+        state = [
+            {
+                "name": x.name,
+                "dtype": x.dtype.name,
+                "shape": [extent.value for extent in x.shape],
+                "offset": self._state.offsets[x].value,
+                "initial": x.initial and self._weights.offsets[x.initial].value,
+            }
+            for x in self._states
+        ]
+        manifest = manifests[0] | {"others": manifests[1:], "state": state, "state_bytes": self._state.size.value}
+        return Archive(
+            manifest, np.frombuffer(code, np.uint8), part.pool, part.weights, np.frombuffer(kernels, np.uint8)
+        )

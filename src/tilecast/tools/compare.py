@@ -1,0 +1,129 @@
+"""Running a model beside its own framework, and pairing what each dispatch writes with a value of the source.
+
+Making the source's values results would stop their fusion, and so test other kernels than the real ones. Instead each
+value is followed through the passes as a formula. Those that end as a plain read of a stored tensor are copied out
+after the last pass, which changes no other dispatch.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from tilecast.compiler.pipeline import Compilation
+from tilecast.frontends.program import Program
+from tilecast.ir.expr import Expr
+from tilecast.ir.expr.index import product
+from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.rewrite import estimate, postorder, substitute
+from tilecast.ir.graph import Compute, Graph, Shape, Tensor, positions_for, stored
+from tilecast.kernels.tuning import Tuning
+from tilecast.program.timeline import timeline_of, written_by
+from tilecast.runtime.arrays import Array
+from tilecast.runtime.module import Dispatch
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    value: str  # Its name in the source.
+    actual: Array
+    expected: Array
+    dispatch: Dispatch | None = None  # None for an output, and for the result of a branch or a loop.
+    unchecked: Sequence[Dispatch] = ()  # Those that feed it, and whose results the source has no value for.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    framework: str
+    checkpoints: list[Checkpoint]  # In launch order.
+    outputs: list[Checkpoint]  # From the module as it is, without the copies.
+
+
+@dataclass(frozen=True)
+class _WatchedGraph(Graph):
+    watched: Mapping[str, tuple[Shape, Expr]] = field(default_factory=dict)
+
+    def rewrite(self, rule: Callable[[Compute, Expr], Tensor]) -> Graph:
+        new: dict[Tensor, Tensor] = {}
+        graph: Any = super().rewrite(lambda tensor, body: new.setdefault(tensor, rule(tensor, body)))
+        watched = {}
+        for name, (shape, value) in self.watched.items():
+            if (read := _read_in(value)) is not None:
+                replacement = new.get(read.attr, read.attr).element(read.args[:-1], read.args[-1])
+                watched[name] = shape, substitute(value, {read: replacement})
+        rewritten: Graph = replace(graph, watched=watched)
+        return rewritten
+
+    def copies(self) -> dict[Tensor, tuple[str, Tensor]]:
+        """For each stored tensor, the name and a copy of the largest value that is a view of it."""
+        chosen: dict[Tensor, tuple[str, Tensor]] = {}
+        for name, (shape, value) in sorted(self.watched.items(), key=lambda item: -estimate(product(item[1][0]))):
+            if (read := _read_in(value)) is not None:
+                chosen.setdefault(read.attr, (name, stored(shape, value, ())))
+        return chosen
+
+
+def _read_in(value: Expr) -> Expr | None:
+    read = without_casts(value)
+    return read if read.op == "element" and not any(part.reads_memory for part in read.args) else None
+
+
+def _watching(program: Program) -> Program:
+    """The outputs come first, so that they are preferred to other views of their tensors."""
+    values = dict.fromkeys(program.output_names) | dict(program.values)
+    tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+    watched = {name: (x.shape, x[positions_for(x.shape)]) for name, x in tensors.items()}
+    own = {each.name: getattr(program.graph, each.name) for each in fields(Graph)}
+    return replace(program, graph=_WatchedGraph(**own, watched=watched))
+
+
+def _ingredients(graph: Graph) -> dict[Tensor, list[Tensor]]:
+    """What each tensor that a call writes is made from, in the order in which they get their last values."""
+    made: dict[Tensor, list[Tensor]] = {}
+    for event in timeline_of(graph).events:
+        made |= {x: [*made.pop(x, ()), *event.operands] for x in written_by(event) if not x.is_constant}
+    return made
+
+
+class Comparer:
+    """Compiles the model twice: as it is, and with the copies."""
+
+    def __init__(self, path: Path, compilation: Compilation) -> None:
+        ((function, program),), choose = compilation.model.items(), Tuning.read().choose
+        compilation.model[function] = _watching(program)
+        self.module, dispatches = compilation.build(choose)
+        self._path, self._program, graph = path, program, compilation.graphs[function]
+        assert isinstance(graph, _WatchedGraph)
+        self._dispatches = {own.result: shown for own, shown in zip(dispatches, self.module.dispatches, strict=True)}
+        self._ingredients, copies = _ingredients(graph), graph.copies()
+        self._names = {x: copies[x][0] for x in self._ingredients if x in copies}
+        compilation.graphs[function] = replace(graph, outputs=(*graph.outputs, *(copies[x][1] for x in self._names)))
+        compilation.model[function] = replace(program, output_names=(*program.output_names, *self._names.values()))
+        compilation.dump = None
+        self._watched = compilation.build(choose)[0]
+
+    def compare(self, inputs: Sequence[Array]) -> Comparison:
+        """Call it once, since each side starts from the model's first state."""
+        results, watched = (module.run([x.copy() for x in inputs]) for module in (self.module, self._watched))
+        names, outputs = list(self._names.values()), self._program.output_names
+        if self._program.source is None:
+            from tilecast.frontends.onnx.reference import evaluate as in_onnx
+
+            feeds = {spec.name: x for spec, x in zip(self.module.inputs, inputs, strict=True)}
+            framework, expected = in_onnx(self._path, feeds, [*names, *outputs])
+        else:
+            from tilecast.frontends.torch.reference import evaluate as in_torch
+
+            framework, expected = in_torch(self._program.source, inputs, [*names, *outputs])
+        return Comparison(
+            framework,
+            [
+                Checkpoint(name, actual, expected[name], self._dispatches.get(tensor), self._unchecked_before(tensor))
+                for (tensor, name), actual in zip(self._names.items(), watched[len(results) :], strict=True)
+            ],
+            [Checkpoint(name, actual, expected[name]) for name, actual in zip(outputs, results, strict=True)],
+        )
+
+    def _unchecked_before(self, tensor: Tensor) -> list[Dispatch]:
+        before = postorder([tensor], lambda x: [y for y in self._ingredients.get(x, ()) if y not in self._names])
+        return [self._dispatches[x] for x in before[:-1] if x in self._dispatches]
