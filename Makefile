@@ -45,7 +45,7 @@ FLOORS = $(shell grep -oE '[a-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/'
 define test_floors_without
 	rm -rf build/floors
 	$(BIN)/python -m pip install --quiet --target build/floors $(filter-out torch% $(1)%,$(FLOORS))
-	PYTHONPATH=$(abspath build/floors) $(BIN)/pytest --disable-plugin-autoload -k "not standard_node" $(patsubst %,tests/test_%.py,$(2))
+	PYTHONPATH=$(abspath build/floors) $(BIN)/pytest --disable-plugin-autoload -k "not standard_node" $(foreach name,$(2),$(shell find tests -name test_$(name).py))
 endef
 
 test-floors: $(VENV)/.dev
@@ -71,7 +71,7 @@ test-architectures: $(VENV)/.dev
 GPU_PYTHON ?= python3
 ON_GPU = JAX_PLATFORMS=cpu PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON)
 # Only the files with such tests, since the others import packages that a GPU machine may lack.
-GPU_TESTS = $(shell grep -lE '^def test_.*\b(gpu|nvidia|every_gpu|two_gpus|cuda)\b|mark\.gpu|on_hardware' tests/test_*.py)
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' '^def test_.*\b(gpu|nvidia|every_gpu|two_gpus|cuda)\b|mark\.gpu|on_hardware' tests)
 SECTIONS ?= tests gemm sparse attention models decode
 
 gpu-report:
@@ -80,7 +80,7 @@ gpu-report:
 	$(if $(filter decode,$(SECTIONS)),$(ON_GPU) benchmarks/gpu_decode.py)
 
 record-instructions:
-	$(ON_GPU) tests/instruction_probes.py $(or $(FILE),build/instructions.npz)
+	$(ON_GPU) tests/support/instruction_probes.py $(or $(FILE),build/instructions.npz)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -8,6 +8,8 @@ from tilecast.targets.cpu import CPUS
 from tilecast.targets.gpu import GPUS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Some test files run themselves as scripts, and import `support` there too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
 
 
 @pytest.fixture(scope="session", autouse=True)
