@@ -189,13 +189,13 @@ def tma_probes(generator, chip):
         # The box overhangs the tensor in both of its dimensions.
         corner = f"mov.u32 %r1, {80 - width // 2}; mov.u32 %r2, 9; mov.u32 %r3, 1;"
         start = [corner, "mov.b64 %rd5, map; cvta.param.u64 %rd5, %rd5; setp.eq.u32 %p1, %r201, 0;"]
-        mailbox, place = f"[%r200+{SHARED_BYTES}]", "[%rd5, {%r1, %r2, %r3}]"
+        mbarrier, place = f"[%r200+{SHARED_BYTES}]", "[%rd5, {%r1, %r2, %r3}]"
         load = [
-            f"@%p1 mbarrier.init.shared::cta.b64 {mailbox}, 1; fence.proxy.async.shared::cta; bar.sync 0;",
-            f"@%p1 mbarrier.arrive.expect_tx.shared::cta.b64 _, {mailbox}, {size};",
+            f"@%p1 mbarrier.init.shared::cta.b64 {mbarrier}, 1; fence.proxy.async.shared::cta; bar.sync 0;",
+            f"@%p1 mbarrier.arrive.expect_tx.shared::cta.b64 _, {mbarrier}, {size};",
             "@%p1 cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-            f"[%r200], {place}, {mailbox};",
-            f"again: mbarrier.try_wait.parity.shared::cta.b64 %p2, {mailbox}, 0; @!%p2 bra again;",
+            f"[%r200], {place}, {mbarrier};",
+            f"again: mbarrier.try_wait.parity.shared::cta.b64 %p2, {mbarrier}, 0; @!%p2 bra again;",
             *whole_shared(False, size, 32),
         ]
         store = [

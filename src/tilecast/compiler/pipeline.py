@@ -23,6 +23,7 @@ from tilecast.ir.graph import Graph
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.tuning import Tuning
 from tilecast.passes.attention import fuse_attention
+from tilecast.passes.check_result import add_check_result
 from tilecast.passes.fuse import fuse
 from tilecast.passes.integer_products import quantize_products, use_integer_products
 from tilecast.passes.layout import choose_layouts
@@ -35,7 +36,6 @@ from tilecast.passes.simplify import simplify
 from tilecast.passes.split_contractions import split_contractions
 from tilecast.passes.split_reductions import split_reductions
 from tilecast.passes.store_weights import store_weights
-from tilecast.passes.verdict import add_verdict
 from tilecast.passes.winograd import use_winograd
 from tilecast.program.dispatches import Dispatch
 from tilecast.program.module import ModuleBuild
@@ -146,7 +146,7 @@ class Compilation:
             "use_winograd": not is_gpu and use_winograd,
             "store_weights": lays_out_weights and partial(store_weights, target=target, bits=bits),
             "own_outputs": own_outputs,
-            "add_verdict": is_gpu and add_verdict,
+            "add_check_result": is_gpu and add_check_result,
         }
         return {name: run_pass for name, run_pass in wanted.items() if run_pass}
 
@@ -216,11 +216,11 @@ def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) ->
             entries[n] = entries[n] | {"dtype": dtype.name, "shape": entries[n]["shape"][:-1]}
         return [{"name": name, **entry} for name, entry in zip(names, entries, strict=True)]
 
-    verdict, outputs = manifest["outputs"][: graph.has_verdict], manifest["outputs"][graph.has_verdict :]
+    check_result, outputs = manifest["outputs"][: graph.has_check_result], manifest["outputs"][graph.has_check_result :]
     return manifest | {
         "inputs": described(list(manifest["inputs"]), [x.name for x in graph.inputs], program.complex_inputs),
         "outputs": described(outputs, program.output_names, program.complex_outputs),
-        "verdict_words": verdict[0]["shape"][0] if verdict else 0,
+        "verdict_words": check_result[0]["shape"][0] if check_result else 0,
         "parameters": program.parameters,
         "result": program.result,
         "updates": program.updates,

@@ -1,7 +1,7 @@
 """Shared memory, with a check for races that does not depend on the order in which waves happen to run.
 
 Each wave has a vector clock: how far it knows every *agent* of its cluster to have got. Agents are the waves, and
-the mailboxes through which transfers land. Each word remembers who wrote it when, and when each wave last read it.
+the mbarriers through which transfers land. Each word remembers who wrote it when, and when each wave last read it.
 An access must know of every earlier one that conflicts with it.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from tilecast.emulator.memory import POISON, Access, Array, as_runs, runs_of
 
-MOST_MAILBOXES = 96
+MOST_MBARRIERS = 96
 _IN_FLIGHT = np.iinfo(np.int32).max
 
 
@@ -26,7 +26,7 @@ class SharedMemory:
         words = -(-blocks * size // word)
         self._writer, self._written_at = np.zeros(words, np.int16), np.zeros(words, np.int32)
         self._read_at = np.zeros((words, waves), np.int32)
-        self.clocks = np.zeros((agents, waves + MOST_MAILBOXES), np.int32)
+        self.clocks = np.zeros((agents, waves + MOST_MBARRIERS), np.int32)
         self.clocks[np.arange(agents), np.arange(agents) % waves] = 1
 
     def tick(self, waves: Array) -> None:

@@ -73,7 +73,7 @@ def nest_of(tensor: Compute) -> LoopNest:
     constants = frozenset(
         pointers[operand] for operand in tensor.operands if operand.is_constant and not tensor.is_constant
     )
-    laid_out = frozenset(pointers[operand] for operand in tensor.operands if operand.keeps_layout)
+    laid_out = frozenset(pointers[operand] for operand in tensor.operands if operand.is_laid_out)
     return LoopNest(axes, with_canonical_reductions(as_loads(tensor.body, pointers)), constants, laid_out)
 
 

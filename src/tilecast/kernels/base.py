@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, index, is_late, variable
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, index, is_data_dependent, variable
 from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import load
@@ -27,13 +27,13 @@ class Packed:
 
 
 def _choosers(value: Expr) -> set[Expr]:
-    """The late sizes that pick one of a constant's slices, such as a layer or an expert. All slices can be packed."""
+    """The data-dependent sizes that pick a constant's slice, such as a layer or an expert. All can be packed."""
 
     def picks_slice(size: Expr, read: Expr) -> bool:
         step = stride_of(read, size)
         return step is not None and (step is ZERO or index.within(read.args[1] - step * size, step))
 
-    bounded = (v for v in value.free if is_late(v) and v.low >= 0 and v.high < LARGEST_REPACKED)
+    bounded = (v for v in value.free if is_data_dependent(v) and v.low >= 0 and v.high < LARGEST_REPACKED)
     return {size for size in bounded if all(picks_slice(size, read) for read in find(value, "load"))}
 
 

@@ -7,7 +7,20 @@ from functools import reduce
 from typing import Any
 
 from tilecast.errors import DataDependenceError, InputError, UnsupportedError
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Operand, Size, as_index, const, index, is_late, reduction
+from tilecast.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Operand,
+    Size,
+    as_index,
+    const,
+    index,
+    is_data_dependent,
+    reduction,
+)
 from tilecast.ir.expr.printing import show_shape
 from tilecast.ir.expr.reduction import unrolled
 from tilecast.ir.expr.rewrite import find, postorder, transform
@@ -35,7 +48,7 @@ def checked_shape(shape: Sequence[Size]) -> Shape:
 def read_size(value: Expr) -> Expr:
     """An index that may depend on data, as a size that the host program works out before it is needed."""
     current = current_recording()
-    if value.op in ("const", "size") or not (value.reads_memory or is_late(value)) or current.inlines:
+    if value.op in ("const", "size") or not (value.reads_memory or is_data_dependent(value)) or current.inlines:
         return value
     if value not in current.known:
         current.consulted.append(value)
@@ -45,8 +58,8 @@ def read_size(value: Expr) -> Expr:
 
 
 def settled(size: Expr) -> Expr:
-    """A formula in late sizes as one size, which keeps kernels' indices simple and bounded."""
-    return read_size(size) if is_late(size) else size
+    """A formula in data-dependent sizes as one size, which keeps kernels' indices simple and bounded."""
+    return read_size(size) if is_data_dependent(size) else size
 
 
 def from_sizes(sizes: Sequence[Size]) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tilecast.errors import InputError
-from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, complex_numbers, const, index, is_late
+from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, complex_numbers, const, index, is_data_dependent
 from tilecast.ir.expr.printing import show_shape
 from tilecast.ir.expr.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ir.graph import MOST_ELEMENTS, Tensor, check_rank, compute, require
@@ -27,7 +27,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if len(unknown) == 1:
         rest = index.product(replaced(extents, unknown[0]))
         extents[unknown[0]] = x.size // rest
-    elif any((is_late(extent) or extent.op == "select") and extent.low < 0 for extent in extents):
+    elif any((is_data_dependent(extent) or extent.op == "select") and extent.low < 0 for extent in extents):
         rest = index.product(select(extent.eq(-1), 1, extent) for extent in extents)
         extents = [select(extent.eq(-1), x.size // maximum(rest, 1), extent) for extent in extents]
     target = checked_shape(extents)

@@ -88,7 +88,7 @@ def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -
     left, right = ({a for i in read.args[:-1] if axes_in(i) & summed for a in axes_in(i) - summed} for read in reads)
     if left ^ right:  # What moves along the sum in both operands is no window, but the part of a split sum.
         return Description("conv", extents([*axes, *axes_of(anchor)]), types, flops)
-    has_panels = any(operand.keeps_layout for operand in tensor.operands)
+    has_panels = any(operand.is_laid_out for operand in tensor.operands)
     split, product = (axes, operands_of(anchor)[0]) if has_panels else split_axes(axes, operands_of(anchor)[0])
     roles = Roles.of(split, *product.args)
     if len(summed) > 1 or min(len(roles.left), len(roles.right)) > 1:

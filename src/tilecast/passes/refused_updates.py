@@ -1,7 +1,7 @@
 """Keeping a refused call from changing the state, on a GPU.
 
-The launches of a straight program go on while the host reads the verdict, with the indices at fault clamped. So what
-writes to the state reads a flag that says whether the data passed. If not, a scatter aims before its tensor's start,
+The launches of a straight program go on while the host reads the check result, with the indices at fault clamped. So
+what writes to the state reads a flag that says whether the data passed. If not, a scatter aims before its start,
 and any other update keeps the old value.
 """
 

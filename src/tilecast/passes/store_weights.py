@@ -8,7 +8,7 @@ group of them has a scale.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilecast.ir.expr import ONE, TRUE, Expr, Size, index, is_late, reduction
+from tilecast.ir.expr import ONE, TRUE, Expr, Size, index, is_data_dependent, reduction
 from tilecast.ir.expr.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES, anchor_of, decoded, is_attention
 from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import apply, clamp, select
@@ -54,7 +54,7 @@ def _made(shape: Sequence[Size], formula: Formula) -> Tensor:
 
 @dataclass(frozen=True)
 class _Matrix:
-    """Weights as [*slices, row, depth]. Late sizes choose the slice, as of one expert among several."""
+    """Weights as [*slices, row, depth]. Data-dependent sizes choose the slice, as of one expert among several."""
 
     read: Expr
     slices: Sequence[Expr]
@@ -73,7 +73,9 @@ class _Matrix:
         count = index.product(axis.extent for axis in (*own, *operands.summed)).value or 0
         if not is_matrix or count < FEWEST_WEIGHTS or any(i.reads_memory for i in read.args):
             return None
-        if not all(is_late(s) and s.low >= 0 and (s.high + 1) * count <= read.attr.size.value for s in slices):
+        if not all(
+            is_data_dependent(s) and s.low >= 0 and (s.high + 1) * count <= read.attr.size.value for s in slices
+        ):
             return None
         return cls(read, slices, own, operands.summed[0], target.panel if isinstance(target, Cpu) else 1)
 
@@ -94,7 +96,7 @@ class _Matrix:
             return masked(formula([*i[:-3], row], i[-2]), row < count)
 
         tensor = _made([*slices, index.ceildiv(count, self.panel), length, self.panel], element)
-        tensor.keeps_layout = True
+        tensor.is_laid_out = True
         row = index.ravel(self.own, [axis.extent for axis in self.own])
         return tensor[[*self.slices, row // self.panel, position, row % self.panel]]
 

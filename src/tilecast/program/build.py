@@ -78,7 +78,7 @@ class Build(ABC):
     def _quantity(self, value: Expr) -> Quantity:
         if value.op == "const":
             return int(value.value)
-        return {"answer": self.host.answer(value), "formula": str(value)}
+        return {"answer": self.host.derive(value), "formula": str(value)}
 
     def _dimension(self, extent: Expr) -> Quantity:
         if extent.op == "const":
@@ -104,12 +104,12 @@ class Build(ABC):
             "inputs": [{"dtype": x.dtype.name, "shape": list(map(self._dimension, x.shape))} for x in inputs],
             "outputs": [
                 {"dtype": y.dtype.name, "shape": list(map(self._quantity, y.shape))}
-                | ({"cell": host.cells[y]} if y in host.cells else {})
+                | ({"cell": host.growables[y]} if y in host.growables else {})
                 for y in outputs
             ],
             "verdict_words": 0,
             "locals": host.local_count,
-            "cells": len(set(host.cells.values())),
+            "cells": len(set(host.growables.values())),
             "uses_state": any(
                 x in host.blocks[Call.STATE].offsets for x in (*self.routine.operands, *host.homes.values())
             ),
@@ -129,4 +129,4 @@ class Build(ABC):
                 for dispatch in host.dispatches
             ],
         }
-        return manifest | {"answers": host.answer_count}
+        return manifest | {"answers": host.derived_count}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
-from tilecast.ir.expr import Expr, is_late
+from tilecast.ir.expr import Expr, is_data_dependent
 from tilecast.ir.graph import Compute, Constant, Graph, Location, Tensor, literally
 from tilecast.ir.graph.steps import Requirement, Step
 from tilecast.ir.nest import RESULT, LoopNest, nest_of, operand_pointer
@@ -98,7 +98,7 @@ class Dispatcher:
                 dispatch = self._dispatch(f"{prefix}_dispatch_{count}", event, event in timeline.homes)
                 for limit in (isinstance(dispatch.kernel, GpuKernel) and dispatch.kernel.index_limits) or ():
                     check = Requirement(limit <= LARGEST_NARROW_INDEX, (limit,), message=_TOO_LARGE)
-                    if is_late(limit):
+                    if is_data_dependent(limit):
                         actions.append(check)
                     else:
                         limits[limit] = check

@@ -1,8 +1,8 @@
 """A module for a GPU: the kernels' code, and a manifest that says how to launch each dispatch.
 
 Launches are data here, since the runtime records them once for each shape and then replays them. Whatever in them
-depends on the dynamic sizes is among the answers of `plan`. A program that branches, loops or reads sizes has a `run`
-too, which completes the answers for each launch and then asks the runtime for it.
+depends on the dynamic sizes is derived by `plan`. A program that branches, loops or reads sizes has a `run`
+too, which completes the derived sizes for each launch and then asks the runtime for it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -68,7 +68,7 @@ class GpuBuild(Build):
         return lambda: dict(zip(("ptx",) if self.target.vendor == "nvidia" else ("s", "hsaco"), wait(), strict=True))
 
     def _host_functions(self) -> list[Function]:
-        run = _Run(self.host, self._late_answers).functions(self.routine.outputs) if self._is_run_by_host else []
+        run = _Run(self.host, self._derived_from_data).functions(self.routine.outputs) if self._is_run_by_host else []
         return [self.host.plan(), *run]
 
     @property
@@ -78,7 +78,7 @@ class GpuBuild(Build):
     def _describe_target(self) -> dict[str, Any]:
         kernels = [kernel for kernel in self.kernel_names if isinstance(kernel, GpuKernel)]
         self._asked: list[Expr] = []
-        self._late_answers: dict[Dispatch, dict[int, Expr]] = {}
+        self._derived_from_data: dict[Dispatch, dict[int, Expr]] = {}
         described = {
             "driver": self.target.driver,
             "kernels": [
@@ -88,7 +88,7 @@ class GpuBuild(Build):
                     "shared_bytes": kernel.shared_bytes,
                     "cluster": kernel.cluster,
                     "blocks_of_a_unit": kernel.resident * kernel.is_persistent,
-                    "starts_early": self.target.has("early_launch"),
+                    "starts_early": self.target.has("dependent_launch"),
                 }
                 for kernel in kernels
             ],
@@ -99,8 +99,8 @@ class GpuBuild(Build):
     def _place(self, tensor: Tensor, further: Expr = ZERO) -> list[Any]:
         """A region of memory, and a byte offset within it."""
         host, tensor = self.host, self.host.home(tensor)
-        if tensor in host.cells:
-            return [Region.NONE, self._quantity(host.address_in_cell(tensor) + further)]
+        if tensor in host.growables:
+            return [Region.NONE, self._quantity(host.growable_address(tensor) + further)]
         for word, region in _REGIONS.items():
             if tensor in host.blocks[word].offsets:
                 return [region, self._quantity(host.blocks[word].offsets[tensor] + further)]
@@ -130,7 +130,7 @@ class GpuBuild(Build):
             for each in kernel.tensor_maps.values()
         ]
         blocks = self._quantity(kernel.tasks)
-        self._late_answers[dispatch] = self.host.late_answers(self._asked)
+        self._derived_from_data[dispatch] = self.host.derived_from_data(self._asked)
         arguments.append([Region.ZEROS, 0])
         launch = {"kernel": kernels.index(kernel), "blocks": blocks, "arguments": arguments, "maps": maps}
         if kernel.takes_first_block:
@@ -150,17 +150,17 @@ class GpuBuild(Build):
 
 
 class _Run(RunWriter):
-    def __init__(self, host: HostProgram, late_answers: Mapping[Dispatch, Mapping[int, Expr]]) -> None:
+    def __init__(self, host: HostProgram, derived_from_data: Mapping[Dispatch, Mapping[int, Expr]]) -> None:
         super().__init__(host)
-        self._late_answers = late_answers
+        self._derived_from_data = derived_from_data
 
     def launch(self, code: Builder, dispatch: Dispatch) -> None:
-        for number, value in self._late_answers[dispatch].items():
+        for number, value in self._derived_from_data[dispatch].items():
             self.host.reply(code, number, value)
         request(code, Request.LAUNCH, self.numbers[dispatch])
 
     def read(self, code: Builder, value: Expr) -> Expr:
-        """`passes.verdict` has left only reads of single i64s."""
+        """`passes.check_result` has left only reads of single i64s."""
         reads = find(value, "element")
         fetched = {read: request(code, Request.FETCH, self.host.pointer(read.attr)).to(I64) for read in reads}
         return self.host.evaluate(code, substitute(value, fetched))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilecast.ir.expr import Expr, is_late, variable
+from tilecast.ir.expr import Expr, is_data_dependent, variable
 from tilecast.ir.expr.reduction import REDUCERS, axes_of, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import advance, load
@@ -26,51 +26,55 @@ class HostProgram:
         self.actions, self.homes = routine.actions, routine.homes
         self.arguments = [*routine.inputs, *routine.outputs]
         self.sizes = list(dict.fromkeys(size for x in routine.inputs for extent in x.shape for size in extent.free))
-        self.arena, self.cells = plan_memory(self.actions, self.homes, set(routine.outputs))
+        self.arena, self.growables = plan_memory(self.actions, self.homes, set(routine.outputs))
         self.blocks = {Call.WEIGHTS: weights, Call.STATE: state, Call.WORKSPACE: self.arena}
         self.dispatches = [action for action in self.actions if isinstance(action, Dispatch)]
         self.collectives = [action for action in self.actions if isinstance(action, Collective)]
         steps = [action for action in self.actions if not isinstance(action, Dispatch)]
         self.requirements = {step: n for n, step in enumerate((s for s in steps if isinstance(s, Requirement)), 1)}
-        self.answers: dict[Expr, int] = {}
-        # The locals are each cell's address and capacity, and then the late sizes.
-        first = 2 * len(set(self.cells.values()))
-        late = dict.fromkeys(target for step in steps for target in step.targets if isinstance(target, Expr))
-        self.late_sizes = {size: first + n for n, size in enumerate(late)}
-        self.local_count = first + len(late)
+        self.derived_sizes: dict[Expr, int] = {}
+        # The locals are each growable buffer's address and capacity, and then the data-dependent sizes.
+        first = 2 * len(set(self.growables.values()))
+        from_data = dict.fromkeys(target for step in steps for target in step.targets if isinstance(target, Expr))
+        self.data_dependent_sizes = {size: first + n for n, size in enumerate(from_data)}
+        self.local_count = first + len(from_data)
         self.planned: dict[Requirement, None] = {}
         depth = 0
         for step in steps:
             depth += isinstance(step, When | Repeat) - isinstance(step, End)
-            if isinstance(step, Requirement) and not (depth or step.operands or is_late(step.condition, *step.values)):
+            if isinstance(step, Requirement) and not (
+                depth or step.operands or is_data_dependent(step.condition, *step.values)
+            ):
                 self.planned[step] = None
 
-    def answer(self, quantity: Expr) -> int:
-        """Have a quantity worked out, and say which of the answers that will be."""
-        return self.answers.setdefault(quantity, len(self.answers))
+    def derive(self, quantity: Expr) -> int:
+        """Have a quantity worked out, and say which of the derived sizes that will be."""
+        return self.derived_sizes.setdefault(quantity, len(self.derived_sizes))
 
     @property
-    def answer_count(self) -> int:
-        return max([len(self.answers), *(len(requirement.values) for requirement in self.requirements)])
+    def derived_count(self) -> int:
+        return max([len(self.derived_sizes), *(len(requirement.values) for requirement in self.requirements)])
 
     def home(self, tensor: Tensor) -> Tensor:
         return self.homes.get(tensor, tensor)
 
-    def address_in_cell(self, tensor: Tensor) -> Expr:
-        return load(LOCALS, 2 * self.cells[self.home(tensor)], INDEX)
+    def growable_address(self, tensor: Tensor) -> Expr:
+        return load(LOCALS, 2 * self.growables[self.home(tensor)], INDEX)
 
     def pointer(self, tensor: Tensor) -> Expr:
         tensor = self.home(tensor)
-        if tensor in self.cells:
-            return load(LOCALS, 2 * self.cells[tensor], POINTER)
+        if tensor in self.growables:
+            return load(LOCALS, 2 * self.growables[tensor], POINTER)
         for word, block in self.blocks.items():
             if tensor in block.offsets:
                 return advance(load(CALL, word, POINTER), block.offsets[tensor], I8)
         return load(CALL, Call.ARGUMENTS + self.arguments.index(tensor), POINTER)
 
     def now(self, value: Expr) -> Expr:
-        """`value`, with the late sizes as they stand when it is evaluated."""
-        return substitute(value, {v: load(LOCALS, self.late_sizes[v], INDEX) for v in value.free if is_late(v)})
+        """`value`, with the data-dependent sizes as they stand when it is evaluated."""
+        return substitute(
+            value, {v: load(LOCALS, self.data_dependent_sizes[v], INDEX) for v in value.free if is_data_dependent(v)}
+        )
 
     def evaluate(self, code: Builder, value: Expr) -> Expr:
         """As `now`. Its reductions run as plain loops."""
@@ -97,15 +101,15 @@ class HostProgram:
                 self.reply(code, n, evaluate(value))
             code.effect("return", self.requirements[requirement])
 
-    def late_answers(self, quantities: Sequence[Expr]) -> dict[int, Expr]:
+    def derived_from_data(self, quantities: Sequence[Expr]) -> dict[int, Expr]:
         """Those that `plan` cannot give."""
-        return {self.answer(x): self.now(x) for x in quantities if x.volatile or is_late(x)}
+        return {self.derive(x): self.now(x) for x in quantities if x.volatile or is_data_dependent(x)}
 
     def plan(self) -> Function:
-        code, late = self.begin(), self.late_answers(list(self.answers))
+        code, from_data = self.begin(), self.derived_from_data(list(self.derived_sizes))
         for requirement in self.planned:
             self.check(code, requirement, partial(self.evaluate, code))
-        for quantity, number in self.answers.items():
-            if number not in late:
+        for quantity, number in self.derived_sizes.items():
+            if number not in from_data:
                 self.reply(code, number, quantity)
         return Function("plan", (CALL,), code.body)

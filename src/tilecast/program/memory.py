@@ -1,7 +1,7 @@
-"""Where tensors live: the weights in one block, the state in another, and the intermediates in an arena or in cells.
+"""Where tensors live: weights and state in a block each, and intermediates in an arena or in growable buffers.
 
-A cell is an address and a capacity that the host program keeps. It serves a tensor whose size is known only while
-running, and one that is assigned: an assignment exchanges cells, and copies nothing.
+A growable buffer is an address and a capacity that the host program keeps. It serves a tensor whose size is known only
+while running, and one that is assigned: an assignment exchanges two buffers, and copies nothing.
 """
 
 from collections import defaultdict
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.ir.expr import ZERO, Expr, index, is_late
+from tilecast.ir.expr import ZERO, Expr, index, is_data_dependent
 from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Assignment
@@ -46,7 +46,7 @@ def lay_out(tensors: Iterable[Tensor]) -> Block:
 def plan_memory(
     events: Sequence[Action], homes: Mapping[Tensor, Tensor], arguments: Collection[Tensor]
 ) -> tuple[Block, dict[Tensor, int]]:
-    """The arena, and the numbers of the cells. Neither holds the `arguments`, which are the caller's."""
+    """The arena, and the numbers of the growable buffers. Neither holds the `arguments`, which are the caller's."""
     uses = [(x, position) for position, event in enumerate(events) for x in written_by(event)]
     lives: dict[Tensor, tuple[int, int]] = {}
     written = {x for x, _ in uses}
@@ -55,10 +55,10 @@ def plan_memory(
             first, last = lives.get(home, (position, position))
             lives[home] = min(first, position), max(last, position)
     assigned = (x for event in events if isinstance(event, Assignment) for x in (*event.values, *event.targets))
-    in_cells = {homes.get(x, x) for x in assigned} | {x for x in lives if is_late(*x.shape)}
-    cells = _slots({x: life for x, life in lives.items() if x in in_cells})
-    arena = _slots({x: life for x, life in lives.items() if x not in in_cells and x not in arguments})
-    return _side_by_side(arena), {x: number for number, tenants in enumerate(cells) for x in tenants}
+    growing = {homes.get(x, x) for x in assigned} | {x for x in lives if is_data_dependent(*x.shape)}
+    growables = _slots({x: life for x, life in lives.items() if x in growing})
+    arena = _slots({x: life for x, life in lives.items() if x not in growing and x not in arguments})
+    return _side_by_side(arena), {x: number for number, tenants in enumerate(growables) for x in tenants}
 
 
 def _slots(lives: Mapping[Tensor, tuple[int, int]]) -> list[list[Tensor]]:

@@ -78,8 +78,8 @@ class RunWriter(ABC):
     def functions(self, outputs: Sequence[Tensor]) -> list[Function]:
         code = self.host.begin()
         self._sequence(code, _nested(action for action in self.host.actions if action not in self.host.planned))
-        for extent in dict.fromkeys(e for y in outputs if y in self.host.cells for e in y.shape if e.value is None):
-            self.host.reply(code, self.host.answer(extent), self.host.now(extent))
+        for extent in dict.fromkeys(e for y in outputs if y in self.host.growables for e in y.shape if e.value is None):
+            self.host.reply(code, self.host.derive(extent), self.host.now(extent))
         return [_spend(), *self._functions, Function("run", (CALL,), code.body)]
 
     def _define(self, code: Builder) -> Expr:
@@ -126,19 +126,21 @@ class RunWriter(ABC):
                 request(code, Request.COLLECTIVE, host.collectives.index(action), *spans)
 
     def _reserve(self, code: Builder, tensor: Tensor) -> None:
-        if (cell := self.host.cells.get(tensor)) is None:
+        if (growable := self.host.growables.get(tensor)) is None:
             return
         roughly = math.prod((extent.to(F64) for extent in tensor.shape), start=const(tensor.dtype.bytes, F64))
         needed = code.let(self.host.now(select(roughly < LARGEST_TENSOR, footprint(tensor), LARGEST_TENSOR)))
-        with code.when(load(LOCALS, 2 * cell + 1, INDEX) <= needed):
-            request(code, Request.RESERVE, cell, needed + 1)  # Even an empty tensor has an address.
+        with code.when(load(LOCALS, 2 * growable + 1, INDEX) <= needed):
+            request(code, Request.RESERVE, growable, needed + 1)  # Even an empty tensor has an address.
 
     def _assign(self, code: Builder, assignment: Assignment) -> None:
         host, pairs = self.host, list(zip(assignment.targets, assignment.values, strict=True))
-        words = {host.late_sizes[size]: self.read(code, value) for size, value in pairs if isinstance(size, Expr)}
-        moves = {host.cells[x]: host.cells[host.home(value)] for x, value in pairs if isinstance(x, Tensor)}
-        vacated = [cell for cell in moves.values() if cell not in moves]
-        moves |= dict(zip(vacated, [cell for cell in moves if cell not in moves.values()], strict=True))
+        words = {
+            host.data_dependent_sizes[size]: self.read(code, value) for size, value in pairs if isinstance(size, Expr)
+        }
+        moves = {host.growables[x]: host.growables[host.home(value)] for x, value in pairs if isinstance(x, Tensor)}
+        vacated = [growable for growable in moves.values() if growable not in moves]
+        moves |= dict(zip(vacated, [growable for growable in moves if growable not in moves.values()], strict=True))
         words |= {2 * to + n: load(LOCALS, 2 * source + n, INDEX) for to, source in moves.items() for n in range(2)}
         for word, value in [(word, code.let(value)) for word, value in words.items()]:
             code.store(LOCALS, word, value)

@@ -3,11 +3,11 @@
 Everything is an array of 64-bit words. Each of a module's functions has two entries. They take one *call record*, and
 return 0, `FAILED`, or the number of the requirement that failed, counted from 1:
 
-    plan(call)    checks the sizes, and answers with the quantities that depend on them
+    plan(call)    checks the sizes, and works out the sizes that are derived from them
     run(call)     launches the dispatches
 
 The record is a `Call` header, then the addresses of the inputs and of the outputs, then the dynamic sizes, then
-room for answers. After a failure the answers are the values for the requirement's message.
+room for derived sizes. After a failure that room holds the values for the requirement's message.
 
 A kernel is `kernel(arguments, task, scratch)`. `run` starts one through the `launch` service, as
 `launch(call, dispatch, kernel, arguments, tasks, threads)`, which returns when every task is done. For anything else
@@ -34,7 +34,8 @@ class Call(IntEnum):
     SCRATCH = 5  # The calling thread's.
     TRACE = 6  # Null, or room for each dispatch's start and end, as two timespecs.
     STATE = 7
-    LOCALS = 8  # Each cell's address and capacity, then the late sizes. They start as zeros, and outlast a call.
+    # Each growable buffer's address and capacity, then the data-dependent sizes. They start as 0, and outlast a call.
+    LOCALS = 8
     SERVICE = 9
     MESSAGE = 10
     POLLS = 11  # Whether to ask now and then if the caller has cancelled.
@@ -44,7 +45,7 @@ class Call(IntEnum):
 
 class Request(IntEnum):
     POLL = 0
-    RESERVE = 1  # A cell, and the bytes that it needs. Its contents may be lost.
+    RESERVE = 1  # A growable buffer, and the bytes that it needs. Its contents may be lost.
     FETCH = 2  # The address of a word on the GPU.
     LAUNCH = 3  # The number of a GPU's dispatch.
     COLLECTIVE = 4  # Its number, and the address and the length of its source and of its target.

@@ -1,4 +1,4 @@
-"""What one call of generated code has for itself, so that calls can overlap: its record, its cells, its services."""
+"""What one call of generated code has for itself, so that calls can overlap: its record, buffers and services."""
 
 import ctypes
 import weakref
@@ -33,17 +33,17 @@ class Record:
         self._messages = manifest["requirements"]
         arguments = len(manifest["inputs"]) + len(manifest["outputs"]) + bool(manifest["verdict_words"])
         self.sizes_at = Call.ARGUMENTS + arguments
-        self.answers_at = self.sizes_at + len(manifest["sizes"])
-        self.words: Any = (ctypes.c_int64 * (self.answers_at + manifest["answers"]))()
+        self.derived_at = self.sizes_at + len(manifest["sizes"])
+        self.words: Any = (ctypes.c_int64 * (self.derived_at + manifest["answers"]))()
         self.address = ctypes.addressof(self.words)
 
     @property
-    def answers(self) -> list[int]:
-        answers: list[int] = self.words[self.answers_at :]
-        return answers
+    def derived_sizes(self) -> list[int]:
+        derived_sizes: list[int] = self.words[self.derived_at :]
+        return derived_sizes
 
     def failure(self, status: int) -> BaseException:
-        return refusal(self._messages[status - 1], self.answers)
+        return refusal(self._messages[status - 1], self.derived_sizes)
 
 
 class Context(Record):
@@ -51,7 +51,7 @@ class Context(Record):
         super().__init__(manifest)
         self._allocate, self.services = allocate, services
         self._locals: Any = (ctypes.c_int64 * manifest["locals"])()
-        self._memory: dict[int, object] = {}  # That of the cells, by address.
+        self._memory: dict[int, object] = {}  # That of the growable buffers, by address.
         self._raised: list[BaseException] = []
         server = _serve(weakref.proxy(self), self._raised)
         next(server)
@@ -62,11 +62,11 @@ class Context(Record):
     def failure(self, status: int) -> BaseException:
         return self._raised.pop() if status == FAILED else super().failure(status)
 
-    def address_in(self, cell: int) -> int:
-        address: int = self._locals[2 * cell]
+    def address_in(self, growable: int) -> int:
+        address: int = self._locals[2 * growable]
         return address
 
-    def answer_request(self) -> None:
+    def serve_request(self) -> None:
         message = ctypes.cast(self.words[Call.MESSAGE], ctypes.POINTER(ctypes.c_int64))
         words = message[1 : 1 + _WORDS_AFTER[message[0]]]
         if message[0] == Request.RESERVE:
@@ -74,12 +74,12 @@ class Context(Record):
         elif message[0] != Request.POLL:
             message[0] = self.services[message[0]](*words) or 0
 
-    def _reserve(self, cell: int, size: int) -> None:
-        old, capacity = self._locals[2 * cell : 2 * cell + 2]
+    def _reserve(self, growable: int, size: int) -> None:
+        old, capacity = self._locals[2 * growable : 2 * growable + 2]
         size = max(size, capacity * 3 // 2)
         memory, address = self._allocate(size)
         self._memory[address] = memory
-        self._locals[2 * cell : 2 * cell + 2] = address, size
+        self._locals[2 * growable : 2 * growable + 2] = address, size
         self._memory.pop(old, None)
 
 
@@ -90,7 +90,7 @@ def _serve(context: Context, raised: list[BaseException]) -> Generator[int, obje
         try:
             while True:
                 yield status
-                context.answer_request()
+                context.serve_request()
                 status = 0
         except GeneratorExit:
             return

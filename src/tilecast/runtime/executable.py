@@ -43,21 +43,21 @@ class HostCode:
             for name in ("plan", "run")
             if name in manifest["entries"]
         }
-        self._late = {n: entry for n, entry in enumerate(manifest["outputs"]) if "cell" in entry}
+        self._sized_by_data = {n: entry for n, entry in enumerate(manifest["outputs"]) if "cell" in entry}
 
     def plan(self, sizes: Sequence[int]) -> list[int]:
         """Check the dynamic sizes, and return the quantities that follow from them."""
         record = Record(self.manifest)
-        record.words[record.sizes_at : record.answers_at] = sizes
+        record.words[record.sizes_at : record.derived_at] = sizes
         if status := self.entries["plan"](record.address):
             raise record.failure(status)
-        return record.answers
+        return record.derived_sizes
 
-    def late_results(self, context: Context, copy: Callable[[Array, int], object]) -> dict[int, Array]:
+    def results_sized_by_data(self, context: Context, copy: Callable[[Array, int], object]) -> dict[int, Array]:
         """Those whose shapes only running could tell, by their positions. `copy` fills one from an address."""
-        results, answers = {}, context.answers
-        for position, entry in self._late.items():
-            shape = tuple([resolved(extent, answers) for extent in entry["shape"]])
+        results, derived_sizes = {}, context.derived_sizes
+        for position, entry in self._sized_by_data.items():
+            shape = tuple([resolved(extent, derived_sizes) for extent in entry["shape"]])
             try:
                 results[position] = allocator_for(shape)(shape, dtypes.BY_NAME[entry["dtype"]].numpy)
             except MemoryError as error:
@@ -120,13 +120,13 @@ class Executable(HostCode):
             if self._pool.threads < self._threads:
                 self._pool.grow(self._threads)
             words = context.words
-            words[_ARGUMENTS : context.answers_at] = arguments
+            words[_ARGUMENTS : context.derived_at] = arguments
             words[_TRACE], words[_POLLS] = trace, threading.get_ident() == _main_thread
-            if self._late:  # Their shapes need the answers of both entries.
+            if self._sized_by_data:  # Their shapes need the derived sizes of both entries.
                 self.entries["plan"](context.address)
             if status := self._run(context.address):
                 raise context.failure(status)
-            return self.late_results(context, _copy_from) if self._late else None
+            return self.results_sized_by_data(context, _copy_from) if self._sized_by_data else None
         finally:
             if status != FAILED:  # A loop that was stopped, or that ran out of memory, may have taken much of it.
                 self._idle.append(context)

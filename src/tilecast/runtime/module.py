@@ -42,7 +42,7 @@ class Plan:
     """What follows from the shapes of the inputs."""
 
     sizes: list[int]
-    answers: list[int]
+    derived_sizes: list[int]
     workspace_bytes: int
     outputs: list[tuple[Callable[..., Array], tuple[int, ...], np.dtype[Any]]]
 
@@ -229,12 +229,12 @@ class Module:
             raise exhaustion(error) from None
         arguments = [address_of(x) for x in operands + results] + plan.sizes
         if self._state is None:
-            late = self._executable.run(arguments, plan.workspace_bytes, trace)
+            from_data = self._executable.run(arguments, plan.workspace_bytes, trace)
         else:
             with self._state.lock:
-                late = self._executable.run(arguments, plan.workspace_bytes, trace)
-        if late:
-            results = [late.get(position, y) for position, y in enumerate(results)]
+                from_data = self._executable.run(arguments, plan.workspace_bytes, trace)
+        if from_data:
+            results = [from_data.get(position, y) for position, y in enumerate(results)]
         if self._minds_memory:
             self._write_back(tensors, results)
         return results, plan
@@ -247,14 +247,16 @@ class Module:
         if "recipe" in self._shared.archive.manifest:
             raise InputError("the module's parameters are external: name their files when you load it")
         sizes = bind_sizes(self._manifest, arrays)
-        answers = self._host_code.plan(sizes)
-        shapes = (tuple(resolved(d, answers) for d in entry["shape"]) for entry in self._manifest["outputs"])
+        derived_sizes = self._host_code.plan(sizes)
+        shapes = (tuple(resolved(d, derived_sizes) for d in entry["shape"]) for entry in self._manifest["outputs"])
         outputs = [
             (allocator_for(shape), shape, spec.dtype.numpy) for shape, spec in zip(shapes, self.outputs, strict=True)
         ]
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
-        plan = self._plans[key] = Plan(sizes, answers, resolved(self._manifest["workspace"], answers), outputs)
+        plan = self._plans[key] = Plan(
+            sizes, derived_sizes, resolved(self._manifest["workspace"], derived_sizes), outputs
+        )
         return plan
 
     @refusing_exhaustion()
@@ -277,7 +279,7 @@ class Module:
             _, plan = self._invoke(tensors, address_of(one_run))
         nanoseconds = stamps[1:, ..., 0] * 10**9 + stamps[1:, ..., 1]
         entries = self._manifest["dispatches"]
-        return Profile([Span.of(entry, plan.answers, nanoseconds[:, n]) for n, entry in enumerate(entries)])
+        return Profile([Span.of(entry, plan.derived_sizes, nanoseconds[:, n]) for n, entry in enumerate(entries)])
 
 
 def open_module(

@@ -23,10 +23,14 @@ class Span:
 
     @classmethod
     def of(
-        cls, entry: Mapping[str, Any], answers: Sequence[int], stamps: NDArray[np.int64], conflicts: int | None = None
+        cls,
+        entry: Mapping[str, Any],
+        derived_sizes: Sequence[int],
+        stamps: NDArray[np.int64],
+        conflicts: int | None = None,
     ) -> "Span":
         """For a dispatch's entry in a manifest."""
-        flops, moved = (resolved(entry.get(key, 0), answers) for key in ("flops", "bytes"))
+        flops, moved = (resolved(entry.get(key, 0), derived_sizes) for key in ("flops", "bytes"))
         return cls(entry["name"], entry["sources"], flops, moved, stamps, conflicts)
 
     @property

@@ -9,7 +9,7 @@ from tilecast.errors import InputError
 from tilecast.runtime.arrays import Array
 from tilecast.support import dtypes
 
-# In a manifest, a quantity is a number, or else says which of `plan`'s answers it is and how it reads as a formula.
+# In a manifest, a quantity is a number, or else says which derived size it is and how it reads as a formula.
 # A dynamic dimension of an input is instead {"size": position, "scale": a, "offset": b, "formula": text}.
 Quantity = int | dict[str, Any]
 
@@ -18,8 +18,8 @@ def shown(quantity: Quantity) -> int | str:
     return quantity if isinstance(quantity, int) else str(quantity["formula"])
 
 
-def resolved(quantity: Quantity, answers: Sequence[int]) -> int:
-    return quantity if isinstance(quantity, int) else answers[int(quantity["answer"])]
+def resolved(quantity: Quantity, derived_sizes: Sequence[int]) -> int:
+    return quantity if isinstance(quantity, int) else derived_sizes[int(quantity["answer"])]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tilecast.errors import InputError
 from tilecast.targets.banks import BANKS_IN_ORDER, CDNA4_BANKS, CDNA_BANKS, Banks
 from tilecast.targets.cpu import KIB
 
-MOST_ORDINARY_SUMS = 128  # Registers of a thread. More need a second file of them, which only CDNA has.
+MOST_ORDINARY_ACCUMULATORS = 128  # Registers of a thread. More need a second file of them, which only CDNA has.
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ GPUS = {
         _chip(_NVIDIA, "sm_80", 163, 108, 1024),
         _chip(_NVIDIA, "sm_86", 99, 82, 512),
         _chip(_NVIDIA, "sm_89", 99, 128, 512),
-        _chip(_NVIDIA, "sm_90a", 227, 132, 2048, "wgmma", "early_launch"),
-        _chip(_NVIDIA, "sm_100a", 227, 148, 1024, "early_launch"),
-        _chip(_NVIDIA, "sm_120a", 99, 170, 512, "early_launch"),
+        _chip(_NVIDIA, "sm_90a", 227, 132, 2048, "wgmma", "dependent_launch"),
+        _chip(_NVIDIA, "sm_100a", 227, 148, 1024, "dependent_launch"),
+        _chip(_NVIDIA, "sm_120a", 99, 170, 512, "dependent_launch"),
         _chip(_CDNA, "gfx90a", 64, 104, 512, "mfma_int8_k16", "mfma_flushes_subnormals"),
         _chip(_CDNA, "gfx942", 64, 304, 1024, "mfma_int8_k32", "preload"),
         _chip(_CDNA4, "gfx950", 160, 256, 2048, "mfma_deep", "preload", "dma", "transposing_read", "bf16_rounding"),

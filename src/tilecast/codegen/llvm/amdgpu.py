@@ -9,7 +9,7 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.kernel import Effect, GpuFunction
 from tilecast.support.dtypes import F32, INDEX
-from tilecast.targets.gpu import MOST_ORDINARY_SUMS, Gpu
+from tilecast.targets.gpu import MOST_ORDINARY_ACCUMULATORS, Gpu
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
@@ -49,7 +49,7 @@ class AmdgpuEmitter(GpuEmitter):
             "uniform-work-group-size": "true",
             "amdgpu-flat-work-group-size": f"{function.threads},{function.threads}",
         }
-        if self.gpu.has("mfma") and function.accumulators > MOST_ORDINARY_SUMS:
+        if self.gpu.has("mfma") and function.accumulators > MOST_ORDINARY_ACCUMULATORS:
             attributes["amdgpu-agpr-alloc"] = str(function.accumulators)
         if function.resident:  # A unit has four SIMDs.
             attributes["amdgpu-waves-per-eu"] = str(max(function.resident * function.threads // self.gpu.wave // 4, 1))

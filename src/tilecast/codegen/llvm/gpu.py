@@ -114,7 +114,7 @@ class GpuEmitter(Statements):
         if mask is not TRUE:
             address = out.select(self.value(mask), address, self.value(ZEROS))
         # A kernel that starts early must not read what its predecessor writes until it has waited.
-        is_invariant = pointer in self.function.constants or not (pointer.volatile or self.gpu.has("early_launch"))
+        is_invariant = pointer in self.function.constants or not (pointer.volatile or self.gpu.has("dependent_launch"))
         notes = ", !invariant.load !{}" if is_invariant else self.shared_access * (SHARED in pointer.free)
         instruction = f"load {vector_type(element, width)}, {address}, align {_alignment(offset, node.dtype)}{notes}"
         loaded = out.effect(element, width, instruction)

@@ -17,7 +17,7 @@ TRIPLE = "nvptx64-nvidia-cuda"
 # Effects that are one piece of PTX. $n is an argument, and {} the detail.
 _ASSEMBLY = {
     "release_successor": "griddepcontrol.launch_dependents;",
-    "await_predecessor": "griddepcontrol.wait;",
+    "await_grid_dependency": "griddepcontrol.wait;",
     "wave_barrier": "bar.warp.sync -1;",
     "named_barrier": "bar.sync $0, {};",
     "named_arrive": "bar.arrive $0, {};",
@@ -27,14 +27,14 @@ _ASSEMBLY = {
     "shrink_registers": "setmaxnreg.dec.sync.aligned.u32 {};",
     "commit_copies": "cp.async.commit_group;",
     "await_copies": "cp.async.wait_group {};",
-    "mailbox_init": "mbarrier.init.shared::cta.b64 [$0], {};",
-    "publish_mailboxes": "fence.mbarrier_init.release.cluster;",
-    "mailbox_arrive": "mbarrier.arrive.shared::cta.b64 _, [$0];",
-    "mailbox_arrive_in": "{{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $0, $1; "
+    "mbarrier_init": "mbarrier.init.shared::cta.b64 [$0], {};",
+    "publish_mbarriers": "fence.mbarrier_init.release.cluster;",
+    "mbarrier_arrive": "mbarrier.arrive.shared::cta.b64 _, [$0];",
+    "mbarrier_arrive_in": "{{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $0, $1; "
     "mbarrier.arrive.shared::cluster.b64 _, [peer]; }}",
-    "mailbox_arrive_after_copies": "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
-    "mailbox_expect": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};",
-    "mailbox_wait": "{{ .reg .pred done; wait${{:uid}}: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
+    "mbarrier_arrive_after_copies": "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
+    "mbarrier_expect": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};",
+    "mbarrier_wait": "{{ .reg .pred done; wait${{:uid}}: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
     "@!done bra wait${{:uid}}; }}",
     "proxy_fence": "fence.proxy.async.shared::cta;",
     "prefetch_map": "prefetch.tensormap [$0];",
@@ -181,7 +181,7 @@ class NvptxEmitter(GpuEmitter):
         self._assembly(text, [address, *self.out.unpack(words)])
 
     def _do_load_tile(self, effect: Effect, *args: Value) -> None:
-        """From a destination, a mailbox, a tensor map and coordinates. The detail is how many blocks receive it."""
+        """From a destination, an mbarrier, a tensor map and coordinates. The detail is how many blocks receive it."""
         rank, receivers = len(args) - 3, effect.detail
         opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = f"[$0], [$2, {_references(3, rank)}], [$1]"

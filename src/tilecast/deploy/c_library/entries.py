@@ -66,21 +66,21 @@ def leave_if(code: Builder, condition: Expr, value: Size) -> None:
 
 
 class Slots:
-    """Where one function's arguments and answers lie in a call record."""
+    """Where one function's arguments and derived sizes lie in a call record."""
 
     def __init__(self, number: int, function: EntryFunction) -> None:
         self.number, self.function, self.buffers = number, function, [*function.inputs, *function.outputs]
         self.sizes = [variable(f"size{n}", INDEX) for n in range(len(function.sizes))]
         self.sizes_at = Call.ARGUMENTS + len(self.buffers)
-        self.answers_at = self.sizes_at + len(self.sizes)
-        self.words: int = self.answers_at + function.manifest["answers"]
+        self.derived_at = self.sizes_at + len(self.sizes)
+        self.words: int = self.derived_at + function.manifest["answers"]
         self.hidden = [y for y in function.outputs if y not in function.results]
 
     def value(self, quantity: Quantity, model: Expr = MODEL) -> Expr:
         if isinstance(quantity, int):
             return const(quantity)
         if "answer" in quantity:
-            return load(model, self.answers_at + quantity["answer"], INDEX)
+            return load(model, self.derived_at + quantity["answer"], INDEX)
         return self.sizes[int(quantity["size"])] * int(quantity["scale"]) + int(quantity["offset"])
 
     def bytes_of(self, buffer: Buffer, model: Expr = MODEL) -> Expr:
@@ -237,7 +237,7 @@ class Entries(ABC):
             offsets = list(map(self.messages.add, slots.function.manifest["requirements"]))
             self._constants[table] = struct.pack(f"<{len(offsets)}q", *offsets)
         with code.when(status > 0):
-            text, values = (advance(MODEL, word, INDEX) for word in (self._text_at, slots.answers_at))
+            text, values = (advance(MODEL, word, INDEX) for word in (self._text_at, slots.derived_at))
             self.messages.fill(code, text, load(symbol(table), status - 1, INDEX), values)
             code.effect("return", Status.BAD_INPUT)
         if entry == "run" and slots.function.manifest.get("cells"):

@@ -92,9 +92,9 @@ class HostedEntries(Entries):
     def _serve(self) -> Function:
         """The only request is `RESERVE`: nothing polls, and the rest are for GPUs and collectives."""
         code, message = Builder(), load(MODEL, Call.MESSAGE, POINTER)
-        cell = code.let(advance(load(MODEL, Call.LOCALS, POINTER), 2 * load(message, 1, INDEX), INDEX))
-        size = maximum(load(message, 2, INDEX), load(cell, 1, INDEX) * 3 // 2)
-        code.effect("return", code.call(symbol("grow"), cell, advance(cell, 1, INDEX), size))
+        growable = code.let(advance(load(MODEL, Call.LOCALS, POINTER), 2 * load(message, 1, INDEX), INDEX))
+        size = maximum(load(message, 2, INDEX), load(growable, 1, INDEX) * 3 // 2)
+        code.effect("return", code.call(symbol("grow"), growable, advance(growable, 1, INDEX), size))
         return Function("serve", (MODEL,), code.body)
 
     def _scan_file(self) -> Function:
@@ -202,8 +202,8 @@ class HostedEntries(Entries):
             ):
                 self._libc(code, "pthread_join", thread, 0)
         for first, function in zip(self.locals_at, self.interface.functions, strict=True):
-            with code.loop(function.manifest.get("cells", 0)) as cell:
-                self._libc(code, "free", load(MODEL, first + 2 * cell, INDEX))
+            with code.loop(function.manifest.get("cells", 0)) as growable:
+                self._libc(code, "free", load(MODEL, first + 2 * growable, INDEX))
         self._libc(code, "free", load(MODEL, Call.WORKSPACE, INDEX))
         self._libc(code, "free", MODEL)
         return self.export("destroy", [MODEL], code)

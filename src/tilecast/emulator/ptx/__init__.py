@@ -3,11 +3,11 @@
 import re
 
 from tilecast.emulator.machine import Instruction, Kernel, undecodable
-from tilecast.emulator.ptx import arithmetic, control, mailboxes, matrices, transfers
+from tilecast.emulator.ptx import arithmetic, control, matrices, mbarriers, transfers
 from tilecast.emulator.ptx.state import PtxMachine, Statement
 from tilecast.errors import InputError
 
-_DECODERS = arithmetic.DECODERS | control.DECODERS | transfers.DECODERS | mailboxes.DECODERS | matrices.DECODERS
+_DECODERS = arithmetic.DECODERS | control.DECODERS | transfers.DECODERS | mbarriers.DECODERS | matrices.DECODERS
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
 
 

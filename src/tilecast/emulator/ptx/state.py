@@ -71,7 +71,7 @@ class PtxMachine(Machine):
 
     def start(self, arguments: Sequence[int | TensorMap] | bytes) -> None:
         self.arguments: Sequence[Any] = arguments
-        self.mailboxes: dict[int, Any] = {}
+        self.mbarriers: dict[int, Any] = {}
         self.stores, self.products = (InFlight(self.waves, self._read_again) for _ in range(2))
         self.product_of: dict[str, Array] = {}  # For each accumulator and wave, the group that last wrote it.
         self._guard: Array | None = None

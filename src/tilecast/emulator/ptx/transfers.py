@@ -6,7 +6,7 @@ import numpy as np
 
 from tilecast.emulator.machine import Instruction, gathered
 from tilecast.emulator.memory import Access, Array, Fault
-from tilecast.emulator.ptx.mailboxes import addressed, mailbox_at
+from tilecast.emulator.ptx.mbarriers import addressed, mbarrier_at
 from tilecast.emulator.ptx.state import RANK_SHIFT, TYPES, U32, U64, Decoder, PtxMachine, Statement, parts
 from tilecast.emulator.shared import InFlight
 from tilecast.support.launch import TensorMap
@@ -72,9 +72,9 @@ def _copy_async(m: PtxMachine, s: Statement) -> None:
 
 def _arrive_after_copies(m: PtxMachine, s: Statement) -> None:
     for wave, address, count in addressed(m, s.operands[0]):
-        mailbox = mailbox_at(m, address)
-        mailbox.coming += [(t.access, t.data) for t in m.copies.take(lambda t, wave=wave: t.access.waves == wave)]  # type: ignore[misc]
-        mailbox.arrive(wave, count)
+        mbarrier = mbarrier_at(m, address)
+        mbarrier.coming += [(t.access, t.data) for t in m.copies.take(lambda t, wave=wave: t.access.waves == wave)]  # type: ignore[misc]
+        mbarrier.arrive(wave, count)
     m.shared.tick(m.selected)
 
 
@@ -105,19 +105,19 @@ def _boxes(
 
 
 def _load_tile(m: PtxMachine, s: Statement) -> None:
-    mailboxes = np.broadcast_to(m.address(s.operands[2]), m.present.shape)
+    mbarriers = np.broadcast_to(m.address(s.operands[2]), m.present.shape)
     for row, lane, described, source, exists, chunks in _boxes(m, s.operands[1], s.operands[0]):
         data = np.zeros((len(exists), described.item_bytes), np.uint8)
         data[exists] = m.memory.read(source, described.item_bytes)
         receivers = [n for n in range(16) if int(s.operands[3]) >> n & 1] if s.has("multicast") else None
         for rank in receivers or [int(chunks.addresses[0]) >> RANK_SHIFT]:
-            places = np.append(chunks.addresses, mailboxes[row, lane]) % 2**RANK_SHIFT + (rank << RANK_SHIFT)
+            places = np.append(chunks.addresses, mbarriers[row, lane]) % 2**RANK_SHIFT + (rank << RANK_SHIFT)
             destination = m.in_cluster(chunks._replace(addresses=places[:-1]), CHUNK)
             signal = m.in_cluster(chunks.part(np.arange(1))._replace(addresses=places[-1:]), 8)
             m.shared.begin_write(destination, CHUNK)
-            mailbox = mailbox_at(m, int(signal.addresses[0]))
-            mailbox.coming.append((destination, data.reshape(-1, CHUNK)))
-            mailbox.change(expected_bytes=-data.size)
+            mbarrier = mbarrier_at(m, int(signal.addresses[0]))
+            mbarrier.coming.append((destination, data.reshape(-1, CHUNK)))
+            mbarrier.change(expected_bytes=-data.size)
 
 
 def _store_tile(m: PtxMachine, s: Statement) -> None:

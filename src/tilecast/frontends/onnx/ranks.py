@@ -20,7 +20,7 @@ import onnx
 from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.program import Incomplete
-from tilecast.ir.expr import Expr, is_late
+from tilecast.ir.expr import Expr, is_data_dependent
 from tilecast.ir.graph import Tensor, literally, require
 from tilecast.ops.control import RanksDiffer
 
@@ -99,7 +99,7 @@ class Walk:
 
     def _settle(self, fork: RanksDiffer, region: Sequence[onnx.NodeProto], live: Ranks, scope: Scope) -> None:
         """The ranks differ to the end. An enclosing walk may go further, and otherwise some calls must be refused."""
-        is_known_outside = not (self.is_outermost or fork.condition.reads_memory or is_late(fork.condition))
+        is_known_outside = not (self.is_outermost or fork.condition.reads_memory or is_data_dependent(fork.condition))
         if is_known_outside:
             raise fork
         if any(rank is not None for rank in live.values()):

@@ -6,7 +6,7 @@ from tilecast import ops
 from tilecast.errors import InputError
 from tilecast.frontends.onnx.operators import Values, fixed, known, one_of, single
 from tilecast.frontends.program import Converters
-from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, index, is_late
+from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, index, is_data_dependent
 from tilecast.ir.expr.rewrite import find
 from tilecast.ir.expr.scalar import all_of, clamp, maximum, select
 from tilecast.ir.graph import Tensor, require
@@ -46,7 +46,7 @@ def _fits(extents: Sequence[Expr], x: Tensor) -> Expr:
 
 def _regroups(extent: Expr, x: Tensor) -> bool:
     """Whether it is a product or a quotient of the sizes of `x`, and so is 0 only where those are next to nothing."""
-    if is_late(extent) or not extent.free <= x.size.free or find(extent, "mod"):
+    if is_data_dependent(extent) or not extent.free <= x.size.free or find(extent, "mod"):
         return False
     return bool(find(extent, "floordiv")) or len(index.terms(extent)) == 1
 
@@ -88,7 +88,7 @@ def _slice(x: Tensor, starts: Values, ends: Values, axes: Values = None, steps: 
         # Unlike in Python, a backward slice that starts before the first element still takes that one.
         first = select(step < 0, maximum(first, -x.shape[axis]), first)
         # ONNX Runtime reads the greatest i32 or i64 as "to the end" in either direction.
-        if last.value is not None or is_late(last):  # Arithmetic on dimensions gives no such number.
+        if last.value is not None or is_data_dependent(last):  # Arithmetic on dimensions gives no such number.
             last = clamp(last, -_FAR, _FAR)
             last = select(last.eq(2**31 - 1) | last.eq(_FAR), select(step < 0, -_FAR, _FAR), last)
         x = ops.slice_axis(x, axis, first, last, step)

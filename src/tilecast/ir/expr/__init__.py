@@ -5,7 +5,7 @@ Expressions are immutable and interned, and their constructors (`index` and `sca
 
     op        args                        attr
     const                                 the value
-    size                                  (name, least, greatest)    a dynamic dimension; see also `late_size`
+    size                                  (name, least, greatest)    a dynamic dimension; see also `data_dependent_size`
     axis      extent                      name                       runs from 0 up to its extent
     lane      width                       name                       an axis that runs across a vector
     variable  its lane, if it has one     (name, is mutable)         a kernel's parameter or local
@@ -38,13 +38,13 @@ UNBOUNDED = (-math.inf, math.inf)
 class Expr:
     __slots__ = (
         "__weakref__",
-        "answers",
         "args",
         "attr",
         "dtype",
         "free",
         "high",
         "low",
+        "memo",
         "op",
         "order",
         "reads_memory",
@@ -62,7 +62,7 @@ class Expr:
     high: float
     order: int  # A hash of the structure that every process agrees on, to sort terms by.
     terms: dict[tuple[Expr, ...], int] | None  # The polynomial that an index spells, once asked for.
-    answers: dict[tuple[Any, ...], Any] | None  # To questions that `index` has asked about it.
+    memo: dict[tuple[Any, ...], Any] | None  # To questions that `index` has asked about it.
     reads_memory: bool
     volatile: bool  # Whether it reads something that the kernel changes.
 
@@ -188,7 +188,7 @@ def intern(
     node = Expr()
     node.op, node.dtype, node.args, node.attr, node.terms = op, dtype, args, attr, None
     node.low, node.high = bounds
-    node.answers = None
+    node.memo = None
     node.reads_memory, node.volatile, node.order = (
         reads_memory,
         attr[1] if op == "variable" else volatile,
@@ -248,12 +248,12 @@ def size(name: str, least: int = 0, greatest: float = math.inf) -> Expr:
     return intern("size", INDEX, (), (name, least, greatest), (least, greatest))
 
 
-def late_size(name: str, least: float, greatest: float) -> Expr:
+def data_dependent_size(name: str, least: float, greatest: float) -> Expr:
     """A size that a step of the host program assigns, such as a loop's counter or the count of a mask."""
     return intern("size", INDEX, (), (name, least, greatest, True), (least, greatest))
 
 
-def is_late(*values: Expr) -> bool:
+def is_data_dependent(*values: Expr) -> bool:
     return any(v.op == "size" and len(v.attr) > 3 for value in values for v in value.free)
 
 

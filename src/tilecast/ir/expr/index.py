@@ -34,12 +34,12 @@ def remembered[Question: Callable[..., Any]](question: Question) -> Question:
     def ask(x: Expr, *others: Any) -> Any:
         if x.op == "const":
             return question(x, *others)
-        if x.answers is None:
-            x.answers = {}
+        if x.memo is None:
+            x.memo = {}
         key = question, *others
-        if key not in x.answers:
-            x.answers[key] = question(x, *others)
-        return x.answers[key]
+        if key not in x.memo:
+            x.memo[key] = question(x, *others)
+        return x.memo[key]
 
     return cast(Question, ask)
 

@@ -31,9 +31,9 @@ from tilecast.ir.expr import (
     axis,
     complex_numbers,
     const,
+    data_dependent_size,
     index,
     intern,
-    late_size,
 )
 from tilecast.ir.expr.patterns import is_read
 from tilecast.ir.expr.reduction import scan_as_reduction
@@ -75,7 +75,7 @@ class Tensor:
     operands: tuple[Tensor, ...] = ()
     locations: tuple[Location, ...] = ()
     is_constant = False  # Whether the compiler can work out its value.
-    keeps_layout = False  # Whether kernels must read a constant as it lies, and pack no copy of it.
+    is_laid_out = False  # Whether kernels must read a constant as it lies, and pack no copy of it.
 
     def __init__(self, shape: Sequence[Size], dtype: DType) -> None:
         self.shape: Shape = tuple(map(as_index, shape))
@@ -250,7 +250,7 @@ class Graph:
     outputs: tuple[Tensor, ...]
     steps: tuple[Step, ...] = ()
     updates: tuple[tuple[State, Tensor], ...] = ()  # What each state holds after the call.
-    has_verdict: bool = False  # Whether the first output is the runtime's own; see `passes.verdict`.
+    has_check_result: bool = False  # Whether the first output is the runtime's own; see `passes.check_result`.
 
     @cached_property
     def roots(self) -> tuple[Tensor, ...]:
@@ -320,7 +320,7 @@ class Recording:
 
     def new_size(self, least: float = 0, greatest: float = math.inf) -> Expr:
         """Each branch or loop counts its own, so that like loops have like kernels."""
-        return late_size(f"late{len(self.known.maps)}_{next(self.numbers)}", least, greatest)
+        return data_dependent_size(f"late{len(self.known.maps)}_{next(self.numbers)}", least, greatest)
 
 
 _recording: ContextVar[Recording] = ContextVar("recording")

@@ -29,7 +29,7 @@ class Step:
 
     condition: Expr = TRUE
     values: tuple[Any, ...] = ()  # Tensors and indices.
-    targets: tuple[Any, ...] = ()  # Variables and late sizes.
+    targets: tuple[Any, ...] = ()  # Variables and data-dependent sizes.
 
     @property
     def operands(self) -> tuple[Tensor, ...]:

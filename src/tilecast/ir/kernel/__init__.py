@@ -92,7 +92,7 @@ class GpuFunction(Function):
     accumulators: int  # The registers of a thread that only matrix instructions write in its main loop.
     index: DType  # What indices are computed in.
     constants: frozenset[Expr]  # The pointers to memory that no kernel writes.
-    tensor_maps: frozenset[Expr]  # The parameters that describe tensors to the copy engine.
+    tensor_maps: frozenset[Expr]  # The parameters that describe tensors to TMA.
 
 
 def symbol(name: str) -> Expr:

@@ -74,15 +74,16 @@ class DotKernel(CpuKernel):
 
     def _dots_of_run(self, code: Builder, at: dict[Expr, Expr], columns: list[Expr], run: Span) -> Expr:
         c, width = self.c, self.schedule.lanes
-        sums = [code.local(const(0, c.total.dtype), lane(width)) for _ in columns]
+        accumulators = [code.local(const(0, c.total.dtype), lane(width)) for _ in columns]
         for (step,) in vector_steps(code, run.length, width, start=run.start):
             here = at | {c.depth: step.position}
             left = code.let(evaluate(c.left, here, step.mask))
-            for total, column in zip(sums, columns, strict=True):
+            for total, column in zip(accumulators, columns, strict=True):
                 code.assign(total, multiply_add(left, evaluate(c.right, here | {c.n: column}, step.mask), total))
         evens, odds = (range(first, 2 * width, 2) for first in range(2))
-        while len(sums) > 1:
-            sums = [
-                code.let(shuffle(a, b, evens) + shuffle(a, b, odds)) for a, b in zip(sums[::2], sums[1::2], strict=True)
+        while len(accumulators) > 1:
+            accumulators = [
+                code.let(shuffle(a, b, evens) + shuffle(a, b, odds))
+                for a, b in zip(accumulators[::2], accumulators[1::2], strict=True)
             ]
-        return sums[0]
+        return accumulators[0]

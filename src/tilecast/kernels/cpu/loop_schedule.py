@@ -15,7 +15,7 @@ from tilecast.kernels.rows import Reduction, Rows
 
 TASK_COST = 2**16  # Scalar operations: a few microseconds, against some 50 ns to claim a task.
 GATHER_COST, ACROSS_LANES_COST, SCAN_COST = 16, 8, 12  # In vector instructions.
-INDEPENDENT_SUMS = 4  # Hides the latency of an addition.
+INDEPENDENT_ACCUMULATORS = 4  # Hides the latency of an addition.
 LONGEST_UNROLLED, MOST_UNROLLED_POINTS = 9, 36
 TRANSPOSED_BLOCK = 64
 
@@ -54,7 +54,7 @@ class LoopScheduler:
             schedule = LoopSchedule(1 if rows.is_scan and not self._scans_in_vectors() else self.width, None)
             return schedule, ["lanes run along each row, which takes the fewest instructions for these strides"]
         unrolled = self._selecting_axes(across) or self._sliding_axes(across)
-        group = self.width * INDEPENDENT_SUMS
+        group = self.width * INDEPENDENT_ACCUMULATORS
         piece = rows.row_cost * index.product(extents(unrolled) if rows.reductions else ())
         chunk = max(TASK_COST // max(estimate(piece), 1) // group, 1) * group
         reasons = [f"lanes run across an axis of {across.extent}, which takes the fewest instructions"]

@@ -11,7 +11,13 @@ from tilecast.ir.expr.scalar import load, maximum, select
 from tilecast.ir.kernel import Builder, shuffle
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
 from tilecast.kernels.cpu.base import CpuKernel
-from tilecast.kernels.cpu.loop_schedule import INDEPENDENT_SUMS, TASK_COST, LoopSchedule, LoopScheduler, is_short
+from tilecast.kernels.cpu.loop_schedule import (
+    INDEPENDENT_ACCUMULATORS,
+    TASK_COST,
+    LoopSchedule,
+    LoopScheduler,
+    is_short,
+)
 from tilecast.kernels.rows import Reduction, Rows
 from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
@@ -63,7 +69,7 @@ class LoopKernel(CpuKernel):
                 self._emit_transposing(code, starts, lengths, across, *transposable)
             else:
                 is_light = not self.rows.is_map or cost(self.rows.value) < LIGHT
-                unroll = INDEPENDENT_SUMS if is_light and not self.unrolled else 1
+                unroll = INDEPENDENT_ACCUMULATORS if is_light and not self.unrolled else 1
                 for together in self._unrolled_points(code):
                     for steps in vector_steps(code, lengths[across], self.width, unroll, starts[across]):
                         points = [
@@ -174,7 +180,7 @@ class LoopKernel(CpuKernel):
     def _reduce_along(self, code: Builder, reduction: Reduction, at: Bindings, keeps_terms: bool) -> Expr:
         reducer, along = REDUCERS[reduction.reducer], self.scheduler.best_axis(reduction)
         start = reducer.start(reduction.term.dtype)
-        wanted = INDEPENDENT_SUMS if cost(reduction.term) < HEAVY else 2
+        wanted = INDEPENDENT_ACCUMULATORS if cost(reduction.term) < HEAVY else 2
         count = int(min(wanted, max(along.extent.high / self.width, 1)))
         others = [a for a in reduction.axes if a is not along]
         sizes = [*extents(others), along.extent]

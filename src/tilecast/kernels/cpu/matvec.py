@@ -23,7 +23,7 @@ from tilecast.tiles.totals import Total, runs
 from tilecast.tiles.vectors import CACHE_LINE, evaluate, vector_steps
 
 MOST_ROWS, LONGEST_SUM = 3, 2**16
-INDEPENDENT_SUMS = 8  # Two multiply-adds a cycle, which take four.
+INDEPENDENT_ACCUMULATORS = 8  # Two multiply-adds a cycle, which take four.
 TASK_BYTES = 2**20
 PREFETCH_BYTES = 4096
 
@@ -48,8 +48,8 @@ class MatvecKernel(CpuKernel):
         self.width, self.rows, self.depth = cpu.lanes(F32), c.m.extent.value, c.depth.extent.value
         self.weights, *self.scales = sorted(find(c.right, "load"), key=lambda read: read.dtype is not U32)
         self.vectors, self.panels = cpu.panel // self.width, index.ceildiv(c.n.extent, cpu.panel)
-        sums = min(INDEPENDENT_SUMS, cpu.registers // 4)
-        self.schedule = MatvecSchedule(cpu.panel, max(sums // (self.rows * self.vectors), 1), PREFETCH_BYTES)
+        accumulators = min(INDEPENDENT_ACCUMULATORS, cpu.registers // 4)
+        self.schedule = MatvecSchedule(cpu.panel, max(accumulators // (self.rows * self.vectors), 1), PREFETCH_BYTES)
         size = c.n.extent * self.depth * self.weights.dtype.bytes // (NIBBLES if self.scales else 1)
         self.tasks = minimum(index.ceildiv(size, TASK_BYTES * THREADS) * THREADS, self.panels)
         self.work = 8 * c.n.extent * self.depth
@@ -98,7 +98,7 @@ class MatvecKernel(CpuKernel):
 
     def _sum(self, code: Builder, columns: list[Expr], data: Expr) -> dict[tuple[int, int], Expr]:
         c, s = self.c, self.schedule
-        sums = {
+        accumulators = {
             place: [Total(code, REDUCERS["sum"], F32, lane(self.width), self.depth / s.chains) for _ in range(s.chains)]
             for place in self._places()
         }
@@ -107,16 +107,18 @@ class MatvecKernel(CpuKernel):
             self._prefetch(code, self.weights, {c.n: columns[0], c.depth: first}, count * s.panel, s.prefetch_bytes)
             for n in range(count):
                 weights = [code.let(substitute(c.right, {c.n: column, c.depth: first + n})) for column in columns]
-                for (row, vector), chains in sums.items():
+                for (row, vector), chains in accumulators.items():
                     chains[n % s.chains].add(load(data, row * self.depth + first + n, F32) * weights[vector])
 
-        totals = [total for chains in sums.values() for total in chains]
+        totals = [total for chains in accumulators.values() for total in chains]
         turns = const(self.depth // 8)
         with runs(code, totals, [turns], LONGEST_RUN * s.chains // 8) as (run,), code.loop(run.length) as turn:
             steps((run.start + turn) * 8, 8)
         if self.depth % 8:
             steps(const(self.depth // 8 * 8), self.depth % 8)
-        return {place: reduce(Expr.__add__, (total.value() for total in chains)) for place, chains in sums.items()}
+        return {
+            place: reduce(Expr.__add__, (total.value() for total in chains)) for place, chains in accumulators.items()
+        }
 
     def _sum_nibbles(
         self, code: Builder, columns: list[Expr], data: Expr, offsets: Expr
@@ -125,7 +127,7 @@ class MatvecKernel(CpuKernel):
         totals = {place: code.local(const(0, F32), lane(self.width)) for place in self._places()}
         with code.loop(groups) as group:
             first = group * NIBBLE_GROUP
-            sums: dict[tuple[int, int, int], Expr] = {}
+            accumulators: dict[tuple[int, int, int], Expr] = {}
             at = {c.n: columns[0], c.depth: first}
             self._prefetch(code, self.weights, at, s.panel * NIBBLE_GROUP // NIBBLES, s.prefetch_bytes)
             self._prefetch(code, self.scales[0], at, s.panel, s.prefetch_bytes // 8)
@@ -135,10 +137,14 @@ class MatvecKernel(CpuKernel):
                 codes = [code.let((w & 15 << shift if shift < 28 else w >> shift).to(I32).to(F32)) for w in words]
                 for row, vector in totals:
                     number, chain = load(data, row * self.depth + first + k, F32), (row, vector, k % min(s.chains, 2))
-                    start = sums.get(chain, load(offsets, row * groups + group, F32) if not k else const(0, F32))
-                    sums[chain] = code.let(multiply_add(number, codes[vector], start))
+                    start = accumulators.get(
+                        chain, load(offsets, row * groups + group, F32) if not k else const(0, F32)
+                    )
+                    accumulators[chain] = code.let(multiply_add(number, codes[vector], start))
             for (row, vector), total in totals.items():
                 scale = substitute(self.scales[0], {c.n: columns[vector], c.depth: first}).to(F32)
-                whole = reduce(Expr.__add__, (value for chain, value in sums.items() if chain[:2] == (row, vector)))
+                whole = reduce(
+                    Expr.__add__, (value for chain, value in accumulators.items() if chain[:2] == (row, vector))
+                )
                 code.assign(total, multiply_add(whole, scale, total))
         return totals

@@ -17,7 +17,7 @@ from tilecast.ir.nest import LoopNest, extents, flattened
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.gpu.online_softmax import AttentionSchedule, OnlineSoftmax, Plan
 from tilecast.kernels.gpu.scores import DOT, Score
-from tilecast.kernels.gpu.staged import StagedKernel, method_for, outbox_bytes, shared_room, tile_for
+from tilecast.kernels.gpu.staged import StagedKernel, method_for, shared_room, staging_bytes, tile_for
 from tilecast.support.dtypes import F32
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, along
@@ -116,7 +116,7 @@ class AttentionKernel(StagedKernel):
         for s in self._shapes(atom, keys, columns):
             weights = s.block_queries * s.block_keys * (_value_layout(atom) is None)
             size = (s.block_queries * depth + s.stages * s.block_keys * (depth + columns) + weights) * item
-            if size + outbox_bytes(s.waves // WAVES_OF_A_GROUP, 1) * atom.is_async > shared_room(gpu, s.resident):
+            if size + staging_bytes(s.waves // WAVES_OF_A_GROUP, 1) * atom.is_async > shared_room(gpu, s.resident):
                 continue
             rounds = math.ceil(heads * math.ceil(queries / s.block_queries) / gpu.units)
             # A lone group of waves cannot hide its softmax, and each step and each job have their overheads.
@@ -187,4 +187,4 @@ class AttentionKernel(StagedKernel):
     def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
         first_query = at[self.block] * self.schedule.block_queries
         job = OnlineSoftmax(self.plan, ring, threads, at, first_query, self.steps(at))
-        Results(job.run(), self.epilogue, at, (first_query, ZERO), self.outbox, EPILOGUE_REGISTERS).store()
+        Results(job.run(), self.epilogue, at, (first_query, ZERO), self.staging, EPILOGUE_REGISTERS).store()

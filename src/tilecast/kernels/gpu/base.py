@@ -75,7 +75,7 @@ class GpuKernel(Kernel):
 
     def function(self, name: str) -> GpuFunction:
         code = Builder()
-        if self.gpu.has("early_launch"):
+        if self.gpu.has("dependent_launch"):
             code.effect("release_successor")
         first_block = [_FIRST_BLOCK] if self.takes_first_block else []
         block = code.bounded(sum(first_block, code.effect("block", returns=INDEX)), self.tasks)

@@ -25,7 +25,7 @@ from tilecast.kernels.gpu.gemm_schedule import (
 from tilecast.kernels.gpu.staged import StagedKernel, method_for, run_bytes, tile_for
 from tilecast.kernels.gpu.transfers import why_no_dma, would_cost_occupancy
 from tilecast.support.dtypes import BF16, F16, F32, TF32
-from tilecast.targets.gpu import MOST_ORDINARY_SUMS, Gpu
+from tilecast.targets.gpu import MOST_ORDINARY_ACCUMULATORS, Gpu
 from tilecast.targets.matrix_atoms import MatrixAtom, matrix_atoms, multiply_adds
 from tilecast.tiles.gpu.products import WaveTile, paired
 from tilecast.tiles.gpu.results import Results
@@ -124,7 +124,7 @@ class GemmKernel(StagedKernel):
         return _Tiling(c, atom, (tiles[0], tiles[1]), step, windows)
 
     def _addend_window(self, tiling: _Tiling, s: GemmSchedule) -> Window | None:
-        """None unless the copy engine can bring it."""
+        """None unless TMA can bring it."""
         c, (m_tile, n_tile), addend = tiling.c, tiling.tiles, epilogue_of(tiling.c).addend
         assert addend is not None
         window = Window.onto(addend, (c.m, m_tile * s.tile_m, s.tile_m), (c.n, n_tile * s.tile_n, s.tile_n))
@@ -248,7 +248,7 @@ class GemmKernel(StagedKernel):
     def _steps(self, code: Builder) -> Iterator[Expr]:
         """Each step, in loops that this opens."""
         steps, lap = self.tiling.step.extent, self.schedule.stages
-        if self.accumulators <= MOST_ORDINARY_SUMS:
+        if self.accumulators <= MOST_ORDINARY_ACCUMULATORS:
             with code.loop(steps) as step:
                 yield step
             return
@@ -261,11 +261,11 @@ class GemmKernel(StagedKernel):
 
     def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
         s, code, (channel, *addends) = self.schedule, threads.code, self.channels
-        sums = WaveTile(threads, self.atom, (s.tile_m, s.tile_n), s.waves_m)
+        wave_tile = WaveTile(threads, self.atom, (s.tile_m, s.tile_n), s.waves_m)
         corner = [at[tile] * length for tile, length in zip(self.tiling.tiles, (s.tile_m, s.tile_n), strict=True)]
         spare = self.thread_registers - self.accumulators - EPILOGUE_REGISTERS
         results = Results(
-            sums, self.epilogue, at, corner, self.outbox, spare, self.epilogue.addend if addends else None
+            wave_tile, self.epilogue, at, corner, self.staging, spare, self.epilogue.addend if addends else None
         )
         if self.atom.is_async:
             results.fetch()
@@ -276,8 +276,8 @@ class GemmKernel(StagedKernel):
         def multiply(step: Expr) -> None:
             stage = ring.acquire(channel, step)
             right, left, *metadata = channel.tiles(stage)
-            sums.multiply(left, right, metadata[0] if metadata else None)
-            sums.wait(int(lags))
+            wave_tile.multiply(left, right, metadata[0] if metadata else None)
+            wave_tile.wait(int(lags))
             with code.when(step >= int(lags)):
                 ring.release(channel, previous if lags else stage)
             code.assign(previous, stage)
@@ -285,7 +285,7 @@ class GemmKernel(StagedKernel):
         for step in self._steps(code):
             multiply(step)
         if lags:
-            sums.wait()
+            wave_tile.wait()
             ring.release(channel, previous)
         if not addends:
             results.store()

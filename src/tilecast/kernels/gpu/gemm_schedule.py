@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilecast.ir.expr import ONE, index
 from tilecast.ir.expr.rewrite import cost, estimate
 from tilecast.kernels.contraction import Contraction
-from tilecast.kernels.gpu.staged import outbox_bytes, shared_room
+from tilecast.kernels.gpu.staged import shared_room, staging_bytes
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
 from tilecast.tiles.gpu.results import Epilogue
@@ -80,7 +80,7 @@ def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) 
         ):
             room = (
                 shared_room(gpu, resident)
-                - outbox_bytes(groups, 1 + (n >= 128 and not addends and k < 128))
+                - staging_bytes(groups, 1 + (n >= 128 and not addends and k < 128))
                 - addends * addend_bytes
             )
             stages = min(room // stage_bytes(atom, m, n, k), DEEPEST_RING, 2 * math.ceil(depth / k) + 2)

@@ -21,7 +21,7 @@ from tilecast.kernels.rows import Reduction, Rows
 from tilecast.support.dtypes import U8, DType
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS
-from tilecast.tiles.gpu.threads import Bindings, across_lanes, await_predecessor, exchanged
+from tilecast.tiles.gpu.threads import Bindings, across_lanes, await_grid_dependency, exchanged
 from tilecast.tiles.totals import Total, runs
 
 BLOCK_THREADS, LARGEST_TEAM = 128, 1024
@@ -80,7 +80,7 @@ class LoopKernel(GpuKernel):
         across, down = (None if a is None else nest.axes.index(a) for a in (self.across, self.down))
         self.schedule = LoopSchedule(self.threads, team, lanes, across, down)
         self.team_step = 1 if self.across is None else self.threads // team
-        self.mailboxes = {
+        self.mbarriers = {
             r.result: self.reserve(self.threads * max(r.term.dtype.bytes, 4) * (1 if self.across is None else lanes))
             for r in rows.reductions
             if team > 1 and team * self.team_step > gpu.wave
@@ -169,7 +169,7 @@ class LoopKernel(GpuKernel):
             at[self.down] = minimum(at[self.down] + pieces[-1], self.down.extent - 1)
         if self.across is not None:
             at[self.across] += lanes_for(s.lanes)
-        await_predecessor(code, self.gpu)
+        await_grid_dependency(code, self.gpu)
         if self.rows.is_scan:
             self._scan(code, at, member, is_real)
             return
@@ -221,22 +221,22 @@ class LoopKernel(GpuKernel):
             total = reduce(reducer.step, elements(total))
         distances = [self.team_step << bit for bit in range(s.team.bit_length() - 1)]
         total = across_lanes(code, total, reducer.step, (d for d in distances if d < self.gpu.wave))
-        if reduction.result not in self.mailboxes:
+        if reduction.result not in self.mbarriers:
             return total
-        return self._across_waves(code, total, reducer, self.mailboxes[reduction.result], thread, distances)
+        return self._across_waves(code, total, reducer, self.mbarriers[reduction.result], thread, distances)
 
     def _across_waves(
         self, code: Builder, value: Expr, reducer: Reducer, start: int, thread: Expr, distances: Sequence[int]
     ) -> Expr:
-        width, mailbox = 1 if self.across is None else self.schedule.lanes, advance(SHARED, start, U8)
+        width, mbarrier = 1 if self.across is None else self.schedule.lanes, advance(SHARED, start, U8)
         nearest, span = max(distances[0], self.gpu.wave), 2 * distances[-1]
-        code.store(mailbox, thread * width + lanes_for(width), value)
+        code.store(mbarrier, thread * width + lanes_for(width), value)
         code.effect("barrier")
         first = thread // span * span + thread % nearest
         if self.across is None and span > UNROLL * nearest:  # Each lane fetches one wave's part.
-            own = load(mailbox, first - thread % nearest + thread % (span // nearest) * nearest, value.dtype)
+            own = load(mbarrier, first - thread % nearest + thread % (span // nearest) * nearest, value.dtype)
             return across_lanes(code, own, reducer.step, (d // nearest for d in distances if d >= nearest))
-        parts = (load(mailbox, (first + n) * width + lanes_for(width), value.dtype) for n in range(0, span, nearest))
+        parts = (load(mbarrier, (first + n) * width + lanes_for(width), value.dtype) for n in range(0, span, nearest))
         return code.let(reduce(reducer.step, parts))
 
     def _scan(self, code: Builder, at: Bindings, member: Expr, is_real: Expr) -> None:

@@ -155,8 +155,8 @@ class OnlineSoftmax:
             at = self.at | dict.fromkeys([plan.keys, *aliases], key) | {plan.queries: query}
             value = substitute(formula, at | {DOT: self.scores.value(run)})
             changed.append(self._spread(masked(value, (query < plan.queries.extent) & (key < plan.keys.extent)), run))
-        count = len(changed) // len(self.scores.accumulators)
-        for n, total in enumerate(self.scores.accumulators):
+        count = len(changed) // len(self.scores.all_accumulators)
+        for n, total in enumerate(self.scores.all_accumulators):
             self.code.assign(total, rearranged(changed[n * count : (n + 1) * count]))
 
     def _spread(self, value: Expr, run: Run) -> Expr:
@@ -184,7 +184,7 @@ class OnlineSoftmax:
         """Turn the scores into weights, and note by how much earlier ones have decayed."""
         code, factor = self.code, self.plan.score.scale * math.log2(math.e)
         self._mask(step)
-        scores = [elements(code.let(total)) for total in self.scores.accumulators]
+        scores = [elements(code.let(total)) for total in self.scores.all_accumulators]
         by_row = [
             [(part, n) for part in scores for n in range(len(part)) if self._row_of(n) == row]
             for row in range(len(self.rows))
@@ -201,7 +201,7 @@ class OnlineSoftmax:
             for part, n in own:
                 part[n] = apply("exp2", exponent(part[n]))
             code.assign(total, multiply_add(total, decay, _in_two_chains(Expr.__add__, [part[n] for part, n in own])))
-        for total, part in zip(self.scores.accumulators, scores, strict=True):
+        for total, part in zip(self.scores.all_accumulators, scores, strict=True):
             self.code.assign(total, rearranged(part))
 
     def _exponent(self, shift: Expr, factor: float) -> Callable[[Expr], Expr]:
@@ -221,15 +221,15 @@ class OnlineSoftmax:
         return rearranged([by_row[self._row_of(n)] for n in range(self.plan.atom.c.count)])
 
     def _rescale(self, factors: Sequence[Expr]) -> None:
-        for total in self.results.accumulators:
+        for total in self.results.all_accumulators:
             self.code.assign(total, total * self._by_element(factors))
 
     def _weights(self) -> Staged | Fragments:
-        code, atom, sums = self.code, self.plan.atom, self.scores.accumulators
+        code, atom, accumulators = self.code, self.plan.atom, self.scores.all_accumulators
         if (staged := self.plan.weights) is None:
             count = atom.a.count // atom.c.count
-            rounded = [words(total.to(atom.operand)) for total in sums]
-            return [[code.let(rearranged(rounded[n : n + count]))] for n in range(0, len(sums), count)]
+            rounded = [words(total.to(atom.operand)) for total in accumulators]
+            return [[code.let(rearranged(rounded[n : n + count]))] for n in range(0, len(accumulators), count)]
         for run in self.scores.runs(0):
             offset = staged.tile.offset((run.row, run.column)) + lanes_for(run.width)
             code.store(staged.pointer, offset, self.scores.value(run).to(atom.operand))
@@ -245,5 +245,5 @@ class OnlineSoftmax:
             [code.let(select(z, 0, apply("moderate_div", 1, x))) for z, x in zip(zeroing, totals, strict=True)]
         )
         if plan.reducer == SOFTMAX_ZERO_IF_NAN:
-            for result in self.results.accumulators:
+            for result in self.results.all_accumulators:
                 code.assign(result, select(self._by_element(totals) > 0, result, 0))

@@ -14,7 +14,7 @@ from tilecast.ir.nest import RESULT, LoopNest, flattened
 from tilecast.kernels.gpu.base import GpuKernel
 from tilecast.support.dtypes import POINTER
 from tilecast.targets.gpu import Gpu
-from tilecast.tiles.gpu.threads import await_predecessor
+from tilecast.tiles.gpu.threads import await_grid_dependency
 from tilecast.tiles.vectors import block_length, nested_loops
 
 THREADS, BLOCKS_OF_A_UNIT = 256, 4
@@ -46,7 +46,7 @@ class ScatterKernel(GpuKernel):
             variable("own", POINTER, None, True),
         )
         code.assign(result, RESULT)
-        await_predecessor(code, self.gpu)
+        await_grid_dependency(code, self.gpu)
         with code.loop(0 if self.nest.is_in_place else index.ceildiv(end - first - thread, THREADS)) as n:
             position = code.bounded(first + n * THREADS + thread, self.nest.size)
             code.store(result, position, substitute(self.base, flattened(self.nest.axes, position)))

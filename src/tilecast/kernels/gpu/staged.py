@@ -11,14 +11,14 @@ from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout
 from tilecast.targets.matrix_atoms import MatrixAtom
 from tilecast.tiles.gpu.copies import Copy, Method, transfer_width
-from tilecast.tiles.gpu.results import PIECE, Epilogue, Outbox, piece_columns
-from tilecast.tiles.gpu.ring import BarrierRing, Channel, Jobs, MailboxRing, Ring, mailbox_bytes
+from tilecast.tiles.gpu.results import PIECE, Epilogue, OutputStaging, piece_columns
+from tilecast.tiles.gpu.ring import BarrierRing, Channel, Jobs, MBarrierRing, Ring, mbarrier_bytes
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS, SharedTile, with_derived_swizzle
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads
 from tilecast.tiles.gpu.windows import Window
 
-MAILBOX_ROOM = 512  # Bytes, enough for the deepest ring.
-# Registers of a producer that only drives the copy engine, and of one that works out addresses.
+MBARRIER_ROOM = 512  # Bytes, enough for the deepest ring.
+# Registers of a producer that only drives TMA, and of one that works out addresses.
 _PRODUCER_REGISTERS = 40, 72
 _MOST_REGISTERS = 240
 
@@ -54,7 +54,7 @@ class StagedKernel(GpuKernel):
     atom: MatrixAtom
     channels: list[Channel]
     jobs: Jobs
-    outbox: Outbox | None = None
+    staging: OutputStaging | None = None
 
     def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
         super().__init__(nest, gpu)
@@ -131,13 +131,13 @@ class StagedKernel(GpuKernel):
                 engine, count = (
                     ((self.describe(described), described), slots[-1]) if described and is_whole else (None, 1)
                 )
-                self.outbox = Outbox(window, tile, self.reserve(groups * count * tile.footprint), count, engine)
-        self._mailboxes = self.reserve(mailbox_bytes(self.channels))
+                self.staging = OutputStaging(window, tile, self.reserve(groups * count * tile.footprint), count, engine)
+        self._mbarriers = self.reserve(mbarrier_bytes(self.channels))
 
     def emit(self, code: Builder, block: Expr, thread: Expr) -> None:
         threads = Threads.of_block(code, self.gpu, thread, self.threads)
         ring: Ring = (
-            MailboxRing(threads, self.channels, self.jobs, self._mailboxes, self.cluster, self._registers)
+            MBarrierRing(threads, self.channels, self.jobs, self._mbarriers, self.cluster, self._registers)
             if self.atom.is_async
             else BarrierRing(threads, self.channels, self.jobs)
         )
@@ -148,8 +148,8 @@ def shared_room(gpu: Gpu, resident: int) -> int:
     """The shared memory that a block may give to tiles."""
     if gpu.vendor == "amd":
         return gpu.shared_bytes // resident
-    return (gpu.shared_bytes + 1024) // resident - 1024 - MAILBOX_ROOM * gpu.has("wgmma")
+    return (gpu.shared_bytes + 1024) // resident - 1024 - MBARRIER_ROOM * gpu.has("wgmma")
 
 
-def outbox_bytes(groups: int, slots: int) -> int:
+def staging_bytes(groups: int, slots: int) -> int:
     return groups * slots * PIECE * PIECE * 2

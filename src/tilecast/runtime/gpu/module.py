@@ -104,7 +104,7 @@ class GpuModule(Module):
                 for y, address in zip(results, addresses[len(operands) :], strict=True):
                     device.download(y, address, stream)
                 device.synchronize(stream)
-            for position, y in program.late_results(queue).items():
+            for position, y in program.results_sized_by_data(queue).items():
                 results[position] = y if like is None else converter_to_kind_of(like)(y).to(like.device)  # type: ignore[misc]
         self._write_back(tensors, results)
         return results, plan, outcome
@@ -116,9 +116,9 @@ class GpuModule(Module):
         measured: list[list[Measurement]] = [outcome for _, _, outcome in calls]
         durations = np.array([[math.ceil(1e9 * each.seconds) for each in run] for run in measured], np.int64)
         ends = durations.cumsum().reshape(durations.shape)
-        stamps, answers = np.stack([ends - durations, ends], -1), calls[0][1].answers
+        stamps, derived_sizes = np.stack([ends - durations, ends], -1), calls[0][1].derived_sizes
         spans = (
-            Span.of(entry, answers, stamps[:, n], each.bank_conflicts)
+            Span.of(entry, derived_sizes, stamps[:, n], each.bank_conflicts)
             for n, (entry, each) in enumerate(zip(self._manifest["dispatches"], measured[0], strict=True))
         )
         return Profile(list(spans))

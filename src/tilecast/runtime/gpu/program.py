@@ -41,7 +41,7 @@ class Region(IntEnum):
     ZEROS = 1
     WEIGHTS = 2
     WORKSPACE = 3
-    ARGUMENTS = 4  # The inputs, then the verdict if there is one, then the outputs.
+    ARGUMENTS = 4  # The inputs, then the check result if there is one, then the outputs.
 
 
 def kernel_codes(archive: Archive) -> list[KernelCode]:
@@ -78,7 +78,7 @@ class Queue:
     recordings: weakref.WeakKeyDictionary[Plan, _Recording] = field(default_factory=weakref.WeakKeyDictionary)
     buffers: dict[int, tuple[Owned, int]] = field(default_factory=dict)
     captured: list[Owned] = field(default_factory=list)  # Memory that a caller's own graph may use at any time.
-    verdict: tuple[Owned, Any] | None = None
+    check_result: tuple[Owned, Any] | None = None
     context: Context | None = None  # For a function that has a `run` on the host.
 
     def buffer(self, region: int, size: int) -> int:
@@ -127,7 +127,10 @@ class Program:
     def __init__(self, archive: Archive, residence: Residence, host: HostCode) -> None:
         self.device = device = residence.device
         self._residence, self._host, self._manifest = residence, host, archive.manifest
-        self._launches, self._verdict_words = archive.manifest["gpu"]["launches"], archive.manifest["verdict_words"]
+        self._launches, self._check_result_words = (
+            archive.manifest["gpu"]["launches"],
+            archive.manifest["verdict_words"],
+        )
 
         def load(code: KernelCode) -> tuple[KernelCode, Any]:
             with device.current():
@@ -151,17 +154,17 @@ class Program:
         return self._queues.get(stream) or self._queues.setdefault(stream, Queue(self.device, stream))
 
     def _bases(self, queue: Queue, plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> list[int]:
-        if self._verdict_words and queue.verdict is None:
-            memory, contents = self.device.allocate_mapped(8 * self._verdict_words)
-            queue.verdict = memory, contents.view(np.int64)
-        verdict = [queue.verdict[0].handle] if queue.verdict else []
+        if self._check_result_words and queue.check_result is None:
+            memory, contents = self.device.allocate_mapped(8 * self._check_result_words)
+            queue.check_result = memory, contents.view(np.int64)
+        check_result = [queue.check_result[0].handle] if queue.check_result else []
         zeros, weights, state = self._residence.zeros, self._residence.weights, self._residence.state_memory
         workspace = queue.buffer(Region.WORKSPACE, plan.workspace_bytes)
-        return [0, zeros.handle, weights.handle, workspace, *inputs, *verdict, *outputs, state.handle]
+        return [0, zeros.handle, weights.handle, workspace, *inputs, *check_result, *outputs, state.handle]
 
-    def _parts(self, entry: dict[str, Any], answers: Sequence[int]) -> list[_Part]:
+    def _parts(self, entry: dict[str, Any], derived_sizes: Sequence[int]) -> list[_Part]:
         code = self._kernels[entry["kernel"]][0]
-        blocks = resolved(entry["blocks"], answers)
+        blocks = resolved(entry["blocks"], derived_sizes)
         if code.blocks_of_a_unit:
             blocks = min(blocks, max(self.device.units * code.blocks_of_a_unit // code.cluster, 1) * code.cluster)
         most = most_blocks(self._manifest["gpu"]["driver"], code.threads)
@@ -171,12 +174,14 @@ class Program:
             )
         return [_Part(entry, first, min(blocks - first, most)) for first in range(0, blocks, most)]
 
-    def _launch(self, part: _Part, answers: Sequence[int], bases: Sequence[int]) -> Launch:
+    def _launch(self, part: _Part, derived_sizes: Sequence[int], bases: Sequence[int]) -> Launch:
         def address(place: Sequence[Any]) -> int:
-            return bases[int(place[0])] + resolved(place[1], answers)
+            return bases[int(place[0])] + resolved(place[1], derived_sizes)
 
         def tensor_map(described: dict[str, Any]) -> TensorMap:
-            extents, strides = (tuple(resolved(x, answers) for x in described[key]) for key in ("extents", "strides"))
+            extents, strides = (
+                tuple(resolved(x, derived_sizes) for x in described[key]) for key in ("extents", "strides")
+            )
             start = address(described["place"])
             if not all(extents):  # Drivers refuse an empty tensor, and one zero reads the same.
                 start, extents, strides = bases[Region.ZEROS], (1,) * len(extents), (16,) * len(strides)
@@ -189,20 +194,22 @@ class Program:
             words[-1] = part.first_block
         return Launch(code, loaded, part.blocks, words, list(map(tensor_map, part.entry["maps"])))
 
-    def _launches_of(self, dispatch: int, answers: Sequence[int], bases: Sequence[int]) -> list[Launch]:
-        return [self._launch(part, answers, bases) for part in self._parts(self._launches[dispatch], answers)]
+    def _launches_of(self, dispatch: int, derived_sizes: Sequence[int], bases: Sequence[int]) -> list[Launch]:
+        return [
+            self._launch(part, derived_sizes, bases) for part in self._parts(self._launches[dispatch], derived_sizes)
+        ]
 
     def _record(self, plan: Plan, bases: Sequence[int]) -> _Recording:
-        parts = [part for entry in self._launches for part in self._parts(entry, plan.answers)]
+        parts = [part for entry in self._launches for part in self._parts(entry, plan.derived_sizes)]
         readers: dict[int, list[int]] = {}
         for number, part in enumerate(parts):
             for region, _ in part.entry["arguments"]:
                 readers.setdefault(region, []).append(number)
-        launches = [self._launch(part, plan.answers, bases) for part in parts]
+        launches = [self._launch(part, plan.derived_sizes, bases) for part in parts]
         return _Recording(self.device.replay(launches), bases, parts, readers)
 
     def run(self, queue: Queue, plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        """Put a call on the queue. It waits only for the verdict on its data, which is usually the first launch."""
+        """Put a call on the queue. It waits only for the check of its data, which is usually the first launch."""
         bases, recording = self._bases(queue, plan, inputs, outputs), queue.recordings.get(plan)
         if "run" in self._host.entries:
             return self._follow_host(queue, plan, bases, lambda _, launch: self.device.launch(launch, queue.stream))
@@ -211,17 +218,17 @@ class Program:
         elif bases != recording.bases:
             moved = (n for n, (old, new) in enumerate(zip(recording.bases, bases, strict=True)) if old != new)
             numbers = {number for region in moved for number in recording.readers.get(region, ())}
-            recording.replay.update((n, self._launch(recording.parts[n], plan.answers, bases)) for n in numbers)
+            recording.replay.update((n, self._launch(recording.parts[n], plan.derived_sizes, bases)) for n in numbers)
             recording.bases = bases
         if self.device.is_capturing(queue.stream):
             queue.captured.append(queue.buffers[Region.WORKSPACE][0])
             Replay.run(recording.replay, queue.stream)
-        elif queue.verdict is None:
+        elif queue.check_result is None:
             recording.replay.run(queue.stream)
         else:
-            queue.verdict[1][0] = _UNWRITTEN
+            queue.check_result[1][0] = _UNWRITTEN
             recording.replay.run(queue.stream)
-            self._await_verdict(queue.verdict[1], queue.stream)
+            self._await_check_result(queue.check_result[1], queue.stream)
         return None
 
     def _follow_host(
@@ -236,7 +243,7 @@ class Program:
             return memory, memory.handle
 
         def launch(number: int) -> None:
-            for each in self._launches_of(number, context.answers, bases):
+            for each in self._launches_of(number, context.derived_sizes, bases):
                 start(number, each)
 
         def fetch(address: int) -> int:
@@ -251,21 +258,23 @@ class Program:
             (Call.STATE, Region.STATE),
         ):
             context.words[word] = bases[region]
-        context.words[Call.ARGUMENTS :] = [*bases[Region.ARGUMENTS : Region.STATE], *plan.sizes, *plan.answers]
+        context.words[Call.ARGUMENTS :] = [*bases[Region.ARGUMENTS : Region.STATE], *plan.sizes, *plan.derived_sizes]
         status, context.services = self._host.entries["run"](context.address), {}
         if status:
             raise context.failure(status)
 
-    def late_results(self, queue: Queue) -> dict[int, Array]:
+    def results_sized_by_data(self, queue: Queue) -> dict[int, Array]:
         download = partial(_downloaded, self.device, queue.stream)
-        return self._host.late_results(queue.context, download) if queue.context else {}
+        return self._host.results_sized_by_data(queue.context, download) if queue.context else {}
 
-    def _await_verdict(self, verdict: Any, stream: int) -> None:
-        while all(verdict[0] == _UNWRITTEN for _ in range(_POLLS_BETWEEN_QUERIES)) and not self.device.is_idle(stream):
+    def _await_check_result(self, check_result: Any, stream: int) -> None:
+        while all(check_result[0] == _UNWRITTEN for _ in range(_POLLS_BETWEEN_QUERIES)) and not self.device.is_idle(
+            stream
+        ):
             pass
-        if verdict[0] > 0:
+        if check_result[0] > 0:
             self.device.synchronize(stream)
-            raise refusal(self._manifest["requirements"][verdict[0] - 1], verdict[1:])
+            raise refusal(self._manifest["requirements"][check_result[0] - 1], check_result[1:])
 
     def measure(self, queue: Queue, plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> list[Measurement]:
         """Run a call a dispatch at a time."""
@@ -285,7 +294,7 @@ class Program:
             self._follow_host(queue, plan, bases, start)
             return measured
         for number in range(len(self._launches)):
-            for launch in self._launches_of(number, plan.answers, bases):
+            for launch in self._launches_of(number, plan.derived_sizes, bases):
                 start(number, launch)
         return measured
 

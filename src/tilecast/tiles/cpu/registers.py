@@ -28,7 +28,7 @@ class TileShape:
 
     @property
     def registers(self) -> int:
-        """For the sums, and for one step's vectors and number."""
+        """For the accumulators, and for one step's vectors and number."""
         return (self.rows + 1) * self.vectors + 1
 
     def unroll_from_scratch(self, cpu: Cpu) -> int:
@@ -93,18 +93,22 @@ class RegisterTile:
         step: Callable[[Expr, Expr, Expr], Expr],
     ) -> None:
         self._code, self._step = code, step
-        self.sums = [[code.local(const(0, dtype), lanes) for _ in range(vectors)] for _ in range(rows)]
+        self.accumulators = [[code.local(const(0, dtype), lanes) for _ in range(vectors)] for _ in range(rows)]
 
     def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr]) -> None:
         vectors = [self._code.let(vector) for vector in vectors]
-        for sums, number in zip(self.sums, numbers, strict=True):
+        for accumulators, number in zip(self.accumulators, numbers, strict=True):
             broadcast = self._code.let(number)
-            for total, vector in zip(sums, vectors, strict=True):
+            for total, vector in zip(accumulators, vectors, strict=True):
                 self._code.assign(total, self._step(broadcast, vector, total))
 
     def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
         """(row, vector, sum) for each register."""
-        return ((row, vector, total) for row, sums in enumerate(self.sums) for vector, total in enumerate(sums))
+        return (
+            (row, vector, total)
+            for row, accumulators in enumerate(self.accumulators)
+            for vector, total in enumerate(accumulators)
+        )
 
 
 def unrolled_steps(code: Builder, count: Expr, unroll: int) -> Iterator[Expr]:

@@ -83,19 +83,19 @@ class Copy:
         base, own = advance(pointer, common, source.dtype), (position - common) * source.dtype.bytes
         threads.code.effect("transfer", destination, base, is_wanted, own, mask, detail=self.width * source.dtype.bytes)
 
-    def request(self, code: Builder, at: Bindings, stage: Size, mailbox: Expr, rank: Expr) -> None:
-        """Have the copy engine do it, from one thread. Blocks that want the same tile each fetch some rows for all."""
+    def request(self, code: Builder, at: Bindings, stage: Size, mbarrier: Expr, rank: Expr) -> None:
+        """Have TMA do it, from one thread. Blocks that want the same tile each fetch some rows for all."""
         assert self.tensor_map is not None
         tile, (parameter, described) = self.tile, self.tensor_map
         parts = tile.rows // described.box[1]
         first_row = rank * described.box[1] if parts > 1 else ZERO
-        code.effect("mailbox_expect", mailbox, detail=tile.size * tile.dtype.bytes)
+        code.effect("mbarrier_expect", mbarrier, detail=tile.size * tile.dtype.bytes)
         for column in range(0, tile.columns, tile.panel):
             corner = tile.oriented((first_row, column))
             here = {**at, **dict(zip(self.window.axes, corner, strict=True))}
             coordinates = [substitute(dimension.coordinate, here) for dimension in described.dimensions]
             destination = self.staged(stage).address(tile.unswizzled(corner))
-            code.effect("load_tile", destination, mailbox, parameter, *coordinates, detail=parts)
+            code.effect("load_tile", destination, mbarrier, parameter, *coordinates, detail=parts)
 
 
 def transfer_width(window: Window, tile: SharedTile, threads: int) -> int:

@@ -13,7 +13,7 @@ from tilecast.ir.expr import Expr, Size, const, lane
 from tilecast.ir.expr.scalar import load, multiply_add
 from tilecast.ir.kernel import SHARED, elements, rearranged, width_of
 from tilecast.support.dtypes import INDEX, U32
-from tilecast.targets.gpu import MOST_ORDINARY_SUMS
+from tilecast.targets.gpu import MOST_ORDINARY_ACCUMULATORS
 from tilecast.targets.layouts import Layout, Point, along
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom, MatrixDescriptor
 from tilecast.tiles.gpu.shared import Staged, plan_reads
@@ -44,7 +44,7 @@ class WaveTile:
         self.threads, self.code, self.atom, self.waves_down = threads, threads.code, atom, waves_down
         self.columns = shape[1] // (threads.waves // waves_down)
         self.wave_row, self.first_column = threads.wave % waves_down, threads.wave // waves_down * self.columns
-        self.sums = [
+        self.accumulators = [
             [self.code.local(const(0, atom.total), lane(atom.c.count)) for _ in range(self.columns // atom.shape[1])]
             for _ in range(shape[0] // (waves_down * atom.shape[0]))
         ]
@@ -59,8 +59,8 @@ class WaveTile:
         return self.first_row(i) - self.wave_row % WAVES_OF_A_GROUP * self.atom.shape[0]
 
     @property
-    def accumulators(self) -> list[Expr]:
-        return [total for row in self.sums for total in row]
+    def all_accumulators(self) -> list[Expr]:
+        return [total for row in self.accumulators for total in row]
 
     @property
     def run_width(self) -> int:
@@ -75,7 +75,7 @@ class WaveTile:
             yield Run(*place, first, width, i, start // step)
 
     def value(self, run: Run) -> Expr:
-        return self.code.let(rearranged([self.sums[run.i][run.j]], range(run.first, run.first + run.width)))
+        return self.code.let(rearranged([self.accumulators[run.i][run.j]], range(run.first, run.first + run.width)))
 
     def fragments(self, left: Staged) -> Fragments:
         return [self._left_fragments(left, step) for step in range(left.tile.shape[1] // self._left_depth)]
@@ -86,7 +86,7 @@ class WaveTile:
         return self.atom.shape[2] // (2 if self.atom.metadata else 1)
 
     def _left_fragments(self, left: Staged, step: Size) -> list[Expr]:
-        corners = ((self.first_row(i), step * self._left_depth) for i in range(len(self.sums)))
+        corners = ((self.first_row(i), step * self._left_depth) for i in range(len(self.accumulators)))
         return [left.fragment(self.threads, self.atom.a, corner, bool(self.atom.intrinsic)) for corner in corners]
 
     def multiply(
@@ -97,13 +97,13 @@ class WaveTile:
         right_layout: Layout | None = None,
         adds: bool = True,
     ) -> None:
-        """Add the product of two tiles, or replace the sums by it. If that is asynchronous, `wait` completes it."""
+        """Add the product of two tiles to the accumulators, or replace them. If asynchronous, `wait` completes it."""
         steps = range(right.tile.shape[1] // self.atom.shape[2])
-        kept = [[self._metadata(metadata, i, step) for i in range(len(self.sums))] for step in steps]
+        kept = [[self._metadata(metadata, i, step) for i in range(len(self.accumulators))] for step in steps]
         if self.atom.is_async:
             self._multiply_async(left, right, kept, adds)
             return
-        for total in () if adds else self.accumulators:
+        for total in () if adds else self.all_accumulators:
             self.code.assign(total, const(0, total.dtype))
         if self.atom.intrinsic:
             # Fragments that are large, or that are gathered element by element, leave no room to load ahead.
@@ -111,7 +111,7 @@ class WaveTile:
             is_hungry = self.atom.b.count * item > 16 or reads.run * item < 4
             for step in steps:
                 operands: Iterable[tuple[Expr, Expr, Expr, int]] = self._operands(left, right, right_layout, step)
-                if len(self.accumulators) * self.atom.c.count > MOST_ORDINARY_SUMS:
+                if len(self.all_accumulators) * self.atom.c.count > MOST_ORDINARY_ACCUMULATORS:
                     operands = list(operands)  # No other wave is there to hide a read, so they all go out together.
                     self.code.effect("keep_order")
                 for total, a, b, i in operands:
@@ -126,15 +126,15 @@ class WaveTile:
     def _operands(
         self, left: Staged | Fragments, right: Staged, right_layout: Layout | None, step: Any
     ) -> Iterator[tuple[Expr, Expr, Expr, int]]:
-        """For each instruction of a step: its sums, its fragments and its place along m."""
+        """For each instruction of a step: its accumulators, its fragments and its place along m."""
         lefts = self._left_fragments(left, step) if isinstance(left, Staged) else left[step]
         for j, b in enumerate(self._right_fragments(right, right_layout or self.atom.b, step)):
-            yield from ((self.sums[i][j], a, b, i) for i, a in enumerate(lefts))
+            yield from ((self.accumulators[i][j], a, b, i) for i, a in enumerate(lefts))
 
     def _metadata(self, metadata: Staged | None, i: int, step: int) -> list[Expr]:
         if metadata is None:
             return []
-        words_along_k = metadata.tile.rows // (len(self.sums) * self.waves_down)
+        words_along_k = metadata.tile.rows // (len(self.accumulators) * self.waves_down)
         row = (i * self.waves_down + self.wave_row) * words_along_k + step * self.atom.shape[2] // METADATA_DEPTH
         return [self.code.let(load(metadata.pointer, metadata.tile.offset((row, self.threads.lane)), U32))]
 
@@ -158,27 +158,31 @@ class WaveTile:
         self, left: Staged | Fragments, right: Staged, kept: list[list[list[Expr]]], adds: bool
     ) -> None:
         code, atom, calls = self.code, self.atom, []
-        for step, i in itertools.product(range(len(kept)), range(len(self.sums))):
+        for step, i in itertools.product(range(len(kept)), range(len(self.accumulators))):
             b, right_form = self._described(right, (self.first_column, step * atom.shape[2]))
             a, left_form = (
                 self._described(left, (self.group_row(i), step * self._left_depth))
                 if isinstance(left, Staged)
                 else (code.let(left[step][i]), None)
             )
-            calls.append((self.sums[i], (a, b, *kept[step][i]), (atom, step, adds or step > 0, left_form, right_form)))
-        code.update(self.accumulators, "open_products")
-        for sums, operands, detail in calls:
-            code.update(sums, "multiply_async", *operands, detail=detail)
+            calls.append(
+                (self.accumulators[i], (a, b, *kept[step][i]), (atom, step, adds or step > 0, left_form, right_form))
+            )
+        code.update(self.all_accumulators, "open_products")
+        for accumulators, operands, detail in calls:
+            code.update(accumulators, "multiply_async", *operands, detail=detail)
         code.effect("commit_products")
 
     def wait(self, in_flight: int = 0) -> None:
         """Until all but the latest few products of any tile are done."""
         if self.atom.is_async:
-            self.code.update(self.accumulators, "await_products", detail=in_flight)
+            self.code.update(self.all_accumulators, "await_products", detail=in_flight)
 
 
 def _multiply_adds(a: Expr, b: Expr, total: Expr) -> Expr:
-    lefts, rights, sums = elements(a), elements(b), elements(total)
+    lefts, rights, accumulators = elements(a), elements(b), elements(total)
     for k, row, column in itertools.product(range(4), repeat=3):
-        sums[4 * row + column] = multiply_add(lefts[4 * row + k], rights[4 * column + k], sums[4 * row + column])
-    return rearranged(sums)
+        accumulators[4 * row + column] = multiply_add(
+            lefts[4 * row + k], rights[4 * column + k], accumulators[4 * row + column]
+        )
+    return rearranged(accumulators)

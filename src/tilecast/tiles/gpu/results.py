@@ -1,7 +1,7 @@
 """Applying the epilogue to a wave's sums, and storing the results.
 
 That goes piece by piece. What the epilogue reads for one piece is fetched while the piece before is finished. A
-piece leaves straight from registers, or else by way of shared memory. From there the copy engine takes it, which
+piece leaves straight from registers, or else by way of shared memory. From there TMA takes it, which
 frees the waves for their next job at once, unless its rows are not aligned.
 """
 
@@ -62,7 +62,7 @@ def piece_columns(columns: int) -> int:
 
 
 @dataclass(frozen=True)
-class Outbox:
+class OutputStaging:
     """Slots in shared memory, from which pieces are stored. Each group of waves has its own."""
 
     window: Window
@@ -75,22 +75,26 @@ class Outbox:
 class Results:
     def __init__(
         self,
-        sums: WaveTile,
+        wave_tile: WaveTile,
         epilogue: Epilogue,
         at: Bindings,
         corner: Sequence[Expr],
-        outbox: Outbox | None,
+        staging: OutputStaging | None,
         spare: int,
         addend: Expr | None = None,
     ) -> None:
         """`spare` is how many registers may hold what is fetched ahead. `addend` is a read that comes by the ring."""
-        self.sums, self.code, self.epilogue, self.outbox = sums, sums.code, epilogue, outbox
+        self.wave_tile, self.code, self.epilogue, self.staging = wave_tile, wave_tile.code, epilogue, staging
         self.at, self.corner, self.addend = at, corner, addend
-        width = piece_columns(sums.columns) if outbox else max(sums.atom.shape[1], PIECE * sums.run_width // 8)
+        width = (
+            piece_columns(wave_tile.columns)
+            if staging
+            else max(wave_tile.atom.shape[1], PIECE * wave_tile.run_width // 8)
+        )
         self.pieces = [
-            (i, range(first, min(first + width, sums.columns)))
-            for first in range(0, sums.columns, width)
-            for i in range(len(sums.sums))
+            (i, range(first, min(first + width, wave_tile.columns)))
+            for first in range(0, wave_tile.columns, width)
+            for i in range(len(wave_tile.accumulators))
         ]
         self._reads = [read for read in epilogue.reads if read is not addend]
         self._fetched: dict[Expr, Expr] = {}
@@ -102,7 +106,7 @@ class Results:
 
     def _registers_for(self, read: Expr) -> int:
         """In one piece."""
-        values = {substitute(read, self._point(run)[0]) for run in self.sums.runs(*self.pieces[0])}
+        values = {substitute(read, self._point(run)[0]) for run in self.wave_tile.runs(*self.pieces[0])}
         is_packed = stride_of(read, self.epilogue.n) is ONE
         return sum(max(width_of(value) * (read.dtype.bytes if is_packed else 4) // 4, 1) for value in values)
 
@@ -123,7 +127,7 @@ class Results:
 
     def fetch(self, piece: int = 0) -> None:
         for i, columns in self.pieces[piece : piece + 1]:
-            for run in self.sums.runs(i, columns):
+            for run in self.wave_tile.runs(i, columns):
                 self._ahead.update(self._read(read, run) for read in self._early)
 
     def store(self, staged: Staged | None = None) -> None:
@@ -132,47 +136,47 @@ class Results:
             self.fetch(number + 1)
             self._fetched = {value: held for value, held in self._fetched.items() if held in self._ahead}
             values = []
-            for run in self.sums.runs(i, columns):
+            for run in self.wave_tile.runs(i, columns):
                 at, (row_inside, column_inside) = self._point(run)
                 known = {read: self._read(read, run) for read in self._reads}
                 if staged is not None and self.addend is not None:
                     offset = staged.tile.offset((run.row, run.column)) + lanes_for(run.width)
                     known[self.addend] = self.code.let(load(staged.pointer, offset, self.addend.dtype))
-                value = substitute(self.epilogue.value, at | known | {self.epilogue.total: self.sums.value(run)})
+                value = substitute(self.epilogue.value, at | known | {self.epilogue.total: self.wave_tile.value(run)})
                 values.append(masked(value, row_inside & column_inside))
-                if self.outbox is None:
+                if self.staging is None:
                     self.code.store(
                         RESULT, substitute(self.epilogue.offset, at), values[-1], row_inside & column_inside
                     )
             self.code.effect("keep_order")
-            if self.outbox:
-                self._send(self.outbox, number, values)
+            if self.staging:
+                self._send(self.staging, number, values)
 
-    def _send(self, outbox: Outbox, number: int, values: Sequence[Expr]) -> None:
-        code, sums, threads, (i, columns) = self.code, self.sums, self.sums.threads, self.pieces[number]
+    def _send(self, staging: OutputStaging, number: int, values: Sequence[Expr]) -> None:
+        code, wave_tile, threads, (i, columns) = self.code, self.wave_tile, self.wave_tile.threads, self.pieces[number]
         group, wave = threads.wave // WAVES_OF_A_GROUP, threads.wave % WAVES_OF_A_GROUP
         slot = Staged(
-            outbox.tile, (group * outbox.slots + number % outbox.slots) * outbox.tile.footprint + outbox.start
+            staging.tile, (group * staging.slots + number % staging.slots) * staging.tile.footprint + staging.start
         )
         is_leader, members = (wave + threads.lane).eq(0), WAVES_OF_A_GROUP * threads.gpu.wave
         pairs = [code.let(words(value)) for value in values]
-        with code.when(is_leader if outbox.tensor_map else FALSE):
-            code.effect("await_store_reads", detail=outbox.slots - 1)
+        with code.when(is_leader if staging.tensor_map else FALSE):
+            code.effect("await_store_reads", detail=staging.slots - 1)
         code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
         for first in range(0, len(pairs), 4):
-            _, (offset,) = slot.offsets(threads, sums.atom.c.extended([(0, 8)]), (16 * wave, 4 * first))
+            _, (offset,) = slot.offsets(threads, wave_tile.atom.c.extended([(0, 8)]), (16 * wave, 4 * first))
             four = rearranged(pairs[first : first + 4])
-            code.effect("store_matrices", slot.address(offset), four, detail=outbox.tile.is_transposed)
-        if outbox.tensor_map:
+            code.effect("store_matrices", slot.address(offset), four, detail=staging.tile.is_transposed)
+        if staging.tensor_map:
             code.effect("proxy_fence")
         code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
-        starts = self.corner[0] + sums.group_row(i), self.corner[1] + sums.first_column + columns.start
-        spans = zip((self.epilogue.m, self.epilogue.n), starts, outbox.tile.shape, strict=True)
+        starts = self.corner[0] + wave_tile.group_row(i), self.corner[1] + wave_tile.first_column + columns.start
+        spans = zip((self.epilogue.m, self.epilogue.n), starts, staging.tile.shape, strict=True)
         at = self.at | {piece_number(along, length): start // length for along, start, length in spans}
-        if outbox.tensor_map is None:
-            self._store_rows(outbox.window, slot, at, wave * threads.gpu.wave + threads.lane, members)
+        if staging.tensor_map is None:
+            self._store_rows(staging.window, slot, at, wave * threads.gpu.wave + threads.lane, members)
             return
-        (parameter, described), at = outbox.tensor_map, at | dict.fromkeys(outbox.window.axes, ZERO)
+        (parameter, described), at = staging.tensor_map, at | dict.fromkeys(staging.window.axes, ZERO)
         with code.when(is_leader):
             coordinates = [substitute(dimension.coordinate, at) for dimension in described.dimensions]
             code.effect("store_tile", slot.pointer, parameter, *coordinates)

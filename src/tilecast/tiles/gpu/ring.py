@@ -14,7 +14,7 @@ from tilecast.ir.kernel import SHARED, Builder
 from tilecast.support.dtypes import INDEX, U64
 from tilecast.tiles.gpu.copies import Copy
 from tilecast.tiles.gpu.shared import Staged
-from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, await_predecessor
+from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, await_grid_dependency
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class BarrierRing(Ring):
         code, self._streams = self.code, [channel for channel in self.channels if not channel.is_per_job]
         self._at, self._stages = self.jobs.place(code, block, ZERO), self._streams[0].stages
         self._methods = {copy.method for channel in self.channels for copy in channel.copies}
-        await_predecessor(code, self.threads.gpu)
+        await_grid_dependency(code, self.threads.gpu)
         once = [channel for channel in self.channels if channel.is_per_job]
         unfinished = self._begin(once, ZERO, ZERO) if once else []
         for step in range(max(self._stages - 1, 1)):
@@ -127,21 +127,21 @@ class _Cursor:
         self.code, self.stages = code, stages
         self.stage, self.parity = code.local(ZERO), code.local(const(parity))
 
-    def wait(self, mailboxes: Expr) -> Expr:
+    def wait(self, mbarriers: Expr) -> Expr:
         code = self.code
         stage = code.bounded(self.stage, self.stages)
-        code.effect("mailbox_wait", advance(mailboxes, stage, U64), self.parity)
+        code.effect("mbarrier_wait", advance(mbarriers, stage, U64), self.parity)
         code.assign(self.parity, select(stage.eq(self.stages - 1), 1 - self.parity, self.parity))
         code.assign(self.stage, _following(stage, self.stages))
         return stage
 
 
-def mailbox_bytes(channels: Sequence[Channel]) -> int:
+def mbarrier_bytes(channels: Sequence[Channel]) -> int:
     return sum(2 * U64.bytes * channel.stages for channel in channels)
 
 
-class MailboxRing(Ring):
-    """The first group of waves copies and the others multiply. Each stage has two mailboxes: full, and empty.
+class MBarrierRing(Ring):
+    """The first group of waves copies and the others multiply. Each stage has two mbarriers: full, and empty.
 
     Blocks take jobs in turn until none is left, so one job's tiles arrive while the results of the last are stored.
     """
@@ -159,14 +159,14 @@ class MailboxRing(Ring):
         self.cluster, self.registers = cluster, registers  # Those of a producer and of a consumer.
         self.full, self.empty = {}, {}
         for n, channel in enumerate(channels):
-            self.full[channel] = advance(SHARED, (start + mailbox_bytes(channels[:n])) // U64.bytes, U64)
+            self.full[channel] = advance(SHARED, (start + mbarrier_bytes(channels[:n])) // U64.bytes, U64)
             self.empty[channel] = advance(self.full[channel], channel.stages, U64)
 
     def run(self, block: Expr, work: Work) -> None:
         code, threads = self.code, self.threads
         self._first, self._rank = block // self.cluster, block % self.cluster
         self._stride = code.effect("blocks", returns=INDEX) // self.cluster
-        self._open_mailboxes()
+        self._open_mbarriers()
         with code.when(threads.wave < WAVES_OF_A_GROUP):
             if self.registers:
                 code.effect("shrink_registers", detail=self.registers[0])
@@ -177,12 +177,12 @@ class MailboxRing(Ring):
                 code.effect("grow_registers", detail=self.registers[1])
             consumers = threads.part(WAVES_OF_A_GROUP, threads.waves - WAVES_OF_A_GROUP)
             self._cursors = {channel: _Cursor(code, channel.stages, 0) for channel in self.channels}
-            await_predecessor(code, threads.gpu)
+            await_grid_dependency(code, threads.gpu)
             self._for_each_job(lambda at: work(consumers, at))
             code.effect("await_store_reads", detail=0)
             self._leave()
 
-    def _open_mailboxes(self) -> None:
+    def _open_mbarriers(self) -> None:
         code, threads = self.code, self.threads
         with code.when(threads.number.eq(0)):
             for channel in self.channels:
@@ -192,10 +192,10 @@ class MailboxRing(Ring):
                     code.effect("prefetch_map", parameter)
                 for stage in range(channel.stages):
                     readers = (threads.waves - WAVES_OF_A_GROUP) * self.cluster
-                    code.effect("mailbox_init", advance(self.empty[channel], stage, U64), detail=readers)
+                    code.effect("mbarrier_init", advance(self.empty[channel], stage, U64), detail=readers)
                     writers = len(by_engine) + by_threads
-                    code.effect("mailbox_init", advance(self.full[channel], stage, U64), detail=writers)
-            code.effect("publish_mailboxes")
+                    code.effect("mbarrier_init", advance(self.full[channel], stage, U64), detail=writers)
+            code.effect("publish_mbarriers")
         code.effect("barrier")
         self._leave()
 
@@ -227,20 +227,20 @@ class MailboxRing(Ring):
     def _feed(self, producers: Threads, pairs: Sequence[tuple[Channel, Copy]], is_leader: Expr) -> None:
         code, cursors = self.code, {channel: _Cursor(self.code, channel.stages, 1) for channel, _ in pairs}
         if not all(copy.is_constant for _, copy in pairs):
-            await_predecessor(code, producers.gpu)
+            await_grid_dependency(code, producers.gpu)
 
         def fill(at: Bindings, is_per_job: bool) -> None:
             for channel in (channel for channel in cursors if channel.is_per_job == is_per_job):
                 stage = cursors[channel].wait(self.empty[channel])
-                mailbox, copies = advance(self.full[channel], stage, U64), [c for own, c in pairs if own is channel]
+                mbarrier, copies = advance(self.full[channel], stage, U64), [c for own, c in pairs if own is channel]
                 for copy in copies:
                     if copy.tensor_map is None:
                         copy.begin(producers, at, stage)
                     else:
                         with code.when(is_leader):
-                            copy.request(code, at, stage, mailbox, self._rank)
+                            copy.request(code, at, stage, mbarrier, self._rank)
                 if any(copy.tensor_map is None for copy in copies):
-                    code.effect("mailbox_arrive_after_copies", mailbox)
+                    code.effect("mbarrier_arrive_after_copies", mbarrier)
 
         def job(at: Bindings) -> None:
             if not all(channel.is_per_job for channel in cursors):
@@ -260,12 +260,12 @@ class MailboxRing(Ring):
         return stage
 
     def release(self, channel: Channel, stage: Expr) -> None:
-        lane, mailbox = self.threads.lane, advance(self.empty[channel], stage, U64)
+        lane, mbarrier = self.threads.lane, advance(self.empty[channel], stage, U64)
         with self.code.when(lane < self.cluster):
             if self.cluster > 1:
-                self.code.effect("mailbox_arrive_in", mailbox, lane)
+                self.code.effect("mbarrier_arrive_in", mbarrier, lane)
             else:
-                self.code.effect("mailbox_arrive", mailbox)
+                self.code.effect("mbarrier_arrive", mbarrier)
 
 
 def steps_over(extent: Expr, length: int) -> Expr:

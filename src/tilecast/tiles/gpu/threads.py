@@ -41,10 +41,10 @@ class Threads:
         return self.waves * self.gpu.wave
 
 
-def await_predecessor(code: Builder, gpu: Gpu) -> None:
+def await_grid_dependency(code: Builder, gpu: Gpu) -> None:
     """A kernel may start while the one before it still runs. Until this, it may touch only constants."""
-    if gpu.has("early_launch"):
-        code.effect("await_predecessor")
+    if gpu.has("dependent_launch"):
+        code.effect("await_grid_dependency")
 
 
 def exchanged(code: Builder, value: Expr, distance: int) -> Expr:

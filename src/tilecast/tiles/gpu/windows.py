@@ -24,7 +24,7 @@ class Dimension:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A tensor as the copy engine sees it. A box spans the first two dimensions; beyond the extents it holds zeros."""
+    """A tensor as TMA sees it. A box spans the first two dimensions; beyond the extents it holds zeros."""
 
     pointer: Expr
     offset: Expr

@@ -14,7 +14,7 @@ from tilecast.passes.refused_updates import withhold_refused_updates
 from tilecast.support.dtypes import I64
 
 
-def add_verdict(graph: Graph) -> Graph:
+def add_check_result(graph: Graph) -> Graph:
     """A new first output holds the number of the requirement that failed, or 0, and then its message's values."""
     if not graph.is_straight:
         return replace(graph, steps=tuple(step.map(_stored_for_the_host) for step in graph.steps))
@@ -31,7 +31,7 @@ def add_verdict(graph: Graph) -> Graph:
             report = select(word.eq(position), part.to(I64), report)
         value = select(requirement.condition, value, report)
     remaining = tuple(replace(step, condition=TRUE, values=()) if step.operands else step for step in graph.steps)
-    return replace(graph, outputs=(_for_the_host(shape, value), *graph.outputs), steps=remaining, has_verdict=True)
+    return replace(graph, outputs=(_for_the_host(shape, value), *graph.outputs), steps=remaining, has_check_result=True)
 
 
 def _for_the_host(shape: list[int], value: Expr) -> Tensor:

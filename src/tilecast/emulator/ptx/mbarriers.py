@@ -7,7 +7,7 @@ from tilecast.emulator.memory import Access, Array, Fault
 from tilecast.emulator.ptx.state import RANK_SHIFT, TYPES, U32, Decoder, PtxMachine, Statement
 
 
-class Mailbox:
+class MBarrier:
     def __init__(self, machine: PtxMachine, count: int, agent: int) -> None:
         self.shared, self.count, self.agent = machine.shared, count, agent
         self.missing, self.missing_bytes, self.phases = count, 0, 0
@@ -34,11 +34,11 @@ class Mailbox:
         np.maximum(self.shared.clocks[wave], self.known, out=self.shared.clocks[wave])
 
 
-def mailbox_at(m: PtxMachine, address: int) -> Mailbox:
-    if address not in m.mailboxes:
+def mbarrier_at(m: PtxMachine, address: int) -> MBarrier:
+    if address not in m.mbarriers:
         raise Fault("the mbarrier has not been initialised")
-    mailbox: Mailbox = m.mailboxes[address]
-    return mailbox
+    mbarrier: MBarrier = m.mbarriers[address]
+    return mbarrier
 
 
 def addressed(m: PtxMachine, operand: str) -> list[tuple[int, int, int]]:
@@ -50,9 +50,9 @@ def addressed(m: PtxMachine, operand: str) -> list[tuple[int, int, int]]:
 
 def _initialise(m: PtxMachine, s: Statement) -> None:
     span = m.shared.size * m.kernel.cluster
-    agents = m.kernel.facts.setdefault("mailbox_agents", {})
+    agents = m.kernel.facts.setdefault("mbarrier_agents", {})
     for _, address, _ in addressed(m, s.operands[0]):
-        m.mailboxes[address] = Mailbox(
+        m.mbarriers[address] = MBarrier(
             m, int(s.operands[1]), m.shared.waves + agents.setdefault(address % span, len(agents))
         )
 
@@ -60,23 +60,23 @@ def _initialise(m: PtxMachine, s: Statement) -> None:
 def _arrive(m: PtxMachine, s: Statement) -> None:
     expected = int(s.operands[2]) if s.has("expect_tx") else 0
     for wave, address, count in addressed(m, s.operands[1]):
-        mailbox_at(m, address).arrive(wave, count, count * expected)
+        mbarrier_at(m, address).arrive(wave, count, count * expected)
     m.shared.tick(m.selected)
 
 
 def _has_passed(m: PtxMachine, s: Statement) -> Array:
     parities = m.whole(s.operands[2], U32)[np.arange(len(m.selected)), m.present.argmax(1)]
-    phases = [mailbox_at(m, address).phases for _, address, _ in addressed(m, s.operands[1])]
+    phases = [mbarrier_at(m, address).phases for _, address, _ in addressed(m, s.operands[1])]
     return np.asarray(np.array(phases) % 2 != parities % 2)
 
 
 def _pass(m: PtxMachine, s: Statement) -> None:
     for wave, address, _ in addressed(m, s.operands[1]):
-        mailbox_at(m, address).observe(wave)
+        mbarrier_at(m, address).observe(wave)
     m.set(s.operands[0], m.get("1", TYPES["pred"]))
 
 
-def _mailbox(s: Statement) -> Instruction:
+def _mbarrier(s: Statement) -> Instruction:
     if s.modifiers[:2] == ["try_wait", "parity"]:  # It tries for as long as it takes.
         return Instruction(s.text, lambda m: _pass(m, s), lambda m: _has_passed(m, s))
     action = {"init": _initialise, "arrive": _arrive}[s.modifiers[0]]
@@ -88,4 +88,4 @@ def _in_other_block(s: Statement) -> Instruction:
     return s.does(lambda m: m.set(target, m.get(address, U32) % 2**RANK_SHIFT | m.get(rank, U32) << RANK_SHIFT))
 
 
-DECODERS: dict[str, Decoder] = {"mbarrier": _mailbox, "mapa": _in_other_block}
+DECODERS: dict[str, Decoder] = {"mbarrier": _mbarrier, "mapa": _in_other_block}
