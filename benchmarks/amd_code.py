@@ -66,7 +66,8 @@ class IreeKernel:
             start = time.perf_counter()
             dump = [f"--iree-hal-dump-executable-files-to={folder}", "-o", f"{folder}/module.vmfb"]
             subprocess.run([*command, *dump], input=mlir, text=True, check=True)
-            seconds, (listing,) = time.perf_counter() - start, Path(folder).glob("*.rocmasm")
+            seconds = time.perf_counter() - start
+            (listing,) = Path(folder).glob("*.rocmasm")
             host = subprocess.run(
                 [*command, "--compile-to=hal"], input=mlir, text=True, check=True, capture_output=True
             )
@@ -77,7 +78,8 @@ class IreeKernel:
 
 def emulate(assembly: str, blocks: int, inputs, result: np.ndarray) -> int:
     """Run a kernel that takes its inputs' addresses and then its result's. Returns the cycles of bank conflicts."""
-    memory, arrays = GlobalMemory(), [*inputs, result]
+    memory = GlobalMemory()
+    arrays = [*inputs, result]
     addresses = [memory.allocate(array.nbytes) for array in arrays]
     for address, array in zip(addresses, inputs, strict=False):
         memory.view(address, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
@@ -92,10 +94,8 @@ def emulate(assembly: str, blocks: int, inputs, result: np.ndarray) -> int:
 
 def product_mlir(form: str, batch: int, m: int, n: int, k: int) -> str:
     """In bf16 with an f32 result. `form` says which operands are transposed, as in NT."""
-    extents, orders = (
-        {"b": batch, "m": m, "n": n, "k": k},
-        [{"N": "bmk", "T": "bkm"}[form[0]], {"N": "bkn", "T": "bnk"}[form[1]], "bmn"],
-    )
+    extents = {"b": batch, "m": m, "n": n, "k": k}
+    orders = [{"N": "bmk", "T": "bkm"}[form[0]], {"N": "bkn", "T": "bnk"}[form[1]], "bmn"]
     types = [
         f"tensor<{'x'.join(str(extents[d]) for d in order)}x{element}>"
         for order, element in zip(orders, ("bf16", "bf16", "f32"), strict=True)
@@ -131,13 +131,15 @@ def main() -> None:
     for form, batch, m, n, k in [*shapes, ("NT", 1, 2048, 10240, 1280), ("NN", 32, 96, 96, 96)]:
         a = torch.zeros(batch, *(m, k)[:: 1 if form[0] == "N" else -1], dtype=torch.bfloat16)
         b = torch.zeros(batch, *(k, n)[:: 1 if form[1] == "N" else -1], dtype=torch.bfloat16)
-        program, start = torch.export.export(Product(), (a, b)), time.perf_counter()
+        program = torch.export.export(Product(), (a, b))
+        start = time.perf_counter()
         (code,) = kernel_codes(tilecast.compile(program, target="gfx950")._archive)
         kernels = {"Tilecast": IreeKernel(code.assembly.decode(), 1, time.perf_counter() - start)}
         for target in ("gfx950", "mi355x"):
             kernels[f"IREE, {target}"] = IreeKernel.compile(product_mlir(form, batch, m, n, k), target)
         for name, kernel in kernels.items():
-            text, loop = kernel.assembly, main_loop(kernel.assembly)
+            text = kernel.assembly
+            loop = main_loop(kernel.assembly)
             operands = [x.view(torch.int16).numpy() for x in (a, b)]
             lost = emulate(text, 1, operands, np.empty((batch, m, n), np.float32))
             sizes = [re.search(rf"\.{key}: +(\d+)", text)[1] for key in ("vgpr_count", "group_segment_fixed_size")]

@@ -146,7 +146,8 @@ def main(suite, engine, folder, threads):
     print(json.dumps({"compile_seconds": compile_seconds, "error": error, "flops": flops}), file=replies)
     for line in sys.stdin:
         run(x)
-        times, deadline = [], time.perf_counter() + float(line)
+        times = []
+        deadline = time.perf_counter() + float(line)
         while len(times) < 3 or time.perf_counter() < deadline:
             start = time.perf_counter()
             run(x)

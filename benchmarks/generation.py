@@ -24,7 +24,10 @@ from tilecast.runtime.machine import allocate, available_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = {None: "BF16", "int8-weights": "Q8_0", "int4-weights": "Q4_0"}
-ROUNDS, DECODED, PROMPTS, LATE = 3, 64, (32, 512), 2000
+ROUNDS = 3
+DECODED = 64
+PROMPTS = (32, 512)
+LATE = 2000
 
 
 def timed(action):
@@ -50,7 +53,8 @@ def write_gguf(path, kind):
     """Every matrix in one format. It is for timing, so the heads are not permuted as llama.cpp would have them."""
     import gguf
 
-    config, writer = json.loads((folder_of(MODEL) / "config.json").read_text()), gguf.GGUFWriter(path, "llama")
+    config = json.loads((folder_of(MODEL) / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, "llama")
     for add, key in (
         (writer.add_block_count, "num_hidden_layers"),
         (writer.add_context_length, "max_position_embeddings"),
@@ -103,7 +107,8 @@ def measure(feed, rng):
 
 
 def speeds(threads, rounds):
-    rng, peak = np.random.default_rng(0), bandwidth(threads)
+    rng = np.random.default_rng(0)
+    peak = bandwidth(threads)
     print(f"{threads} threads read {peak / 1e9:.1f} GB/s. Tokens a second, with llama.cpp's in brackets:\n")
     columns = [*(f"prompt of {n}" for n in PROMPTS), "decode", "weights' GB/s", f"decode at {LATE}", "cache's GB/s"]
     print(f"| weights | {' | '.join(columns)} |")
@@ -128,7 +133,8 @@ def speeds(threads, rounds):
 def perplexities(text, threads):
     """Over four windows of 512 tokens."""
     for precision in FORMATS:
-        model, losses = tilecast.LanguageModel(MODEL, precision=precision, threads=threads), []
+        model = tilecast.LanguageModel(MODEL, precision=precision, threads=threads)
+        losses = []
         for window in np.reshape(model.vocabulary.encode(text[:50_000])[:2048], (4, -1)).tolist():
             for n in range(1, len(window)):
                 logits = model.logits(window[:n])

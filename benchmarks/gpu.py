@@ -26,7 +26,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tilecast
 
 BF16 = torch.bfloat16
-ROUNDS, SECONDS_OF_A_TURN = 11, 3e-3
+ROUNDS = 11
+SECONDS_OF_A_TURN = 3e-3
 BEYOND_L2_BYTES = 2**28
 
 
@@ -53,7 +54,8 @@ def compiled(net, *args):
 
 
 def captured(call, repeats):
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         call()
@@ -67,15 +69,22 @@ class Case:
     """`rivals` makes their calls, by name. That waits for the GPU to be quiet, since some of them tune themselves."""
 
     def __init__(self, label, ours, rivals, flops=0, copies=1, reference=None):
-        self.label, self.ours, self.rivals, self.flops, self.copies = label, ours, rivals, flops, copies
-        self.reference, self.others = reference, {}
+        self.label = label
+        self.ours = ours
+        self.rivals = rivals
+        self.flops = flops
+        self.copies = copies
+        self.reference = reference
+        self.others = {}
         self.repeats = int(min(max(SECONDS_OF_A_TURN / (flops / 6e14 + 1e-5) / copies, 1), 50)) if flops else 1
         self.turns = 1 if flops else 10
         ours()
 
     def warm_up(self):
         """Returns each contender's distance from the reference, which by default is the first rival's result."""
-        self.contenders, self.calls, results = {"Tilecast": self.ours} | self.rivals(), {}, {}
+        self.contenders = {"Tilecast": self.ours} | self.rivals()
+        self.calls = {}
+        results = {}
         for name, call in self.contenders.items():
             try:
                 for _ in range(3):
@@ -89,7 +98,8 @@ class Case:
 
     def measure(self):
         errors = self.warm_up()
-        times, order = {name: [] for name in self.calls}, list(self.calls)
+        times = {name: [] for name in self.calls}
+        order = list(self.calls)
         for _ in range(ROUNDS):
             order = [*order[1:], order[0]]
             for name in order:
@@ -123,7 +133,8 @@ def product(m, n, k):
 
 def layer(m, n, k, is_sparse=False):
     copies = -(-BEYOND_L2_BYTES // (2 * n * k)) if m <= 32 else 1
-    net, inputs = SideBySide(linear(k, n, is_sparse) for _ in range(copies)), [randn(m, k) for _ in range(copies)]
+    net = SideBySide(linear(k, n, is_sparse) for _ in range(copies))
+    inputs = [randn(m, k) for _ in range(copies)]
     module = compiled(net, *inputs)
     assert all(("sparse_matmul" in d.name) == is_sparse for d in module.dispatches if "mat" in d.name)
     net.cuda()
@@ -229,7 +240,8 @@ def work(share, barrier, lock, results):
 
 
 def run(preparations):
-    count, numbered = min(len(preparations), len(os.sched_getaffinity(0))), list(enumerate(preparations))
+    count = min(len(preparations), len(os.sched_getaffinity(0)))
+    numbered = list(enumerate(preparations))
     with multiprocessing.Manager() as manager:
         shared = multiprocessing.Barrier(count), multiprocessing.Lock(), manager.dict()
         workers = [multiprocessing.Process(target=work, args=(numbered[n::count], *shared)) for n in range(count)]
@@ -245,7 +257,8 @@ def table(section, rows):
     lines = [["case", "Tilecast (µs)", "TFLOP/s", *(f"{name} (µs), ratio" for name in rivals), "error"]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
-        seconds, ours = row["seconds"], row["seconds"]["Tilecast"]
+        seconds = row["seconds"]
+        ours = row["seconds"]["Tilecast"]
         theirs = [
             f"{seconds[name] * 1e6:.1f}, {seconds[name] / ours:.2f}x" if name in seconds else "" for name in rivals
         ]

@@ -16,11 +16,13 @@ from tilecast.targets import find_target
 
 SHAPE = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
-CONTEXT, PROMPT = 1024, 16
+CONTEXT = 1024
+PROMPT = 16
 
 
 def bandwidth() -> float:
-    x, times = torch.ones(2**30, device="cuda"), []
+    x = torch.ones(2**30, device="cuda")
+    times = []
     for _ in range(10):
         start = time.perf_counter()
         x.sum().item()
@@ -37,7 +39,9 @@ def decode(shape, precision, target="cuda", device=None, count=128):
     archive = compile_archive(
         export_model(model.eval(), CONTEXT, False), Options(find_target(target, device), 1, precision)
     )
-    decoder, tokens, times = Decoder(open_module(archive, None, device), CONTEXT), list(range(PROMPT)), []
+    decoder = Decoder(open_module(archive, None, device), CONTEXT)
+    tokens = list(range(PROMPT))
+    times = []
     for _ in range(count):
         start = time.perf_counter()
         tokens.append(int(decoder.logits(tokens).argmax()))

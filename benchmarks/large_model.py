@@ -41,9 +41,11 @@ def write_model(folder: Path, layers: int, x: np.ndarray) -> np.ndarray:
 def measure(gib: float) -> tuple[float, float, float]:
     """Seconds, those of the CPU, and the most GiB resident, which counts the mapped source."""
     with tempfile.TemporaryDirectory() as name:
-        folder, x = Path(name), np.arange(WIDTH, dtype=np.float32)[None]
+        folder = Path(name)
+        x = np.arange(WIDTH, dtype=np.float32)[None]
         expected = write_model(folder, round(gib * 2**30 / (4 * WIDTH**2)), x)
-        start, environment = time.perf_counter(), os.environ | {"TILECAST_CACHE_DIR": str(folder / "cache")}
+        start = time.perf_counter()
+        environment = os.environ | {"TILECAST_CACHE_DIR": str(folder / "cache")}
         process = subprocess.Popen(
             [sys.executable, "-m", "tilecast", "compile", folder / "model.onnx"], env=environment
         )

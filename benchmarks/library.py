@@ -52,7 +52,8 @@ for calls in sys.stdin:
 
 
 def measure(module, x, folder, options):
-    y, commands = module(x), {"Python": [sys.executable, "-c", IN_PYTHON, str(options.threads)]}
+    y = module(x)
+    commands = {"Python": [sys.executable, "-c", IN_PYTHON, str(options.threads)]}
     module.save(folder / "model.tcm")
     np.save(folder / "input.npy", x)
     x.tofile(folder / "input")
@@ -85,7 +86,8 @@ def main():
     exported = EXPORTS_FOLDER / options.model
     if not (exported / "expected.npy").exists():
         subprocess.run([sys.executable, HERE / "models.py", options.model, exported, "expected.npy"], check=True)
-    module, x = tilecast.compile(exported / "model.onnx"), np.load(exported / "input.npy")
+    module = tilecast.compile(exported / "model.onnx")
+    x = np.load(exported / "input.npy")
     with tempfile.TemporaryDirectory() as folder:
         times = measure(module, x, Path(folder), options)
     rows = [[name, f"{1e3 * statistics.median(each):.2f}", f"{1e3 * min(each):.2f}"] for name, each in times.items()]

@@ -26,7 +26,8 @@ class Model:
         class FirstResult(torch.nn.Module):
             def __init__(self, model, **options):
                 super().__init__()
-                self.model, self.options = model, options
+                self.model = model
+                self.options = options
 
             def forward(self, x):
                 return self.model(x, **self.options)[0]
@@ -68,7 +69,8 @@ CLASSES = {"num_labels": 1000}
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 SMOLLM2 = {"hidden_size": 576, "num_hidden_layers": 30, "intermediate_size": 1536, "vocab_size": 49152}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
-TEXT, IMAGES = "AutoModelForCausalLM", "AutoModelForImageClassification"
+TEXT = "AutoModelForCausalLM"
+IMAGES = "AutoModelForImageClassification"
 MAIN = {
     "minilm": Model(
         "sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (1, 128), True, config="BertConfig", sizes=MINILM
@@ -101,7 +103,8 @@ def export(name: str, folder: Path) -> None:
     import torch
 
     folder.mkdir(parents=True, exist_ok=True)
-    net, x = MODELS[name].build(), MODELS[name].example()
+    net = MODELS[name].build()
+    x = MODELS[name].example()
     with torch.no_grad():
         expected = net(x)
         program = torch.export.export(net, (x,))

@@ -132,11 +132,10 @@ def compare(nodes, inputs, constants, threads):
     )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    module, session = (
-        tilecast.compile(model, threads=threads),
-        onnxruntime.InferenceSession(model.SerializeToString(), options),
-    )
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    module = tilecast.compile(model, threads=threads)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     runs = lambda given: module(*given.values()), lambda given: session.run(None, given)[0]
     ours, theirs = (run(inputs) for run in runs)
     assert ours.shape == theirs.shape and (

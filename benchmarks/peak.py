@@ -17,13 +17,16 @@ from tilecast.runtime.machine import address_of, map_code
 from tilecast.support.dtypes import F32, POINTER
 from tilecast.targets.cpu import host_cpu
 
-SUMS, STEPS = 12, 10_000_000
+SUMS = 12
+STEPS = 10_000_000
 
 
 def peak_flops(threads):
     """The best of several short runs, with one thread on each of the first cores."""
     cpu = host_cpu()
-    width, code, data = cpu.lanes(F32), Builder(), variable("data", POINTER, mutable=True)
+    width = cpu.lanes(F32)
+    code = Builder()
+    data = variable("data", POINTER, mutable=True)
     factor = code.let(load(data, lane(width), F32))
     sums = [code.local(load(data, n * width + lane(width), F32), lane(width)) for n in range(SUMS)]
     with code.loop(STEPS):
@@ -38,7 +41,8 @@ def peak_flops(threads):
 
     def best_rate(core):
         os.sched_setaffinity(0, [core])
-        zeros, times = np.zeros(SUMS * width, np.float32), []
+        zeros = np.zeros(SUMS * width, np.float32)
+        times = []
         for _ in range(40):
             start = time.perf_counter()
             spin(address_of(zeros))

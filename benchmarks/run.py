@@ -24,13 +24,15 @@ SETTLE_SECONDS = 0.25  # Lets the last engine's threads stop spinning.
 
 def measure(folder, engines, options):
     """Each engine's figures for one model. An engine that fails is left out, with its log kept."""
-    processes, figures = {}, {}
+    processes = {}
+    figures = {}
     for engine in engines:
         command = [sys.executable, HERE / "engines.py", options.suite, engine, folder, str(options.threads)]
         with (folder / f"{engine}.log").open("w") as log:
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
         if ready := process.stdout.readline():
-            processes[engine], figures[engine] = process, json.loads(ready) | {"times": []}
+            processes[engine] = process
+            figures[engine] = json.loads(ready) | {"times": []}
         else:
             print(f"{engine} failed on {folder.name} with status {process.wait()}; see {log.name}", file=sys.stderr)
     for _ in range(options.rounds):
@@ -74,7 +76,8 @@ def report(results, peak):
     def times_as_fast(ratio):
         return f"{ratio:.2f}x" if ratio else "-"
 
-    rows, leads = [], {name: [lead(f, rivals) for rivals in comparisons.values()] for name, f in results.items()}
+    rows = []
+    leads = {name: [lead(f, rivals) for rivals in comparisons.values()] for name, f in results.items()}
     for name, figures in results.items():
         ours = figures.get("tilecast")
         share = f"{ours['flops'] / (ours['ms'] / 1e3) / peak:.0%}" if ours and ours["flops"] else "-"
@@ -105,7 +108,8 @@ def main():
     parser.add_argument("--folder", type=Path, default=EXPORTS_FOLDER, help="for the exports")
     options = parser.parse_args()
     engines = [engine for engine in SUITES[options.suite] if engine.startswith(tuple(options.engines))]
-    results, peak = {}, 0
+    results = {}
+    peak = 0
     for name in MORE if options.models == ["more"] else options.models:
         folder = options.folder / name
         print(f"{name}...", file=sys.stderr)

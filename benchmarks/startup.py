@@ -33,7 +33,8 @@ def first_result_row(folder, scratch):
 
 def call_row(scratch):
     write_model(scratch / "model.onnx", (4,), "y = Add(x, x)", {}, None)
-    x, runs = np.ones(4, np.float32), [tilecast.compile(scratch / "model.onnx"), run_onnxruntime(scratch, THREADS)[0]]
+    x = np.ones(4, np.float32)
+    runs = [tilecast.compile(scratch / "model.onnx"), run_onnxruntime(scratch, THREADS)[0]]
     return [f"{min(timeit.repeat(lambda run=run: run(x), number=100_000, repeat=3)) * 10:.1f}" for run in runs]
 
 

@@ -29,12 +29,15 @@ def log_uniform(rng, low, high, multiple=1):
 
 
 def gemm(rng):
-    m, (n, k) = log_uniform(rng, 1, 2048), (log_uniform(rng, 32, 4096, rng.choice([1, 16, 64])) for _ in range(2))
+    m = log_uniform(rng, 1, 2048)
+    n, k = (log_uniform(rng, 32, 4096, rng.choice([1, 16, 64])) for _ in range(2))
     return f"{m}x{n}x{k}", (m, k), "p = MatMul(x, w) y = Add(p, b)", {"w": (k, n), "b": (n,)}
 
 
 def convolution(rng):
-    side, size, stride = log_uniform(rng, 7, 112), rng.choice([1, 3, 3, 5]), rng.choice([1, 1, 2])
+    side = log_uniform(rng, 7, 112)
+    size = rng.choice([1, 3, 3, 5])
+    stride = rng.choice([1, 1, 2])
     inputs, outputs = (log_uniform(rng, 16, min(512, 8192 // side), 8) for _ in range(2))
     groups = inputs if size > 1 and rng.random() < 0.3 else 1
     outputs = inputs if groups > 1 else outputs
@@ -45,7 +48,9 @@ def convolution(rng):
 
 
 def attention(rng):
-    heads, length, depth = log_uniform(rng, 1, 32), log_uniform(rng, 8, 1024), rng.choice([32, 64, 80, 128])
+    heads = log_uniform(rng, 1, 32)
+    length = log_uniform(rng, 8, 1024)
+    depth = rng.choice([32, 64, 80, 128])
     nodes = """q, k, v = Split<axis = 0, num_outputs = 3>(x) t = Transpose<perm = [0, 1, 3, 2]>(k)
         d = MatMul(q, t) s = Mul(d, scale) p = Softmax(s) y = MatMul(p, v)"""
     return f"{heads}x{length}x{depth}", (3, heads, length, depth), nodes, {"scale": np.float32(depth**-0.5)}
@@ -53,7 +58,8 @@ def attention(rng):
 
 def reduction(rng):
     rows, columns = log_uniform(rng, 2, 4096), log_uniform(rng, 8, 4096)
-    op, axis = rng.choice(["ReduceSum", "ReduceMax", "Softmax", "LayerNormalization"]), rng.randrange(2)
+    op = rng.choice(["ReduceSum", "ReduceMax", "Softmax", "LayerNormalization"])
+    axis = rng.randrange(2)
     nodes = {"Softmax": f"y = Softmax<axis = {axis}>(x)", "LayerNormalization": "y = LayerNormalization(x, w)"}
     constants = {"w": (columns,)} if op == "LayerNormalization" else {} if op in nodes else {"axes": np.array([axis])}
     return f"{op} {rows}x{columns} axis {axis}", (rows, columns), nodes.get(op, f"y = {op}(x, axes)"), constants
@@ -73,7 +79,8 @@ def write_model(path, shape, nodes, constants, numbers):
 
 def median_time(run, x, seconds):
     run(x)
-    times, deadline = [], time.perf_counter() + seconds
+    times = []
+    deadline = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run(x)

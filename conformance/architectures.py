@@ -22,7 +22,9 @@ AUDIO = TEXT | {"conv_dim": [24] * 7, "num_conv_pos_embedding_groups": 4, "num_c
 BACKBONE = {"model_type": "resnet", "hidden_sizes": [16, 32, 48, 64], "depths": [1] * 4, "out_indices": [2, 3, 4]}
 DETECTOR = SEQ2SEQ | {"d_model": 64, "num_queries": 10, "backbone_config": BACKBONE}
 
-IDS, IMAGE, WAVE = {"input_ids": (11,)}, {"pixel_values": (3, 64, 64)}, {"input_values": (4000,)}
+IDS = {"input_ids": (11,)}
+IMAGE = {"pixel_values": (3, 64, 64)}
+WAVE = {"input_values": (4000,)}
 TARGETS = {"decoder_input_ids": (7,)}
 # By their names in transformers: the inputs' shapes without the batch, and the configuration.
 ARCHITECTURES = {
@@ -69,7 +71,8 @@ ARCHITECTURES = {
 class Logits(torch.nn.Module):
     def __init__(self, model, names):
         super().__init__()
-        self.model, self.names = model, names
+        self.model = model
+        self.names = names
 
     def forward(self, *inputs):
         results = self.model(**dict(zip(self.names, inputs, strict=True)))
@@ -78,7 +81,8 @@ class Logits(torch.nn.Module):
 
 def build(name: str):
     torch.manual_seed(0)
-    (shapes, settings), kind = ARCHITECTURES[name], getattr(transformers, name)
+    shapes, settings = ARCHITECTURES[name]
+    kind = getattr(transformers, name)
     model = kind(kind.config_class(**settings))
 
     def inputs(batch):
@@ -86,7 +90,8 @@ def build(name: str):
             torch.randint(3, 99, (batch, *s)) if "ids" in n else torch.randn(batch, *s) for n, s in shapes.items()
         )
 
-    net, norms = Logits(model, list(shapes)).eval(), torch.nn.modules.batchnorm._BatchNorm
+    net = Logits(model, list(shapes)).eval()
+    norms = torch.nn.modules.batchnorm._BatchNorm
     for norm in (m for m in net.modules() if isinstance(m, norms)):
         norm.train().momentum = 1.0  # One batch then sets the statistics, without which the activations vanish.
     net(*inputs(8))

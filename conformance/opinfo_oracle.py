@@ -21,7 +21,8 @@ class Watch(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.ops, self.has_drawn = set(), False
+        self.ops = set()
+        self.has_drawn = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.ops.add(str(op))
@@ -62,7 +63,9 @@ def corner_samples(op, dtype) -> list[SampleInput]:
 
 class Sample:
     def __init__(self, op, dtype, sample, is_corners=False):
-        self.op, self.dtype, self.is_corners = op, dtype, is_corners
+        self.op = op
+        self.dtype = dtype
+        self.is_corners = is_corners
         self.leaves, self.structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         try:
             with Watch() as watch:

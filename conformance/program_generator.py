@@ -24,7 +24,9 @@ DTYPES = (
     *("int64", "int64", "int32", "int16", "int8", "uint8", "bool"),
 )
 EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 17, 33, 70)
-LARGEST_INPUT, LARGEST_VALUE, LARGEST_MAGNITUDE = 1500, 6000, 500
+LARGEST_INPUT = 1500
+LARGEST_VALUE = 6000
+LARGEST_MAGNITUDE = 500
 
 # In a template, x and y are values, d and e dimensions, i a position, j and k small counts, c a number, t a type,
 # p a permutation, f a factor of the extent along d, and b a flag.

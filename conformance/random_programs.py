@@ -26,7 +26,8 @@ from program_generator import BATCH, Program, magnitude, misleads, random_progra
 import tilecast
 
 VERDICTS = ("right", "not exported", "refused", "wrong", "crashed")  # A program has the last that any call has.
-NEAR, FAR = 37, 300
+NEAR = 37
+FAR = 300
 LENGTHS = (0, 1, 2, NEAR, FAR)
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 3e-5, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 LARGEST_VALUE = 60_000

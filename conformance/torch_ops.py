@@ -192,7 +192,8 @@ def outcomes_of_op(name: str, options) -> tuple[Counter, list[str]]:
 class Sandbox(threading.local):
     """Each thread's process. It is replaced after a crash, and now and then since torch's caches only grow."""
 
-    pool, uses = None, 0
+    pool = None
+    uses = 0
     forking = threading.Lock()
 
     def outcomes(self, name: str, options) -> tuple[Counter, list[str]]:

@@ -13,14 +13,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tilecast
 
-WIDTH, HEAD, WORDS = 256, 32, 512
+WIDTH = 256
+HEAD = 32
+WORDS = 512
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.up = nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x):
         normal = F.rms_norm(x, [WIDTH])

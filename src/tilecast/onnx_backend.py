@@ -26,7 +26,8 @@ _MODULES_KEPT = 64
 
 class TilecastRep(BackendRep):
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
-        self._model, self._options = model, options
+        self._model = model
+        self._options = options
         stored = {tensor.name for tensor in model.graph.initializer}
         self._names = [value.name for value in model.graph.input if value.name not in stored]
         self._overridable = overridable_names(model)

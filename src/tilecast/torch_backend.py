@@ -64,7 +64,8 @@ def _drop_idle_dropouts(module: GraphModule) -> None:
 
 
 def _compile_graph(options: Mapping[str, Any], freezes: bool, module: GraphModule, examples: Sequence[Any]) -> Any:
-    placeholders, outer = module.graph.find_nodes(op="placeholder"), Graph()
+    placeholders = module.graph.find_nodes(op="placeholder")
+    outer = Graph()
     copies = {node: outer.placeholder(node.name) for node in placeholders}
     call = outer.call_module("computation", tuple(copies.values()))
     results: dict[Node, list[int]] = {}
@@ -144,11 +145,15 @@ class _Computation(torch.nn.Module):
             return ()
         states = [_state(arguments[n]) for n in self.weights]
         if self.module is None:
-            self.frozen, self.states = [arguments[n].detach() for n in self.weights], states
+            self.frozen = [arguments[n].detach() for n in self.weights]
+            self.states = states
             self.module = self._compile({self.placeholders[n]: arguments[n] for n in self.weights})
             _frozen_computations().add(self)
         elif states != self.states:  # What has changed once will change again.
-            self.module, self.weights, self.frozen, self.states = self._compile({}), [], [], []
+            self.module = self._compile({})
+            self.weights = []
+            self.frozen = []
+            self.states = []
         module, passed = self.module
         inputs = [torch.empty([0, arguments[n]], dtype=torch.uint8, device=self.place) for n in self.numbers]
         inputs += [arguments[n] for n in passed]

@@ -114,7 +114,8 @@ def test_profile_inspect_and_trace_agree_on_names(tilecast):
 
 
 def test_node_names_stay_text(tilecast):
-    model, name = onnx.load("model.onnx"), '[bold]{0}"\x1b[2J\n/../é'
+    model = onnx.load("model.onnx")
+    name = '[bold]{0}"\x1b[2J\n/../é'
     model.graph.node[0].name = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
     onnx.save(model, "model.onnx")
     for verb in ("profile", "inspect"):

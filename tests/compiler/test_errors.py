@@ -100,7 +100,8 @@ def test_wrong_inputs_name_what_was_expected_and_what_came():
 
 @pytest.mark.parametrize("bad", [10, -1, 2**40, 2**63 - 1, -(2**63)])
 def test_a_token_past_the_table_is_an_error(bad):
-    net, ids = nn.Embedding(10, 16), torch.tensor([[1, 2, 9]])
+    net = nn.Embedding(10, 16)
+    ids = torch.tensor([[1, 2, 9]])
     module = tilecast.compile(net, (ids,))
     with pytest.raises(InputError, match=f"embedding.*index {bad} is out of range for a dimension of 10"):
         module(torch.tensor([[1, bad, 9]]))

@@ -30,11 +30,13 @@ def without_the_compiler(tmp_path, monkeypatch):
 
 def write(folder, form, seed):
     """Write a model in place, with its old time of change, and return its path and its result for X."""
-    weights, bias = randn(64, 40, seed=seed).numpy(), randn(40, seed=seed).numpy()
+    weights = randn(64, 40, seed=seed).numpy()
+    bias = randn(40, seed=seed).numpy()
     path = folder / ("model.pt2" if form == "pt2" else "model.onnx")
     if form == "pt2":
         net = torch.nn.Linear(64, 40)
-        net.weight.data, net.bias.data = torch.from_numpy(weights).T, torch.from_numpy(bias)
+        net.weight.data = torch.from_numpy(weights).T
+        net.bias.data = torch.from_numpy(bias)
         torch.export.save(torch.export.export(net, (torch.from_numpy(X),)), path)
     else:
         (folder / "weights").write_bytes(b"")

@@ -33,7 +33,9 @@ from tilecast.support.dtypes import POINTER
 from tilecast.targets.cpu import CPUS, OLDEST_CPU
 
 ROOT = TESTS.parent
-BAD_INPUT, OUT_OF_MEMORY, UNSUPPORTED_CPU = 1, 2, 3
+BAD_INPUT = 1
+OUT_OF_MEMORY = 2
+UNSUPPORTED_CPU = 3
 MATMUL = "(float[2, 2] a, float[2, 2] b) => (float[2, 2] y) { y = MatMul(a, b) }"
 TABLE = np.random.default_rng(0).standard_normal((50, 96), np.float32)
 
@@ -43,8 +45,10 @@ class Library:
 
     def __init__(self, module, folder, threads=2):
         tilecast.save_library(module, folder / "model.so")
-        self.header, self.c = (folder / "model.h").read_text(), ctypes.CDLL(folder / "model.so")
-        self.c.model_create.restype, self.c.model_error.restype = ctypes.c_void_p, ctypes.c_char_p
+        self.header = (folder / "model.h").read_text()
+        self.c = ctypes.CDLL(folder / "model.so")
+        self.c.model_create.restype = ctypes.c_void_p
+        self.c.model_error.restype = ctypes.c_char_p
         self.instance = self.create(threads)
 
     def create(self, threads):
@@ -111,8 +115,10 @@ def test_the_commands_of_the_manual(example, tmp_path):
 
 @pytest.mark.parametrize("target", ["cpu", "aarch64", "riscv64"])
 def test_the_examples_with_objects(target, example, tmp_path):
-    (source, images, expected), computer = example, EMULATED.get(target, HERE)
-    module, files = tilecast.compile(source, target=target), [f"-I{tmp_path}", tmp_path / "model.o"]
+    source, images, expected = example
+    computer = EMULATED.get(target, HERE)
+    module = tilecast.compile(source, target=target)
+    files = [f"-I{tmp_path}", tmp_path / "model.o"]
     tilecast.save_library(module, tmp_path / "model.o")
     hosted = computer.build(tmp_path / "hosted", "-static", ROOT / "examples/c/classify.c", *files, "-pthread")
     assert_classified(computer.run(hosted, input=images[:1].tobytes()).stdout, expected[:1])
@@ -152,9 +158,11 @@ def test_a_small_model_is_a_small_and_well_formed_library(target, tmp_path):
 
 
 def test_dynamic_dimensions_and_refusals(lookup, library):
-    model, shape = library(lookup), np.zeros(2, np.int64)
+    model = library(lookup)
+    shape = np.zeros(2, np.int64)
     for count in (1, 700, 0, 33):
-        ids, y = np.arange(count) * 7 % 50, np.empty((count, 50), "f")
+        ids = np.arange(count) * 7 % 50
+        y = np.empty((count, 50), "f")
         assert (model("shapes", shape, count), list(shape)) == (0, [count, 50])
         assert (model("run", ids, y, count), model.error) == (0, "")
         np.testing.assert_allclose(y, looked_up(ids), atol=1e-6)
@@ -179,7 +187,8 @@ def test_threads_come_and_go_with_an_instance(lookup, library):
     def threads():
         return set(os.listdir("/proc/self/task"))
 
-    model, before = library(lookup, threads=1), threads()
+    model = library(lookup, threads=1)
+    before = threads()
     for wanted, count in ((5, 5), (0, available_cores())):
         instance = model.create(wanted)
         workers = threads() - before
@@ -193,7 +202,8 @@ def test_overlapping_calls_on_one_instance_and_on_several(lookup, library):
     model = library(lookup, threads=3)
 
     def calls(seed):
-        rng, own = np.random.default_rng(seed), model.create(2)
+        rng = np.random.default_rng(seed)
+        own = model.create(2)
         for turn in range(30):
             ids = rng.integers(50, size=rng.integers(1, 400))
             y = np.empty((len(ids), 50), "f")
@@ -240,7 +250,9 @@ def test_functions_share_the_state_of_an_instance(library):
 
 
 def test_an_input_that_is_updated_in_place(library):
-    x, step, y = randn(37), randn(37, seed=1), np.empty((), "f")
+    x = randn(37)
+    step = randn(37, seed=1)
+    y = np.empty((), "f")
     model = library(tilecast.compile(as_module(lambda x, step: x.add_(step).sum()), (x.clone(), step)))
     assert re.search(r"model_run\(model_t \*model, float \*\w+, const float \*\w+, float \*\w+\)", model.header)
     updated = x.numpy().copy()
@@ -324,7 +336,8 @@ def test_freestanding_objects_link_together_and_keep_to_their_memory(lookup, tmp
     ],
 )
 def test_a_cpu_that_lacks_a_feature_is_told_so(target, architecture, cpu, lacking):
-    module, a = tilecast.compile(onnx_model(MATMUL), target=target), np.ones((2, 2), "f")
+    module = tilecast.compile(onnx_model(MATMUL), target=target)
+    a = np.ones((2, 2), "f")
     with pytest.raises(
         RuntimeError, match=f"(?s)^{UNSUPPORTED_CPU}: .*compiled for {target}, and this CPU lacks {lacking}$"
     ):
@@ -337,8 +350,10 @@ def test_every_feature_of_every_cpu_can_be_checked():
 
 
 def test_a_stored_module_of_version_1_becomes_a_library(library):
-    model, table = library(tilecast.load(ROOT / "tests/version_1.tcm")), np.arange(40.0).reshape(5, 8) / 40
-    ids, y = np.arange(3000) % 5, np.empty((3000, 5), "f")
+    model = library(tilecast.load(ROOT / "tests/version_1.tcm"))
+    table = np.arange(40.0).reshape(5, 8) / 40
+    ids = np.arange(3000) % 5
+    y = np.empty((3000, 5), "f")
     assert model("run", ids, y, len(ids)) == 0
     np.testing.assert_allclose(y, torch.tensor(table[ids] @ table.T).softmax(1), rtol=1e-5)
 
@@ -370,17 +385,20 @@ def test_any_names_stay_text(tmp_path):
 
 
 def test_numbers_in_messages_read_back():
-    messages, code = Messages(), Builder()
+    messages = Messages()
+    code = Builder()
     text, values = (variable(name, POINTER, mutable=True) for name in ("text", "values"))
     messages.fill(code, text, messages.add("{} {{and}} {:float}"), values)
     functions = [*message_functions(), Function("write", (text, values), code.body)]
     llvm = to_llvm(functions, OLDEST_CPU, {Messages.SYMBOL: messages.contents})
     image = link([(workers.translate(llvm, machine(OLDEST_CPU.architecture)).result(), {})], {})
-    mapped, rng = map_code(np.frombuffer(image.code, np.uint8)), np.random.default_rng(0)
+    mapped = map_code(np.frombuffer(image.code, np.uint8))
+    rng = np.random.default_rng(0)
     write = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(address_of(mapped) + image.symbols["write"])
     special = np.float64([0, -0.0, 1, 9.9999999999, 0.1, np.inf, -np.inf, np.nan, 5e-324]).view(np.int64)
     for word in (*special, 9, 10, -1, 2**63 - 1, *rng.integers(-(2**63), 2**63, 500)):
-        written, words = ctypes.create_string_buffer(messages.longest), np.int64([word, word])
+        written = ctypes.create_string_buffer(messages.longest)
+        words = np.int64([word, word])
         write(written, address_of(words))
         integer, literal, real = written.value.decode().split()
         assert (integer, literal) == (str(word), "{and}")
@@ -388,7 +406,8 @@ def test_numbers_in_messages_read_back():
 
 
 def test_what_a_library_cannot_hold_is_refused(tmp_path):
-    small, x = onnx_model(MATMUL), randn(4)
+    small = onnx_model(MATMUL)
+    x = randn(4)
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         summed = tilecast.compile(as_module(lambda x: all_reduce(x, "sum", torch.distributed.group.WORLD)), (x,))

@@ -20,7 +20,8 @@ from tilecast.runtime.module import open_module
     [("NT", 1, 128, 256, 192), ("NN", 32, 96, 96, 96), ("NN", 1, 100, 70, 250), ("TN", 2, 64, 64, 64)],
 )
 def test_products_compiled_by_iree(form, batch, m, n, k):
-    kernel, generator = IreeKernel.compile(product_mlir(form, batch, m, n, k)), np.random.default_rng(0)
+    kernel = IreeKernel.compile(product_mlir(form, batch, m, n, k))
+    generator = np.random.default_rng(0)
     a, b = generator.integers(-3, 4, (batch, m, k)), generator.integers(-3, 4, (batch, k, n))
     stored = [
         (x.mT if letter == "T" else x).astype(ml_dtypes.bfloat16, "C") for x, letter in zip((a, b), form, strict=True)
@@ -31,7 +32,8 @@ def test_products_compiled_by_iree(form, batch, m, n, k):
 
 
 def test_a_block_of_irees_pipelined_product_with_dma():
-    kernel, generator = IreeKernel.compile(product_mlir("NN", 1, 2048, 2048, 1280)), np.random.default_rng(0)
+    kernel = IreeKernel.compile(product_mlir("NN", 1, 2048, 2048, 1280))
+    generator = np.random.default_rng(0)
     assert "offen lds" in kernel.assembly
     a, b = (generator.integers(-3, 4, shape).astype(np.float32) for shape in ((2048, 1280), (1280, 2048)))
     result = np.empty((2048, 2048), np.float32)
@@ -47,7 +49,8 @@ def test_a_softmax_compiled_by_iree(length):
       %y = linalg.softmax dimension(1) ins(%x : {kind}) outs(%empty : {kind}) -> {kind}
       return %y : {kind}
     }}""")
-    x, result = randn(8, length), np.empty((8, length), np.float32)
+    x = randn(8, length)
+    result = np.empty((8, length), np.float32)
     emulate(kernel.assembly, kernel.blocks, [x.numpy()], result)
     assert relative_error(result, x.softmax(1)) < 1e-6
 
@@ -65,7 +68,8 @@ def test_attention_compiled_by_iree():
       }} -> {kind}
       return %y : {kind}
     }}""")
-    operands, result = [randn(2, 128, 64, seed=n).half() for n in range(3)], np.empty((2, 128, 64), np.float16)
+    operands = [randn(2, 128, 64, seed=n).half() for n in range(3)]
+    result = np.empty((2, 128, 64), np.float16)
     emulate(kernel.assembly, kernel.blocks, [x.numpy() for x in operands], result)
     assert (
         relative_error(result, torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in operands))) < 2e-3

@@ -98,7 +98,8 @@ def test_stopping_at_a_phrase():
 
 
 def test_sampling_follows_the_nucleus():
-    choose, logits = sampler(0.5, 0.8, 0, {}), np.log(np.float32([0.05, 0.3, 0.45, 0.1, 0.1])) / 2
+    choose = sampler(0.5, 0.8, 0, {})
+    logits = np.log(np.float32([0.05, 0.3, 0.45, 0.1, 0.1])) / 2
     shares = np.bincount([choose(logits) for _ in range(5000)], minlength=5) / 5000
     np.testing.assert_allclose(shares, np.array([0, 0.3, 0.45, 0.1, 0]) / 0.85, atol=0.02)
 
@@ -113,7 +114,8 @@ def on_a_grid(bits, rows, depth):
 
 
 def check_products(bits, shapes, dtype=torch.float32, **options):
-    weights, bias = on_a_grid(bits, 75, 96).to(dtype), randn(75, dtype=dtype)
+    weights = on_a_grid(bits, 75, 96).to(dtype)
+    bias = randn(75, dtype=dtype)
     net = as_module(lambda x: torch.nn.functional.linear(x, weights, bias).relu())
     for rows, is_dynamic in shapes:
         dynamic_shapes = (({0: Dim.DYNAMIC},),) if is_dynamic else None
@@ -141,6 +143,7 @@ def test_weights_in_fewer_bits_on_a_gpu(bits, gpu):
 @pytest.mark.parametrize(("bits", "bound"), [(8, 0.01), (4, 0.09)])
 def test_the_error_of_rounding_weights(bits, bound):
     """That of uniform steps on normal numbers is 0.7% with 8 bits, and 8.6% with 4 bits in groups of 32."""
-    net, x = torch.nn.Linear(512, 200, bias=False).requires_grad_(False), randn(8, 512)
+    net = torch.nn.Linear(512, 200, bias=False).requires_grad_(False)
+    x = randn(8, 512)
     net.weight.copy_(randn(200, 512))[7] = 0
     assert relative_error(tilecast.compile(net, (x,), precision=f"int{bits}-weights")(x), net(x)) < bound

@@ -27,7 +27,8 @@ def test_long_rope_turns_all_keys_by_the_factors_of_the_whole_text(tmp_path, mon
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [5.0] * 8}
     save_model("Phi3", tmp_path, original_max_position_embeddings=32, rope_parameters=rope)
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 10)
-    ours, reference = tilecast.LanguageModel(tmp_path), loaded(tmp_path)
+    ours = tilecast.LanguageModel(tmp_path)
+    reference = loaded(tmp_path)
     for length in 70, 20, 31, 32, 33, 34, 32, 80, 33:
         assert error(ours, reference, length) < 1e-4, length
     assert "".join(ours.stream("x" * 25, 20)) == by_transformers(tmp_path, "x" * 25, 20)
@@ -52,7 +53,8 @@ def test_a_model_that_counts_back_from_its_last_key_on_a_gpu(tmp_path):
 def test_an_adapter_is_compiled_again_when_its_base_changes(tmp_path):
     import peft
 
-    base, adapter = save_model("Phi3", tmp_path / "base"), tmp_path / "adapter"
+    base = save_model("Phi3", tmp_path / "base")
+    adapter = tmp_path / "adapter"
     settings = peft.LoraConfig(r=4, target_modules=["o_proj"], init_lora_weights=False)
     peft.get_peft_model(loaded(base), settings).save_pretrained(adapter)
     transformers.AutoTokenizer.from_pretrained(base).save_pretrained(adapter)

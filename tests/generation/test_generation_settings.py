@@ -16,7 +16,8 @@ import tilecast
 from tilecast.generation import chat, sampling
 from tilecast.generation.text import Vocabulary
 
-PROMPT, COUNT = "the ferry left the bay", 30
+PROMPT = "the ferry left the bay"
+COUNT = 30
 
 
 @pytest.fixture(scope="module")
@@ -149,13 +150,15 @@ def with_byte_tokens():
 def of_bytes():
     words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġb", "©a", "aÃ"]
     tokenizer = tokenizers.Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
 @pytest.mark.parametrize("make", [with_byte_tokens, of_bytes])
 def test_streamed_text_is_that_of_all_tokens_at_once(make):
-    tokenizer, chance = make(), random.Random(0)
+    tokenizer = make()
+    chance = random.Random(0)
     tokenizer.add_special_tokens(["<s>"])
     vocabulary = Vocabulary({"tokenizer": tokenizer.to_str(), "splits_special_tokens": False, "ends": []})
     parts = [*(vocabulary.encode(text) for text in "🙂語\né"), *([n] for n in (130, 230, *range(256, 263)))]

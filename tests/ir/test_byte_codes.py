@@ -48,7 +48,8 @@ def test_on_gpus(gpu):
 @pytest.mark.parametrize("name", ["int4", "uint4", "float8_e4m3fn"])
 def test_quantised_weights(name, is_external, tmp_path):
     rng = np.random.default_rng(0)
-    weights, scales = rng.integers(0, 8, (64, 33)).astype(name), rng.random((2, 33), np.float32)
+    weights = rng.integers(0, 8, (64, 33)).astype(name)
+    scales = rng.random((2, 33), np.float32)
     body = "d = DequantizeLinear<axis = 0, block_size = 32>(w, s) y = MatMul(x, d)"
     model = onnx_model(f"(float[3, 64] x) => (float[3, 33] y) {{ {body} }}", 21, w=weights, s=scales)
     x = rng.random((3, 64), np.float32)

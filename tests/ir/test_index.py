@@ -9,7 +9,8 @@ from tilecast.ir.expr import FALSE, ONE, TRUE, axis, const, index, lane, size
 from tilecast.ir.expr.rewrite import substitute, walk
 from tilecast.ir.expr.scalar import maximum, minimum
 
-N, M = size("n"), size("m")
+N = size("n")
+M = size("m")
 AXES = {"i": axis("i", 6), "j": axis("j", N), "k": axis("k", N * M), "l": axis("l", 4)}
 
 

@@ -49,7 +49,8 @@ def samples(dtype):
     "name", ["exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "log1p", "expm1", "sqrt", "rsqrt"]
 )
 def test_f32_functions_are_within_a_few_ulps(name, target):
-    x, function = samples(torch.float32), getattr(torch, name)
+    x = samples(torch.float32)
+    function = getattr(torch, name)
     expected = function(x.double()).float()
     floor = 1e-15 if name in ("sin", "cos") else 1e-38 if name == "sigmoid" else 3e-45
     torch.testing.assert_close(run(function, x, target=target), expected, rtol=6 * 2**-23, atol=floor, equal_nan=True)
@@ -57,7 +58,8 @@ def test_f32_functions_are_within_a_few_ulps(name, target):
 
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin", "cos"])
 def test_f64_functions(name):
-    x, function = samples(torch.float64), getattr(torch, name)
+    x = samples(torch.float64)
+    function = getattr(torch, name)
     floor = 1e-14 if name in ("sin", "cos") else 1e-320
     torch.testing.assert_close(run(function, x), function(x), rtol=1e-14, atol=floor, equal_nan=True)
 
@@ -71,7 +73,9 @@ def test_f64_sines_of_any_magnitude():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"])
 def test_inverse_and_hyperbolic_functions(name, dtype):
-    x, function, limits = samples(dtype), getattr(torch, name), torch.finfo(dtype)
+    x = samples(dtype)
+    function = getattr(torch, name)
+    limits = torch.finfo(dtype)
     expected = function(x.double()).to(dtype)
     torch.testing.assert_close(run(function, x), expected, rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True)
 

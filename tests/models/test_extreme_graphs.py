@@ -33,7 +33,8 @@ def extreme(rng, shape, dtype):
 
 def random_step(rng, x):
     """A function that gives the same bits in any order of evaluation."""
-    other, dtype = extreme(rng, x.shape[-1:], x.dtype), rng.choice(DTYPES)
+    other = extreme(rng, x.shape[-1:], x.dtype)
+    dtype = rng.choice(DTYPES)
     steps = [
         lambda x: x.maximum(other),
         lambda x: torch.where(x < other, x, other - x),
@@ -54,7 +55,8 @@ def random_step(rng, x):
     if not x.ndim:
         return rng.choice(steps)
     d = rng.randrange(x.ndim)
-    n, start = x.shape[d], rng.randrange(3)
+    n = x.shape[d]
+    start = rng.randrange(3)
     steps += [
         lambda x: x.transpose(d, -1).flip(0),
         lambda x: x.movedim(d, 0)[start::2],
@@ -73,7 +75,8 @@ def random_step(rng, x):
     if not x.is_floating_point():
         steps += [lambda x: x.sum(d), lambda x: x.cumsum(d), lambda x: x.prod(d, keepdim=True)]
     if n:
-        ids, count = torch.tensor(rng.sample(range(n), min(n, 3))), rng.randint(1, min(n, 5))
+        ids = torch.tensor(rng.sample(range(n), min(n, 3)))
+        count = rng.randint(1, min(n, 5))
         steps += [lambda x: x.amax(d), lambda x: x.argmin(d), lambda x: x.topk(count, d)[0]]
         steps += [lambda x: x.index_copy(d, ids, x.index_select(d, ids.flip(0))), lambda x: x.index_select(d, ids)]
     return rng.choice(steps)
@@ -81,12 +84,11 @@ def random_step(rng, x):
 
 def check_program(seed, **options):
     rng = random.Random(seed)
-    shape, dtype = (
-        [rng.choice([0, 1, 1, 2, 3, 7, 17, 17, 33, 150]) for _ in range(rng.randrange(4))],
-        rng.choice(DTYPES),
-    )
+    shape = [rng.choice([0, 1, 1, 2, 3, 7, 17, 17, 33, 150]) for _ in range(rng.randrange(4))]
+    dtype = rng.choice(DTYPES)
     shape[:-1] = [min(extent, 7) for extent in shape[:-1]]
-    values, steps = [extreme(rng, shape, dtype)], []
+    values = [extreme(rng, shape, dtype)]
+    steps = []
     with torch.compiler.set_stance("force_eager"):
         for _ in range(6):
             source = rng.randrange(max(len(values) - 2, 0), len(values))

@@ -44,7 +44,8 @@ def test_the_benchmark_models_fit_every_chip(name, precision):
     for batch in (1, 32) if precision == "bf16" else (1,):
         net, x = MAIN[name].in_bf16(batch)
         if precision == "f32":
-            net, x = net.float(), x.float() if x.is_floating_point() else x
+            net = net.float()
+            x = x.float() if x.is_floating_point() else x
         with torch.no_grad():
             program = torch.export.export(net, (x,))
         for chip in GPUS:

@@ -21,7 +21,8 @@ def test_from_onnx_and_from_pytorch(name, tmp_path):
 
 def test_one_minilm_module_serves_every_batch_and_length():
     model = MAIN["minilm"]
-    net, dimensions = model.build(), {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
+    net = model.build()
+    dimensions = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
     with torch.no_grad():
         program = torch.export.export(net, (model.example((2, 16)),), dynamic_shapes=(dimensions,))
         for source in (program, torch.onnx.export(program, verbose=False).model_proto):

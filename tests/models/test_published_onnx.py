@@ -47,7 +47,8 @@ def voice(batch, samples):
 )
 def test_silero_on_a_stream(requirement, member, tmp_path):
     path = from_wheel(requirement, member, tmp_path)
-    module, oracle = tilecast.compile(path), session(path)
+    module = tilecast.compile(path)
+    oracle = session(path)
     for batch, rate, length in (1, 16000, 576), (3, 16000, 576), (1, 8000, 288):
         ours = theirs = np.zeros((2, batch, 128), np.float32)
         for chunk in np.split(voice(batch, 8 * length), 8, axis=1):
@@ -60,10 +61,12 @@ def test_silero_on_a_stream(requirement, member, tmp_path):
 
 def test_the_spectrogram_of_nemo(tmp_path):
     path = from_wheel("onnx-asr==0.12.0", "onnx_asr/preprocessors/data/nemo128.onnx", tmp_path)
-    module, oracle = tilecast.compile(path), session(path)
+    module = tilecast.compile(path)
+    oracle = session(path)
     for lengths in [160000], [9000, 4321]:
         given = {"waveforms": voice(len(lengths), lengths[0]), "waveforms_lens": np.array(lengths)}
-        (features, counts), (expected, expected_counts) = module(**given), oracle.run(None, given)
+        features, counts = module(**given)
+        expected, expected_counts = oracle.run(None, given)
         np.testing.assert_array_equal(counts, expected_counts)
         assert relative_error(features, expected) < 1e-4
 

@@ -13,11 +13,15 @@ import tilecast
 def random_step(rng, x):
     """A function of one tensor that has the shape of `x`. Dimension 0 is left alone, so that it can be dynamic."""
     d, e = rng.randrange(1, x.ndim), rng.randrange(1, x.ndim)
-    n, width = x.shape[d], rng.choice([1, 5, 16, 40])
+    n = x.shape[d]
+    width = rng.choice([1, 5, 16, 40])
     order = [0, *rng.sample(range(1, x.ndim), x.ndim - 1)]
     factor = rng.choice([f for f in range(1, n + 1) if n % f == 0])
-    weight, row = randn(width, x.shape[-1]) / x.shape[-1] ** 0.5, randn(x.shape[-1])
-    ids, start, stride = torch.tensor(rng.choices(range(n), k=3)), rng.randrange(n), rng.randint(1, 3)
+    weight = randn(width, x.shape[-1]) / x.shape[-1] ** 0.5
+    row = randn(x.shape[-1])
+    ids = torch.tensor(rng.choices(range(n), k=3))
+    start = rng.randrange(n)
+    stride = rng.randint(1, 3)
     steps = [
         torch.tanh,
         F.gelu,
@@ -50,7 +54,8 @@ def random_step(rng, x):
 
 
 def random_program(rng, x):
-    values, steps = [x], []
+    values = [x]
+    steps = []
     while len(steps) < 10:
         source = max(rng.randrange(len(values)), len(values) - rng.choice([1, 1, 1, 4]))
         twins = [n for n, value in enumerate(values) if value.shape == values[source].shape and n != source]
@@ -85,7 +90,8 @@ def test_random_program_on_a_gpu(seed, gpu):
 def check_random_program(seed, **options):
     rng = random.Random(seed)
     shape = [rng.choice([1, 2, 3, 6, 17, 32]) for _ in range(rng.choice([1, 2, 3, 3]))]
-    x, is_dynamic = randn(2, *shape), seed % 3 == 0
+    x = randn(2, *shape)
+    is_dynamic = seed % 3 == 0
     program = random_program(rng, x)
     dynamic_shapes = (({0: torch.export.Dim.DYNAMIC},),) if is_dynamic else None
     module = tilecast.compile(as_module(program), (x,), dynamic_shapes=dynamic_shapes, **options)

@@ -9,11 +9,13 @@ from support import as_module, assert_same, check, randn
 
 import tilecast
 
-NAN, INF = math.nan, math.inf
+NAN = math.nan
+INF = math.inf
 ODD = torch.tensor([[1.0, NAN, -2, 0], [INF, -0.0, -INF, 3]])
 WHOLE = torch.tensor([-(2**63), 2**63 - 1, -7, 7, 2**32 + 5, -1, 0])
 DIVISORS = torch.tensor([[-1], [2], [-2], [2**33]])
-IMAGE, ROWS = randn(1, 2, 7, 6), randn(4, 6)
+IMAGE = randn(1, 2, 7, 6)
+ROWS = randn(4, 6)
 
 
 def reordered(x):

@@ -49,7 +49,8 @@ def test_a_seed_gives_the_same_numbers_everywhere(tmp_path):
     tilecast.save_library(modules[0], tmp_path / "model.so")
     library = ctypes.CDLL(tmp_path / "model.so")
     library.model_create.restype = ctypes.c_void_p
-    instances, results = [ctypes.c_void_p(library.model_create(1)) for _ in range(3)], np.zeros((3, 4), "f")
+    instances = [ctypes.c_void_p(library.model_create(1)) for _ in range(3)]
+    results = np.zeros((3, 4), "f")
     library.model_seed(instances[0], ctypes.c_uint64(7))
     for instance, y in zip(instances, results, strict=True):
         assert library.model_run(instance, X.ctypes, y.ctypes) == 0
@@ -132,7 +133,8 @@ def test_a_draw_follows_its_distribution(name):
     function, law = DRAWS[name]
     module = tilecast.compile(as_module(function), (x := torch.zeros(COUNT),))
     module.seed(0)
-    drawn, like = module(x), function(x)
+    drawn = module(x)
+    like = function(x)
     assert (drawn.dtype, drawn.shape) == (like.dtype, like.shape)
     values, counts = np.unique(drawn, return_counts=True)
     # Kolmogorov's distance, which passes 2 / sqrt(n) once in 1,500 samples.

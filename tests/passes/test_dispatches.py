@@ -10,7 +10,8 @@ from torch import nn
 
 import tilecast
 
-A, B = randn(8, 24), randn(24, 40)
+A = randn(8, 24)
+B = randn(24, 40)
 NAMES = {
     "elementwise_8x24_f32": (lambda a: a.exp() * a, A),
     "elementwise_8x24_f32xi1": (lambda a: a > 0, A),
@@ -113,7 +114,8 @@ def test_the_inner_loop_is_multiply_adds_with_no_spills(target, register, m, n, 
 
 
 def test_dump_has_every_pass_and_dispatch_even_from_the_cache(tmp_path):
-    net, x = encoder(2).eval(), randn(1, 20, 32)
+    net = encoder(2).eval()
+    x = randn(1, 20, 32)
     tilecast.compile(net, (x,))
     module = tilecast.compile(as_module(net), (x,), dump=tmp_path)
     assert {"import", "simplify", "fuse", "fuse_attention"} <= {path.stem[3:] for path in tmp_path.glob("[0-9]*.ir")}

@@ -90,7 +90,8 @@ def test_errors_are_bounded_as_those_of_the_direct_sum(name):
 
 
 def test_a_bright_pixel_leaves_its_neighbours_their_digits():
-    w, x = kernels()["random"], randn(*SHAPE)
+    w = kernels()["random"]
+    x = randn(*SHAPE)
     module = compiled(w)
     expected = F.conv2d(x.double(), w.double(), padding=1)
     for value in torch.logspace(0, 7, 15):
@@ -105,7 +106,8 @@ def test_every_instruction_set(target):
 
 
 def test_a_dynamic_image():
-    w, dynamic = kernels()["masked"], torch.export.Dim.DYNAMIC
+    w = kernels()["masked"]
+    dynamic = torch.export.Dim.DYNAMIC
     module = check(w, dynamic_shapes=(({0: dynamic, 1: dynamic, 2: dynamic},),))
     for shape in ((3, CHANNELS, 2, 2), (2, CHANNELS, 5, 40)):
         x = randn(*shape)

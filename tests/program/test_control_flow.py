@@ -158,7 +158,8 @@ def test_complex_numbers_and_transforms():
 def test_experts_share_one_packed_kernel():
     weights = randn(4, 32, 48)
     function = lambda x, ends: torch.cat([x[a:b] @ w for a, b, w in zip([0, *ends], ends, weights, strict=False)])  # noqa: E731
-    x, ends = randn(9, 32).bfloat16(), torch.tensor([2, 2, 7, 9], dtype=torch.int32)
+    x = randn(9, 32).bfloat16()
+    ends = torch.tensor([2, 2, 7, 9], dtype=torch.int32)
     weights = weights.bfloat16()
     module = tilecast.compile(as_module(lambda x, ends: torch._grouped_mm(x, weights, ends)), (x, ends))
     assert_same(module(x, ends), function(x, ends.tolist()))
@@ -168,7 +169,8 @@ def test_experts_share_one_packed_kernel():
 
 def test_random_numbers_are_new_at_each_call():
     module = tilecast.compile(as_module(lambda x: (torch.rand_like(x), torch.randn_like(x))), (torch.zeros(10**5),))
-    (u, n), (again, _) = module(torch.zeros(10**5)), module(torch.zeros(10**5))
+    u, n = module(torch.zeros(10**5))
+    again, _ = module(torch.zeros(10**5))
     assert u.min() >= 0 and u.max() < 1
     moments = [u.mean(), u.var() * 12, n.mean(), n.var(), (n**4).mean(), torch.corrcoef(torch.stack([u, again]))[0, 1]]
     np.testing.assert_allclose(moments, [0.5, 1, 0, 1, 3, 0], rtol=0.03, atol=0.02)
@@ -192,13 +194,16 @@ class Memory(torch.nn.Module):
 
 
 def check_state(folder, device=None, **options):
-    net, x, positions = Memory().eval(), randn(2, 24), torch.tensor([3, 1])
+    net = Memory().eval()
+    x = randn(2, 24)
+    positions = torch.tensor([3, 1])
     with torch.no_grad():
         programs = {"write": torch.export.export(net, (x, positions)), "read": torch.export.export(net, (x,))}
         tilecast.compile(programs, device=device, **options).save(folder / "model.tcm")
         module = tilecast.load(folder / "model.tcm", device=device)
         for seed in range(3):
-            x, positions = randn(2, 24, seed=seed), randint(0, 25, 2, seed=seed) + torch.tensor([0, 25])
+            x = randn(2, 24, seed=seed)
+            positions = randint(0, 25, 2, seed=seed) + torch.tensor([0, 25])
             assert_same(module(x, positions), net(x, positions))
             assert_same(module.function("read")(x), net(x))
     assert_same(torch.from_numpy(module.state()["rows"]), net.rows)

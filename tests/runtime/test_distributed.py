@@ -34,11 +34,10 @@ func.func @main(%x: tensor<4x6xf32>) -> (tensor<4x6xf32>, tensor<4x12xf32>, tens
 
 
 def exchanges(x):
-    world, y = dist.group.WORLD, x.T.sin().contiguous()
-    gathered, scattered = (
-        collectives.all_gather_tensor(y, 1, world),
-        collectives.reduce_scatter_tensor(y, "sum", 0, world),
-    )
+    world = dist.group.WORLD
+    y = x.T.sin().contiguous()
+    gathered = collectives.all_gather_tensor(y, 1, world)
+    scattered = collectives.reduce_scatter_tensor(y, "sum", 0, world)
     return [
         z + 1
         for z in (
@@ -52,7 +51,8 @@ def exchanges(x):
 
 def be_a_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    (a, b), x = (randn(4, 6, seed=n) for n in range(2)), randn(4, 6, seed=rank)
+    a, b = (randn(4, 6, seed=n) for n in range(2))
+    x = randn(4, 6, seed=rank)
     expected = a.maximum(b), torch.cat([a, b], 1), (a + b).chunk(2, 1)[rank], torch.cat([a, b]).chunk(2, 1)[rank]
     assert_same(tilecast.compile(folder / "model.mlir")(x), expected)
     for options in {"target": "sm_80", "device": "emulator"}, {}:

@@ -93,7 +93,8 @@ def test_a_copy_goes_on_from_the_present_state(duplicate, options):
 
 
 def test_functions_that_are_copied_together_share_their_state():
-    program, x = torch.export.export(Counter(), (torch.ones(8, 64),)), torch.ones(8, 64)
+    program = torch.export.export(Counter(), (torch.ones(8, 64),))
+    x = torch.ones(8, 64)
     first, second = pickle.loads(pickle.dumps([*tilecast.compile({"a": program, "b": program}).functions.values()]))
     assert [first(x)["count"], second(x)["count"], second.name] == [1, 2, "b"]
 

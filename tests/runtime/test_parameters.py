@@ -18,13 +18,16 @@ def network(seed, dtype=torch.float32):
     net = torch.nn.Sequential(
         torch.nn.Embedding(300, 64), torch.nn.Linear(64, 64), torch.nn.PReLU(), torch.nn.Linear(64, 300)
     )
-    net[3].weight, net[2].weight.data = net[0].weight, torch.rand(1)
+    net[3].weight = net[0].weight
+    net[2].weight.data = torch.rand(1)
     return net.to(dtype).requires_grad_(False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_swapping_needs_no_compiler(dtype, tmp_path):
-    first, second, ids = network(0, dtype), network(1, dtype), randint(0, 300, 5)
+    first = network(0, dtype)
+    second = network(1, dtype)
+    ids = randint(0, 300, 5)
     module = tilecast.compile(first, (ids,), external_parameters=True)
     module.save(tmp_path / "model.tcm", tmp_path / "first.safetensors")
     safetensors.torch.save_model(second, tmp_path / "second.safetensors")
@@ -36,7 +39,8 @@ def test_swapping_needs_no_compiler(dtype, tmp_path):
 
 
 def test_refusals(tmp_path):
-    net, ids = network(0), randint(0, 300, 5)
+    net = network(0)
+    ids = randint(0, 300, 5)
     tilecast.compile(net, (ids,), external_parameters=True).save(tmp_path / "model.tcm")
     bare = tilecast.load(tmp_path / "model.tcm")
     with pytest.raises(tilecast.InputError, match="parameters are external"):
@@ -48,7 +52,9 @@ def test_refusals(tmp_path):
 
 
 def test_sparsity_is_checked_afresh():
-    first, second, x = torch.nn.Linear(128, 64).half(), torch.nn.Linear(128, 64).half(), randn(16, 128).half()
+    first = torch.nn.Linear(128, 64).half()
+    second = torch.nn.Linear(128, 64).half()
+    x = randn(16, 128).half()
     tilecast.prune_to_2_of_4(first)
     module = tilecast.compile(first, (x,), external_parameters=True, target="sm_80", device="emulator")
     assert categories(module) == ["sparse_matmul"]

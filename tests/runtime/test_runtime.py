@@ -49,7 +49,8 @@ def python(code, *args, **environment):
 def test_inputs_of_any_strides_and_kind(module):
     class OnlyDLPack:
         def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+            self.__dlpack__ = array.__dlpack__
+            self.__dlpack_device__ = array.__dlpack_device__
 
     big = randn(14, 192).numpy()
     x = big[::-2, ::2]
@@ -76,7 +77,8 @@ def test_bf16_in_numpy_and_torch():
 
 
 def test_results_belong_to_the_caller():
-    weights, x = randn(4), randn(4, seed=1)
+    weights = randn(4)
+    x = randn(4, seed=1)
     module = tilecast.compile(as_module(lambda x: (x, weights, x + weights)), (x,))
     kept = [y.clone() for y in module(x)]
     for y in module(x):
@@ -95,7 +97,8 @@ class Structured(nn.Module):
 
 
 def test_torch_structures_survive_pt2_and_tcm(tmp_path):
-    args, kwargs = ({"a": randn(3), "b": [randn(3, seed=1)]}, 2), {"shift": randn(3, seed=2)}
+    args = ({"a": randn(3), "b": [randn(3, seed=1)]}, 2)
+    kwargs = {"shift": randn(3, seed=2)}
     torch.export.save(torch.export.export(Structured(), args, kwargs), tmp_path / "model.pt2")
     tilecast.compile(tmp_path / "model.pt2").save(tmp_path / "model.tcm")
     for module in (tilecast.compile(Structured(), args, kwargs), tilecast.load(tmp_path / "model.tcm")):
@@ -177,10 +180,8 @@ def test_a_module_for_another_cpu_is_refused_before_it_runs(tmp_path):
 
 def test_a_module_of_format_version_1_still_runs():
     """The fixture is softmax(table[ids] @ weights), with a dynamic number of ids. It must never be regenerated."""
-    module, table = (
-        tilecast.load(TESTS / "version_1.tcm"),
-        np.arange(40, dtype="f").reshape(5, 8) / 40,
-    )
+    module = tilecast.load(TESTS / "version_1.tcm")
+    table = np.arange(40, dtype="f").reshape(5, 8) / 40
     ids = np.arange(3000) % 5
     np.testing.assert_allclose(module(ids), expected(table[ids], table.T), rtol=1e-5)
     with pytest.raises(tilecast.InputError, match="index 5 is out of range"):
@@ -199,7 +200,8 @@ def test_a_module_of_format_version_3_still_runs():
 def test_a_module_of_format_version_4_still_runs():
     """It adds 1 to x, and gives x.as_strided((2,), (3,), 1) and four random numbers. Never regenerate the fixture."""
     path = TESTS / "version_4.tcm"
-    module, x = tilecast.load(path), np.arange(6, dtype="f").reshape(2, 3)
+    module = tilecast.load(path)
+    x = np.arange(6, dtype="f").reshape(2, 3)
     module.seed(1)
     picked, noise = module(x)
     assert (picked.tolist(), x.sum()) == ([2, 5], 21)
@@ -210,7 +212,8 @@ def test_a_module_of_format_version_4_still_runs():
 
 
 def test_any_damage_to_a_module_is_noticed(module, tmp_path):
-    path, rng = tmp_path / "model.tcm", random.Random(0)
+    path = tmp_path / "model.tcm"
+    rng = random.Random(0)
     module.save(path)
     whole = path.read_bytes()
     for position in [*range(64), *(rng.randrange(len(whole)) for _ in range(100))]:
@@ -222,7 +225,8 @@ def test_any_damage_to_a_module_is_noticed(module, tmp_path):
 
 
 def test_saving_over_a_loaded_module_harms_neither(module, tmp_path):
-    path, x = tmp_path / "model.tcm", randn(3, 96).numpy()
+    path = tmp_path / "model.tcm"
+    x = randn(3, 96).numpy()
     module.save(path)
     loaded = tilecast.load(path)
     tilecast.compile(layer(-WEIGHTS)).save(path)

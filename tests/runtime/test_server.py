@@ -58,7 +58,8 @@ def stacking():
 @pytest.fixture(scope="module")
 def tally(tmp_path_factory):
     """The path of a module whose functions `read` and `add` share a state, which starts at 5."""
-    total, path = torch.full((50_000,), 5.0), tmp_path_factory.mktemp("tally") / "tally.tcm"
+    total = torch.full((50_000,), 5.0)
+    path = tmp_path_factory.mktemp("tally") / "tally.tcm"
     programs = {name: torch.export.export(Tally(total, name == "add"), (torch.ones(()),)) for name in ("read", "add")}
     tilecast.compile(programs).save(path)
     return path
@@ -91,7 +92,8 @@ def test_loops_and_sizes_from_data_in_many_threads(stacking):
 
 
 def test_threads_that_race_to_a_first_call_share_one_state_and_take_turns(tally):
-    one, start = np.ones((), "f"), threading.Barrier(4)
+    one = np.ones((), "f")
+    start = threading.Barrier(4)
 
     def add(module):
         start.wait()
@@ -106,7 +108,8 @@ def test_threads_that_race_to_a_first_call_share_one_state_and_take_turns(tally)
 
 def test_compiles_in_many_threads():
     def work(width):
-        x, w = randn(3, 8).numpy(), randn(8, width).numpy()
+        x = randn(3, 8).numpy()
+        w = randn(8, width).numpy()
         module = tilecast.compile(onnx_model(f"(float[3, 8] x) => (float[3, {width}] y) {{ y = MatMul(x, w) }}", w=w))
         np.testing.assert_allclose(module(x), x @ w, rtol=1e-4, atol=1e-5)
 
@@ -116,8 +119,11 @@ def test_compiles_in_many_threads():
 
 
 def test_forks_while_other_threads_are_in_calls(stacking, tally):
-    module, one, stop = tilecast.load(tally, threads=2), np.ones((), "f"), threading.Event()
-    rotating, x = tilecast.compile(onnx_model(ROTATING, w=TURN), threads=2), randn(256, 320).numpy()
+    module = tilecast.load(tally, threads=2)
+    one = np.ones((), "f")
+    stop = threading.Event()
+    rotating = tilecast.compile(onnx_model(ROTATING, w=TURN), threads=2)
+    x = randn(256, 320).numpy()
 
     def keep_busy(call):
         while not stop.is_set():
@@ -195,7 +201,9 @@ def test_ctrl_c_stops_a_long_chain_of_dispatches(tmp_path):
 def test_ctrl_c_in_a_compile_drops_the_work_that_is_queued(tmp_path, monkeypatch):
     monkeypatch.setenv("TILECAST_CACHE_DIR", str(tmp_path))
     model = onnx_model("(float[7] x) => (float[7] y) { a = Softmax(x)  b = CumSum(a, zero)  y = Softmax(b) }", zero=0)
-    threads, release, queued = ThreadPoolExecutor(1), threading.Event(), []
+    threads = ThreadPoolExecutor(1)
+    release = threading.Event()
+    queued = []
 
     def translate(*_):
         if len(queued) == 2:
@@ -262,7 +270,8 @@ def test_memory_that_the_machine_lacks_is_refused_before_it_is_touched(stacking,
     modules = [tilecast.compile(onnx_model(text)) for text in (outer, inner)]
     monkeypatch.setattr(memory, "SMALLEST_CHECKED", 2**20)
     monkeypatch.setattr(memory, "available_bytes", lambda: 2**24)
-    a, big = np.ones((4096, 1), "f"), np.broadcast_to(np.float32(1), (2**23,))
+    a = np.ones((4096, 1), "f")
+    big = np.broadcast_to(np.float32(1), (2**23,))
     for action in (
         *(lambda module=module: module(a, a.T) for module in modules),
         lambda: stacking(FOR_EVER, a[:, 0]),
@@ -324,7 +333,8 @@ def assert_no_growth(action, times):
 
 
 def test_no_growth_over_100_000_calls(stacking):
-    module, x = tilecast.compile(onnx_model("(float[n] x) => (float[n] y) { y = Softmax(x) }")), np.ones(700, "f")
+    module = tilecast.compile(onnx_model("(float[n] x) => (float[n] y) { y = Softmax(x) }"))
+    x = np.ones(700, "f")
 
     def call(n):
         module(x[: n // 50 % 700])  # More shapes than there are plans kept.
@@ -365,6 +375,7 @@ def test_state_takes_memory_only_where_it_is_written():
             return self.rows.index_copy_(1, position, x)[:, :2].sum()
 
     inputs = torch.tensor([1]), torch.ones(64, 1, 64)
-    module, before = tilecast.compile(Cache(), inputs), footprint()[0]
+    module = tilecast.compile(Cache(), inputs)
+    before = footprint()[0]
     assert module(*inputs) == 64 * 64
     assert footprint()[0] - before < 2**25

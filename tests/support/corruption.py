@@ -74,7 +74,8 @@ def with_a_wrong_field(model, rng):
 
     found = list(fields(model))
     message, field = rng.choice(found)
-    value, names = getattr(message, field.name), [getattr(m, f.name) for m, f in found if f.name == field.name]
+    value = getattr(message, field.name)
+    names = [getattr(m, f.name) for m, f in found if f.name == field.name]
     if field.type == field.TYPE_STRING:
         new = rng.choice([name for each in names for name in (each if field.is_repeated else [each])] + ["", "-1"])
     else:
@@ -188,7 +189,8 @@ def external_data():
     data = Path("damaged.data").read_bytes()
 
     def case(rng):
-        model, is_data_damaged = onnx.load("whole.onnx", load_external_data=False), rng.random() < 0.3
+        model = onnx.load("whole.onnx", load_external_data=False)
+        is_data_damaged = rng.random() < 0.3
         if not is_data_damaged:
             entry = rng.choice(rng.choice(model.graph.initializer).external_data)
             others = ["", ".", "..", "../damaged.data", "damaged.onnx", "a\0b", "x" * 5000, "1e3"]
@@ -254,7 +256,8 @@ def safetensors():
 
 
 def numpy_files():
-    specs, x = tilecast.compile(model_of(0)).inputs, np.ones((1, 2, 6, 6), "f")
+    specs = tilecast.compile(model_of(0)).inputs
+    x = np.ones((1, 2, 6, 6), "f")
     np.save("whole.npy", x)
     np.savez_compressed("whole.npz", x=x)
 
@@ -290,7 +293,8 @@ def main(kind, folder, first, count):
     faulthandler.enable()
     signal.signal(signal.SIGPROF, give_up)
     memory.available_bytes = lambda: 2**28  # A wrong size can make a model that is valid and enormous.
-    case, outcomes = globals()[kind](), collections.Counter()
+    case = globals()[kind]()
+    outcomes = collections.Counter()
     for seed in range(int(first), int(first) + int(count)):
         print(seed, flush=True)
         signal.setitimer(signal.ITIMER_PROF, SECONDS_OF_A_CASE)

@@ -35,7 +35,8 @@ def save_model(name, folder, seed=0, **changes):
     model.to(dtype).save_pretrained(folder)
     level = tokenizers.pre_tokenizers.ByteLevel
     bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(sorted(level.alphabet()))}, []))
-    bytewise.pre_tokenizer, bytewise.decoder = level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    bytewise.pre_tokenizer = level(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
     special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, **special).save_pretrained(folder)
     return folder

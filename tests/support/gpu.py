@@ -19,7 +19,8 @@ from tilecast.runtime.gpu.program import kernel_codes
 from tilecast.targets import find_target
 from tilecast.targets.gpu import GPUS
 
-BF16, F16 = torch.bfloat16, torch.float16
+BF16 = torch.bfloat16
+F16 = torch.float16
 
 
 def small_integers(*shape, seed=0, dtype=BF16):
@@ -39,7 +40,8 @@ def linear(features, outputs, dtype=BF16, is_sparse=False, seed=0):
     layer = torch.nn.Linear(features, outputs, bias=False, dtype=dtype)
     weight = small_integers(outputs, features + -features % 4, seed=seed, dtype=dtype)
     if is_sparse:
-        groups, generator = weight.view(-1, 4), torch.Generator().manual_seed(seed)
+        groups = weight.view(-1, 4)
+        generator = torch.Generator().manual_seed(seed)
         groups.scatter_(1, torch.rand(groups.shape, generator=generator).argsort(1)[:, :2], 0)
     layer.weight.data = weight[:, :features].contiguous()
     return layer

@@ -39,7 +39,8 @@ class Probe:
 
     def run(self, device):
         with device.current():
-            source, result = device.allocate(self.data.nbytes), device.allocate(self.output_bytes)
+            source = device.allocate(self.data.nbytes)
+            result = device.allocate(self.output_bytes)
             output = np.zeros(self.output_bytes, np.uint8)
             device.upload(source.handle, self.data, 0)
             device.upload(result.handle, output, 0)
@@ -124,7 +125,8 @@ def mma_probes(generator, chip):
         return Probe(name, kernel(chip, lines), data, 32, 128 * counts[2])
 
     for v in (variant for variant in VARIANTS if variant.runs_on(chip) and not variant.kind):
-        counts, kinds = (v.operand_registers, v.operand_registers, v.total_registers), (v.a, v.b, v.total)
+        counts = (v.operand_registers, v.operand_registers, v.total_registers)
+        kinds = (v.a, v.b, v.total)
         for selector in v.selectors:
             yield probe(f"{v.opcode} {selector}", v.opcode, counts, kinds, f", %r12, {selector}", v.is_ordered)
     for kind, k, total in (("f16", 16, "f32"), ("bf16", 16, "f32"), ("tf32", 8, "f32"), ("s8", 32, "s32")):
@@ -135,7 +137,8 @@ def mma_probes(generator, chip):
 def matrix_move_probes(generator, chip):
     scattered = "mad.lo.u32 %r203, %r201, 176, 48; and.b32 %r203, %r203, 496; add.u32 %r203, %r203, %r200;"
     for count, transposed in itertools.product((1, 2, 4), ("", ".trans")):
-        form, data = f"matrix.sync.aligned.m8n8.x{count}{transposed}.shared.b16", words(generator, "u16", 32, 4)
+        form = f"matrix.sync.aligned.m8n8.x{count}{transposed}.shared.b16"
+        data = words(generator, "u16", 32, 4)
         filled = [*whole_shared(True, 512, 32), scattered]
         lines = [*filled, f"ld{form} {registers(0, count)}, [%r203];", *per_thread("st", "%rd2", 0, count)]
         yield Probe(f"ld{form}", kernel(chip, lines), data, 32, 128 * count)
@@ -147,7 +150,8 @@ def wgmma_probes(generator, chip):
     for kind, k, total in (("bf16", 16, "f32"), ("f16", 16, "f32"), ("tf32", 8, "f32"), ("s8", 32, "s32")):
         image = words(generator, kind, SHARED_BYTES // 4)
         own = np.hstack([words(generator, kind, 128, 4), metadata(generator, kind, 128)])
-        data, is_16_bit = np.concatenate([image, own.ravel()]), kind in ("f16", "bf16")
+        data = np.concatenate([image, own.ravel()])
+        is_16_bit = kind in ("f16", "bf16")
         selectors = [None, 0] if kind == "s8" else [None, 0, 1]
         forms = itertools.product((16, 32, 64, 128), (0, 1)[: 1 + is_16_bit], selectors, (False, True))
         for width, transposed, selector, in_registers in forms:
@@ -178,7 +182,8 @@ def wgmma_probes(generator, chip):
 def tma_probes(generator, chip):
     data = words(generator, "u16", 3 * 20 * 36)
     for width, is_swizzled in ((32, True), (64, True), (128, True), (128, False)):
-        size, box = 16 * width, (width // 2, 16, 1)
+        size = 16 * width
+        box = (width // 2, 16, 1)
         tensor = {
             "item_bytes": 2,
             "extents": (70, 20, 3),
@@ -189,7 +194,8 @@ def tma_probes(generator, chip):
         # The box overhangs the tensor in both of its dimensions.
         corner = f"mov.u32 %r1, {80 - width // 2}; mov.u32 %r2, 9; mov.u32 %r3, 1;"
         start = [corner, "mov.b64 %rd5, map; cvta.param.u64 %rd5, %rd5; setp.eq.u32 %p1, %r201, 0;"]
-        mbarrier, place = f"[%r200+{SHARED_BYTES}]", "[%rd5, {%r1, %r2, %r3}]"
+        mbarrier = f"[%r200+{SHARED_BYTES}]"
+        place = "[%rd5, {%r1, %r2, %r3}]"
         load = [
             f"@%p1 mbarrier.init.shared::cta.b64 {mbarrier}, 1; fence.proxy.async.shared::cta; bar.sync 0;",
             f"@%p1 mbarrier.arrive.expect_tx.shared::cta.b64 _, {mbarrier}, {size};",
@@ -204,10 +210,8 @@ def tma_probes(generator, chip):
             "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
         ]
         for verb, lines, output_bytes in (("load", load, size), ("store", store, data.nbytes)):
-            name, described = (
-                f"TMA {verb} width={width} swizzled={is_swizzled}",
-                tensor | {"is_output": verb == "store"},
-            )
+            name = f"TMA {verb} width={width} swizzled={is_swizzled}"
+            described = tensor | {"is_output": verb == "store"}
             yield Probe(name, kernel(chip, start + lines, True), data, 32, output_bytes, described)
 
 
@@ -220,7 +224,9 @@ def probes(chip):
 
 
 def record(device, chip, path):
-    inputs, outputs, cases = {}, [], []
+    inputs = {}
+    outputs = []
+    cases = []
     for probe in probes(chip):
         outputs.append(probe.run(device))
         cases.append(vars(probe) | {"data": inputs.setdefault(probe.data.tobytes(), len(inputs))})

@@ -11,7 +11,8 @@ from support.onnx_graphs import DTYPES, FLOATS, INTEGERS, Rejected
 
 STEPS = []
 BYTES = ["int8", "uint8"]
-LOWEST, HIGHEST = -(2**63), 2**63 - 1
+LOWEST = -(2**63)
+HIGHEST = 2**63 - 1
 
 
 def step(function):
@@ -274,7 +275,8 @@ def join_or_split(g):
         shape[axis] = g.randint(0, 3)
         parts = g.choices([x, x, g.weights(shape, x.dtype)], k=g.randint(1, 3))
         return g.add("Concat", *parts, *[filled(x)] * any(part is not x for part in parts), axis=axis)
-    first, count = g.randint(0, x.shape[axis]), g.randint(1, 3)
+    first = g.randint(0, x.shape[axis])
+    count = g.randint(1, 3)
     if g.random() < 0.5:
         return g.add("Split", x, outputs=2, axis=axis, split=[first, x.shape[axis] - first])
     return g.add("Split", x, outputs=count, axis=axis, num_outputs=count)
@@ -356,7 +358,8 @@ def pattern(g):
             depth = np.array(g.choice([4, [7]]), g.choice([x.dtype, "int64"]))
             g.add("OneHot", x, depth=depth, values=g.array([2], g.choice(DTYPES)), axis=g.maybe(g.axis(x.rank + 1)))
         case 3:
-            x, time = g.operand(ranks=range(2, 5)), g.randint(0, 1)
+            x = g.operand(ranks=range(2, 5))
+            time = g.randint(0, 1)
             lengths = g.numbers.integers(0, x.static_shape[time] + 1, x.shape[1 - time])
             g.add("ReverseSequence", x, sequence_lens=lengths, time_axis=time, batch_axis=1 - time)
         case 4:
@@ -371,7 +374,8 @@ def pattern(g):
 @step
 def product(g):
     x = g.operand([*FLOATS, "int32", "int64"], range(1, 5))
-    depth, width = x.shape[-1], g.choice([1, 3, 20])
+    depth = x.shape[-1]
+    width = g.choice([1, 3, 20])
     match g.randrange(4):
         case 0:
             g.add(
@@ -415,7 +419,8 @@ def image(g, dtypes=FLOATS, counts=(1, 2, 2, 3), exact=False):
 def convolution(g):
     x = image(g)
     settings = window_settings(g, x.rank - 2)
-    channels, width = x.shape[1], g.choice([1, 2, 5])
+    channels = x.shape[1]
+    width = g.choice([1, 2, 5])
     groups = g.choice([n for n in range(1, channels + 1) if channels % n == 0])
     bias = g.maybe(g.weights([groups * width], x.dtype))
     if g.random() < 0.5:

@@ -87,7 +87,9 @@ class Block(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.conv, self.mix, self.calls = nn.Conv2d(3, 16, 3), nn.Linear(16, 16), nn.Buffer(torch.ones(()))
+        self.conv = nn.Conv2d(3, 16, 3)
+        self.mix = nn.Linear(16, 16)
+        self.calls = nn.Buffer(torch.ones(()))
 
     def forward(self, x, heads):
         self.calls += 1

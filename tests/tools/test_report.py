@@ -37,7 +37,9 @@ def profiled(browser, tmp_path, monkeypatch):
     model = onnx_model(MODEL, w=randn(64, 64).numpy())
     model.graph.node[1].name = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = NAME
     onnx.save(model, "model.onnx")
-    page, troubles, address = browser.new_page(), [], (tmp_path / "page.html").as_uri()
+    page = browser.new_page()
+    troubles = []
+    address = (tmp_path / "page.html").as_uri()
     page.on("pageerror", lambda error: troubles.append(error))
     page.on("console", lambda message: troubles.append(message.text))
     page.on("request", lambda request: request.url == address or troubles.append(request.url))
@@ -59,7 +61,8 @@ def column(page, number):
 def test_the_charts_and_the_table_lead_to_each_dispatch(profiled):
     page = profiled("model.onnx --dump dump")
     dispatches = json.loads(command("inspect model.onnx --json")[1])["dispatches"]
-    names, shown = [dispatch["name"] for dispatch in dispatches], page.locator("section:visible")
+    names = [dispatch["name"] for dispatch in dispatches]
+    shown = page.locator("section:visible")
     assert column(page, 1) == names
     assert shown.count() == 0
 

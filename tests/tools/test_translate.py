@@ -27,10 +27,8 @@ def function(row, form="new", name="f"):
     operand, total = (MLIR_TYPES[row[key]] for key in ("ab_llvm_type", "cd_llvm_type"))
     counts = [int(row[key]) for key in ("a_regs", "b_regs", "cd_regs")]
     a, b, c = (", ".join([f"%{letter}"] * count) for letter, count in zip("abc", counts, strict=True))
-    result, shape = (
-        f"!llvm.struct<({', '.join([total] * counts[2])})>",
-        "<m = {}, n = {}, k = {}>".format(*re.findall(r"\d+", row["shape"])),
-    )
+    result = f"!llvm.struct<({', '.join([total] * counts[2])})>"
+    shape = "<m = {}, n = {}, k = {}>".format(*re.findall(r"\d+", row["shape"]))
     overflow = ("satfinite" if row["satfinite"] == "1" else "wrapped") if row["cd_type"] == "s32" else ""
     settings = [
         ("int_overflow", "intOverflowBehavior", "mma_int_overflow", overflow),
@@ -170,7 +168,8 @@ def test_constants_and_names(translated):
 
 
 def test_damaged_text_gives_only_located_errors(translated):
-    rng, pieces = random.Random(0), [*'{}()<>[]%"^#!:,=x-\n', "9" * 30, "i32", "llvm.return", "(" * 500, "é", "\0"]
+    rng = random.Random(0)
+    pieces = [*'{}()<>[]%"^#!:,=x-\n', "9" * 30, "i32", "llvm.return", "(" * 500, "é", "\0"]
     for _ in range(1500):
         text = function(rng.choice(ROWS), rng.choice(["old", "new", "generic"]))
         start = rng.randrange(len(text))

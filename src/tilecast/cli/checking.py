@@ -38,7 +38,8 @@ def check(
             run_checks(path, target, device, threads)
             verdict = f"PASS {path}"
         except TilecastError as error:
-            failures, (why, _, excerpt) = failures + 1, str(error).partition("\n")
+            failures = failures + 1
+            why, _, excerpt = str(error).partition("\n")
             verdict = f"FAIL {path}: {why}"
             if excerpt:
                 typer.echo("\n".join(map(printable, str(error).split("\n"))), err=True)

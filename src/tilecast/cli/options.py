@@ -86,7 +86,8 @@ def compilation_of(
 
 def _opened(path: Path, threads: int | None, device: str | None, is_external: bool, **compiling: Any) -> Module:
     if not is_compiled(path):
-        target, dma = compiling.pop("target") or "cpu", not compiling.pop("no_dma")
+        target = compiling.pop("target") or "cpu"
+        dma = not compiling.pop("no_dma")
         return tilecast.compile(
             path, target=target, device=device, threads=threads, dma=dma, external_parameters=is_external, **compiling
         )

@@ -71,11 +71,9 @@ def _parse(text: str) -> Array:
         raise InputError(
             f"{text!r} is not a value like 2x2xf32=1,2,3,4 or @x.npy; the types are {', '.join(dtypes.BY_NAME)}"
         )
-    shape, dtype, contents = (
-        [int(extent) for extent in match[1].split("x")[:-1]],
-        _TYPES[match[2]],
-        (match[3] or "0").strip(),
-    )
+    shape = [int(extent) for extent in match[1].split("x")[:-1]]
+    dtype = _TYPES[match[2]]
+    contents = (match[3] or "0").strip()
     try:
         if contents.startswith("@"):
             with refusing_os_errors("read", contents[1:]):

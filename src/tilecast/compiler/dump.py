@@ -12,7 +12,8 @@ from tilecast.support.files import PathLike, refusing_os_errors, replacing, writ
 
 class Dump:
     def __init__(self, folder: PathLike) -> None:
-        self._folder, self._graphs = Path(folder), 0
+        self._folder = Path(folder)
+        self._graphs = 0
         with refusing_os_errors("create", folder):
             self._folder.mkdir(parents=True, exist_ok=True)
 

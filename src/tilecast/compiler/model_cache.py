@@ -33,7 +33,8 @@ class ModelCache:
 
     def load(self) -> Archive | None:
         with contextlib.suppress(TilecastError):  # An entry that is absent, damaged or outdated is made again.
-            entry, files = read_archive(self._path), ModelFiles()
+            entry = read_archive(self._path)
+            files = ModelFiles()
             digests = entry.manifest.pop("files")
             if all(_digest(files.map(Path(path))) == digest for path, digest in digests.items()):
                 mark_used(self._path)

@@ -78,7 +78,8 @@ def compile(
         find_target(target, device), checked_threads(threads), precision, dump, device, dma, external_parameters
     )
     examples = args, kwargs, dynamic_shapes
-    tuning, cache = Tuning.read(), None
+    tuning = Tuning.read()
+    cache = None
     if isinstance(model, str | os.PathLike) and all(x is None for x in (dump, *examples)) and not external_parameters:
         cache = ModelCache(Path(model), f"{options.chip} {host_cpu()} {precision} {tuning}")
         if (archive := cache.load()) is not None:
@@ -117,15 +118,20 @@ def _without_garbage_collection() -> Iterator[None]:
 
 class Compilation:
     def __init__(self, model: Any, examples: Sequence[Any], options: Options, progress: Progress) -> None:
-        self.options, self.target, self.precision = options, options.chip, options.precision
-        self.files, self.progress = ModelFiles(), progress
+        self.options = options
+        self.target = options.chip
+        self.precision = options.precision
+        self.files = ModelFiles()
+        self.progress = progress
         self.files.keeps_names = options.external_parameters
         self.model: Model = import_model(model, examples, self.files, options.overridden)
         self.dump = None if options.dump is None else Dump(options.dump)
 
     def passes(self) -> dict[str, Callable[[Graph], Graph]]:
-        target, rounding = self.target, ROUNDINGS.get(self.precision or "")
-        is_gpu, is_narrow = isinstance(target, Gpu), self.precision in ("bf16", "f16")
+        target = self.target
+        rounding = ROUNDINGS.get(self.precision or "")
+        is_gpu = isinstance(target, Gpu)
+        is_narrow = self.precision in ("bf16", "f16")
         bits = WEIGHT_BITS.get(self.precision or "")
         lays_out_weights = bits is not None or len(self.model) > 1
         wanted: dict[str, Any] = {
@@ -152,7 +158,8 @@ class Compilation:
 
     @cached_property
     def graphs(self) -> dict[str, Graph]:
-        graphs, passes = {name: program.graph for name, program in self.model.items()}, self.passes()
+        graphs = {name: program.graph for name, program in self.model.items()}
+        passes = self.passes()
         self.progress.begin("optimising", len(passes))
         for stage, run_pass in {"import": lambda imported: imported, **passes}.items():
             graphs = {name: run_pass(graph) for name, graph in graphs.items()}
@@ -171,7 +178,8 @@ class Compilation:
 
     def archive(self, choose: Chooser, cache: ModelCache | None = None) -> tuple[Archive, list[Dispatch]]:
         """Also gives the dispatches of the first function."""
-        options, host = self.options, host_cpu()
+        options = self.options
+        host = host_cpu()
         if options.external_parameters and self.target != host:  # The weights will be made wherever it is loaded.
             if isinstance(self.target, Cpu) and (other := self.target.architecture) != host.architecture:
                 raise UnsupportedError(f"a module for {other} with external parameters must be compiled on {other}")
@@ -179,7 +187,8 @@ class Compilation:
         build = ModuleBuild(self.graphs, self.target, host, choose, self.progress)
         if self.dump:
             self.dump.code(build.functions)
-        recipe, arrays = build.recipe.finish(), build.recipe.arrays
+        recipe = build.recipe.finish()
+        arrays = build.recipe.arrays
         weights = recipe.make(arrays)
         signatures = {name: partial(_with_signature, self.model[name], graph) for name, graph in self.graphs.items()}
         archive = replace(build.finish(signatures), weights=weights)
@@ -216,7 +225,8 @@ def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) ->
             entries[n] = entries[n] | {"dtype": dtype.name, "shape": entries[n]["shape"][:-1]}
         return [{"name": name, **entry} for name, entry in zip(names, entries, strict=True)]
 
-    check_result, outputs = manifest["outputs"][: graph.has_check_result], manifest["outputs"][graph.has_check_result :]
+    check_result = manifest["outputs"][: graph.has_check_result]
+    outputs = manifest["outputs"][graph.has_check_result :]
     return manifest | {
         "inputs": described(list(manifest["inputs"]), [x.name for x in graph.inputs], program.complex_inputs),
         "outputs": described(outputs, program.output_names, program.complex_outputs),

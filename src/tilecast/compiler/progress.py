@@ -11,10 +11,14 @@ QUIET_SECONDS = 1.0
 class Progress:
     def __init__(self) -> None:
         self.title = "Compiling"
-        self.stage, self.done, self.total = "reading the model", 0, 0
+        self.stage = "reading the model"
+        self.done = 0
+        self.total = 0
 
     def begin(self, stage: str, total: int = 0) -> None:
-        self.stage, self.done, self.total = stage, 0, total
+        self.stage = stage
+        self.done = 0
+        self.total = total
 
     def advance(self) -> None:
         self.done += 1
@@ -25,7 +29,8 @@ class Progress:
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    progress, finished = Progress(), threading.Event()
+    progress = Progress()
+    finished = threading.Event()
 
     def show() -> None:
         if finished.wait(QUIET_SECONDS) or not (sys.stderr and sys.stderr.isatty()):

@@ -13,7 +13,8 @@ from tilecast.support.launch import Grid, TensorMap
 
 __all__ = ["Grid", "Kernel", "read_kernel", "run"]
 
-_LANES_AT_ONCE, _SHARED_BYTES_AT_ONCE = 2**15, 2**22
+_LANES_AT_ONCE = 2**15
+_SHARED_BYTES_AT_ONCE = 2**22
 
 
 def read_kernel(assembly: str, name: str) -> Kernel:
@@ -36,7 +37,8 @@ def run(
     """Returns the cycles that bank conflicts cost, if they are counted."""
     shared_bytes = grid.shared_bytes + kernel.shared_bytes
     at_once = min(_LANES_AT_ONCE // grid.thread_count, _SHARED_BYTES_AT_ONCE // max(shared_bytes, 1))
-    at_once, conflicts = max(at_once // kernel.cluster, 1) * kernel.cluster, 0
+    at_once = max(at_once // kernel.cluster, 1) * kernel.cluster
+    conflicts = 0
     for first in range(0, grid.block_count, at_once):
         machine = kernel.machine(kernel, grid, range(first, min(first + at_once, grid.block_count)), memory)
         machine.counts_conflicts = counts_conflicts

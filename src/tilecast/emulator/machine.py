@@ -55,18 +55,26 @@ class Machine(ABC):
     counts_conflicts = False
 
     def __init__(self, kernel: Kernel, grid: Grid, blocks: range, memory: GlobalMemory) -> None:
-        self.kernel, self.grid, self.blocks, self.memory, self.conflicts = kernel, grid, blocks, memory, 0
-        self.width, self.block_waves = kernel.wave, -(-grid.thread_count // kernel.wave)
+        self.kernel = kernel
+        self.grid = grid
+        self.blocks = blocks
+        self.memory = memory
+        self.conflicts = 0
+        self.width = kernel.wave
+        self.block_waves = -(-grid.thread_count // kernel.wave)
         self.waves = len(blocks) * self.block_waves
         self.block_of, within = np.divmod(np.arange(self.waves), self.block_waves)
         self.thread = within[:, None] * self.width + np.arange(self.width)
         self.places = np.zeros((self.waves, self.width if self.lanes_diverge else 1), np.int64)
         self.places[self.thread[:, : self.places.shape[1]] >= grid.thread_count] = ENDED
-        self._parked, self._asleep = np.zeros(self.places.shape, bool), np.zeros(self.waves, bool)
-        size, cluster_waves = grid.shared_bytes + kernel.shared_bytes, kernel.cluster * self.block_waves
+        self._parked = np.zeros(self.places.shape, bool)
+        self._asleep = np.zeros(self.waves, bool)
+        size = grid.shared_bytes + kernel.shared_bytes
+        cluster_waves = kernel.cluster * self.block_waves
         self.shared = SharedMemory(len(blocks), size, cluster_waves, self.waves, kernel.shared_word)
         self.copies = InFlight(self.waves, self.shared.land)
-        self._arrived, self._sleeps_at = np.zeros((BARRIERS, self.waves), bool), np.full(self.waves, -1)
+        self._arrived = np.zeros((BARRIERS, self.waves), bool)
+        self._sleeps_at = np.full(self.waves, -1)
         self._told = np.zeros((BARRIERS, *self.shared.clocks.shape), np.int32) if size else None
         self._entries = set(kernel.labels.values())
 
@@ -93,7 +101,8 @@ class Machine(ABC):
         """Which lanes of the selected waves take part, or None for all of them."""
 
     def run(self) -> None:
-        has_progressed, self._place = True, 0
+        has_progressed = True
+        self._place = 0
         try:
             with np.errstate(all="ignore"):
                 while not (self.places == ENDED).all():
@@ -102,7 +111,8 @@ class Machine(ABC):
                         self._select(places == place)
                         has_progressed |= self._run_from(place)
                     elif has_progressed:
-                        self._parked[:], has_progressed = False, False
+                        self._parked[:] = False
+                        has_progressed = False
                     else:
                         self._deadlock()
         except Fault as fault:
@@ -120,7 +130,8 @@ class Machine(ABC):
     def _run_from(self, start: int) -> bool:
         """Run the selection to the end of a straight stretch. Returns whether anything was done."""
         for place in range(start, len(self.kernel.instructions)):
-            instruction, self._place = self.kernel.instructions[place], place
+            instruction = self.kernel.instructions[place]
+            self._place = place
             if place > start and place in self._entries:
                 self.places[self._here] = place
                 return True
@@ -149,12 +160,14 @@ class Machine(ABC):
             self._told[barrier, waves] = self.shared.clocks[waves]
             self.shared.tick(waves)
         if sleeps:
-            self._asleep[waves], self._sleeps_at[waves] = True, barrier
+            self._asleep[waves] = True
+            self._sleeps_at[waves] = barrier
         self._open_barrier(barrier, threads)
 
     def _open_barrier(self, barrier: int, threads: int | None) -> None:
         members = self.shared.waves if barrier == BARRIERS - 1 else self.block_waves
-        arrived, has_ended = self._arrived[barrier].reshape(-1, members), (self.places == ENDED).all(1)
+        arrived = self._arrived[barrier].reshape(-1, members)
+        has_ended = (self.places == ENDED).all(1)
         if threads is None:
             opens = (arrived | has_ended.reshape(-1, members)).all(1) & arrived.any(1)
         else:
@@ -164,7 +177,8 @@ class Machine(ABC):
         if self._told is not None and waking.any():
             told = (self._told[barrier] * passing[:, None]).reshape(len(opens), members, -1).max(1)
             self.shared.clocks[waking] = np.maximum(self.shared.clocks[waking], told[np.flatnonzero(waking) // members])
-        self._asleep[waking], self._arrived[barrier, passing] = False, False
+        self._asleep[waking] = False
+        self._arrived[barrier, passing] = False
 
     def access(self, addresses: Array, active: Array | None) -> Access:
         """`addresses` has one for each lane of the selected waves."""

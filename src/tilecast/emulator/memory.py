@@ -21,7 +21,8 @@ class Fault(Exception):
 
     def __init__(self, cause: str, wave: int | None = None, lane: int = 0) -> None:
         super().__init__(cause)
-        self.wave, self.lane = wave, lane
+        self.wave = wave
+        self.lane = lane
 
 
 class Access(NamedTuple):
@@ -75,12 +76,14 @@ class GlobalMemory:
     def _parts(self, access: Access, size: int, is_read: bool) -> list[tuple[Any, Array, Array]]:
         """For each allocation that is touched: which entries touch it, its runs, and their offsets."""
         addresses = access.addresses.astype(np.int64)
-        numbers, offsets = addresses >> _SPACING, (addresses & 2**_SPACING - 1) - _MIDDLE
+        numbers = addresses >> _SPACING
+        offsets = (addresses & 2**_SPACING - 1) - _MIDDLE
         is_one = not len(numbers) or (numbers == numbers[0]).all()
         parts = []
         for number in numbers[:1] if is_one else np.unique(numbers):
             chosen: Any = slice(None) if is_one else numbers == number
-            (memory, end), own = self._allocations.get(int(number), (np.empty(0, np.uint8), 0)), offsets[chosen]
+            memory, end = self._allocations.get(int(number), (np.empty(0, np.uint8), 0))
+            own = offsets[chosen]
             last = min(end - 1, len(memory) - size) if is_read else end - size
             if own.min() < 0 or own.max() > last:
                 is_outside = (own < 0) | (own > last)

@@ -12,7 +12,8 @@ def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     if a.dtype != np.float64:
         return np.asarray(a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)).astype(a.dtype)
     # Dekker's product gives the rounding error of a * b exactly, as long as nothing overflows.
-    product, (a_high, b_high) = a * b, (x * 134217729.0 - (x * 134217729.0 - x) for x in (a, b))
+    product = a * b
+    a_high, b_high = (x * 134217729.0 - (x * 134217729.0 - x) for x in (a, b))
     a_low, b_low = a - a_high, b - b_high
     error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
     total = product + c
@@ -47,6 +48,7 @@ def leading_zeros(x: Array) -> Array:
 
 def bit_field(x: Array, start: Array, length: Array) -> Array:
     """Extended by its sign if the type of `x` has one."""
-    bits, (start, length) = 8 * x.itemsize, (np.asarray(part).astype(x.dtype) for part in (start, length))
+    bits = 8 * x.itemsize
+    start, length = (np.asarray(part).astype(x.dtype) for part in (start, length))
     length = np.minimum(length, bits - np.minimum(start, bits))
     return np.where(length == 0, 0, (x << (bits - start - length)) >> (bits - length)).astype(x.dtype)

@@ -21,10 +21,13 @@ class SharedMemory:
 
     def __init__(self, blocks: int, size: int, waves: int, agents: int, word: int) -> None:
         """`waves` are those of a whole cluster, of which there are `agents` in all of the blocks."""
-        self.size, self.waves, self._word = size, waves, word
+        self.size = size
+        self.waves = waves
+        self._word = word
         self.bytes = np.full(blocks * size, POISON, np.uint8)
         words = -(-blocks * size // word)
-        self._writer, self._written_at = np.zeros(words, np.int16), np.zeros(words, np.int32)
+        self._writer = np.zeros(words, np.int16)
+        self._written_at = np.zeros(words, np.int32)
         self._read_at = np.zeros((words, waves), np.int32)
         self.clocks = np.zeros((agents, waves + MOST_MBARRIERS), np.int32)
         self.clocks[np.arange(agents), np.arange(agents) % waves] = 1
@@ -44,7 +47,8 @@ class SharedMemory:
             access.refuse(is_unknown, f"a race, or a barrier is missing: it {verb} what another wave wrote")
 
     def read(self, access: Access, size: int) -> Array:
-        words, agents = self._words(access, size), access.waves % self.waves
+        words = self._words(access, size)
+        agents = access.waves % self.waves
         self._check_writers(access, words, "reads")
         self._read_at[words, agents[:, None]] = self.clocks[access.waves, agents][:, None]
         return runs_of(self.bytes, size)[access.addresses].view(np.uint8).reshape(-1, size)
@@ -58,7 +62,8 @@ class SharedMemory:
 
     def land(self, access: Access, data: Array, agent: int | None = None, time: int = 0) -> None:
         """Finish a write. By default it counts as made just now by the waves that began it."""
-        words, runs = self._words(access, data.shape[1]), runs_of(self.bytes, data.shape[1])
+        words = self._words(access, data.shape[1])
+        runs = runs_of(self.bytes, data.shape[1])
         runs[access.addresses] = as_runs(data)
         own = access.waves % self.waves
         self._writer[words] = own[:, None] if agent is None else agent
@@ -85,7 +90,8 @@ class InFlight:
     """Accesses that have been issued and not yet waited for. Each wave closes them in groups, which end in order."""
 
     def __init__(self, waves: int, complete: Callable[[Access, Array], object]) -> None:
-        self.closed, self.done = np.zeros(waves, np.int64), np.zeros(waves, np.int64)
+        self.closed = np.zeros(waves, np.int64)
+        self.done = np.zeros(waves, np.int64)
         self._complete = complete
         self._transfers: list[Transfer] = []
 

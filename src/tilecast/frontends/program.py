@@ -136,7 +136,8 @@ class Translation:
     @contextmanager
     def at(self, location: Location, passing: type[Exception] = Incomplete) -> Iterator[None]:
         """`passing` is an error that the caller deals with."""
-        outer, self._recording.location = self._recording.location, location
+        outer = self._recording.location
+        self._recording.location = location
         try:
             yield
         except passing:

@@ -19,7 +19,8 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def import_model(model: Any, examples: Sequence[Any], files: ModelFiles, overridden: Collection[str] = ()) -> Model:
     """`overridden` are inputs with a default that are to be ordinary inputs."""
     path = Path(model) if isinstance(model, str | os.PathLike) else None
-    suffix, is_module = path.suffix.lower() if path else None, _is_instance(model, "torch.nn", "Module")
+    suffix = path.suffix.lower() if path else None
+    is_module = _is_instance(model, "torch.nn", "Module")
     if not is_module and any(example is not None for example in examples):
         raise InputError("example inputs and dynamic_shapes are for an nn.Module; other models declare their own")
     functions = model if isinstance(model, Mapping) and model else {"main": model}

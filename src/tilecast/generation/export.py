@@ -22,11 +22,15 @@ LONGEST_DEFAULT_CONTEXT = 8192
 class _Layer(CacheLayerMixin):
     """Sliding windows are left to the model's masks, so every layer keeps all positions."""
 
-    is_compileable, is_sliding = True, False
+    is_compileable = True
+    is_sliding = False
 
     def __init__(self, buffers: list[torch.Tensor], positions: torch.Tensor, width: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.buffers, self.positions, self.width, self.is_initialized = buffers, positions, width, True
+        self.buffers = buffers
+        self.positions = positions
+        self.width = width
+        self.is_initialized = True
 
     def lazy_initialization(self, *_: Any) -> None:
         pass
@@ -48,7 +52,8 @@ class _Layer(CacheLayerMixin):
 class _Step(torch.nn.Module):
     def __init__(self, model: Any, shapes: list[list[torch.Size]], context: int) -> None:
         super().__init__()
-        self.model, self.layers = model, len(shapes)
+        self.model = model
+        self.layers = len(shapes)
         for number, pair in enumerate(shapes):
             for kind, (_, heads, _, depth) in zip(("keys", "values"), pair, strict=True):
                 # One position is spare, since a trace may hold only for windows that are narrower than the cache.
@@ -155,7 +160,8 @@ def describe_text(folder: Path, model: Any) -> dict[str, Any]:
         raise InputError(f"{folder} has no tokenizer that can be read: {str(error).splitlines()[0]}") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{folder} has no tokenizer")
-    ends, template = model.generation_config.eos_token_id, tokenizer.chat_template
+    ends = model.generation_config.eos_token_id
+    template = tokenizer.chat_template
     return {
         "tokenizer": definition,
         "template": template.get("default") if isinstance(template, dict) else template,

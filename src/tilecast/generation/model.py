@@ -107,7 +107,8 @@ class LanguageModel(Decoder):
             start = time.perf_counter()
             tokens.append(choose(adjusted(self.logits(tokens), text)))
             if number:
-                speed.decoded_tokens, speed.decode_seconds = number, speed.decode_seconds + time.perf_counter() - start
+                speed.decoded_tokens = number
+                speed.decode_seconds = speed.decode_seconds + time.perf_counter() - start
             else:
                 speed.prompt_seconds = time.perf_counter() - start
             if tokens[-1] in self.vocabulary.ends:

@@ -63,7 +63,8 @@ def _files_of(folder: Path) -> list[Path]:
 
 
 def compiled(folder: Path, chip: Target, context: int | None, precision: str | None) -> Archive:
-    path, files = entry_path("language-models", f"{folder} {chip} {context} {precision}"), fingerprint(folder)
+    path = entry_path("language-models", f"{folder} {chip} {context} {precision}")
+    files = fingerprint(folder)
     with contextlib.suppress(TilecastError):  # An entry that is absent, damaged or outdated is made again.
         if (archive := read_archive(path)).manifest["files"] == files:
             mark_used(path)

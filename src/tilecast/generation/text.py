@@ -15,7 +15,8 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 class Vocabulary:
     def __init__(self, description: Mapping[str, Any]) -> None:
-        self._description, self._tokenizer = description, Tokenizer.from_str(description["tokenizer"])
+        self._description = description
+        self._tokenizer = Tokenizer.from_str(description["tokenizer"])
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = description["splits_special_tokens"]
@@ -64,7 +65,8 @@ class Vocabulary:
             # A run of byte tokens is decoded as a whole: one wrong byte breaks all of it.
             if not _BYTE_TOKEN.fullmatch(spelling) and (text := piece()) and not text.endswith(_BROKEN):
                 yield text
-                before, waiting = waiting, []
+                before = waiting
+                waiting = []
         if text := piece():
             yield text
 

@@ -111,7 +111,8 @@ def merge_axes(axes: Sequence[Expr], value: Expr) -> tuple[list[Expr], Expr]:
         whole = axis(f"{pair[0].attr}m", index.product(extents(pair)))
         merged = substitute(value, flattened(pair, whole))
         if not any(whole in node.free for node in _divisions(merged)):
-            axes[position : position + 2], value = [whole], merged
+            axes[position : position + 2] = [whole]
+            value = merged
     return axes, value
 
 

@@ -46,7 +46,8 @@ class Kernel(ABC):
     candidates: Sequence[Any] = ()  # The default schedule, then others that a tuner may try.
 
     def __init__(self, nest: LoopNest, target: Target) -> None:
-        self.nest, self.target = nest, target
+        self.nest = nest
+        self.target = target
         self.packed: list[Packed] = []
 
     @abstractmethod

@@ -36,7 +36,8 @@ def exp(z: Expr) -> Expr:
 
 
 def expm1(z: Expr) -> Expr:
-    (x, y), half = parts(z), f.sin(imaginary(z) * 0.5)
+    x, y = parts(z)
+    half = f.sin(imaginary(z) * 0.5)
     return pair(f.expm1(x) * f.cos(y) - 2 * half * half, imaginary(exp(z)))
 
 

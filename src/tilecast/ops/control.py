@@ -56,8 +56,10 @@ def _scope() -> Iterator[list[Step]]:
     """Record steps aside. What they establish is forgotten afterwards, as is what they do to the states."""
     current = current_recording()
     outer = current.steps, current.known, current.numbers, current.states
-    current.steps, current.known = [], current.known.new_child()
-    current.numbers, current.states = itertools.count(), dict(current.states)
+    current.steps = []
+    current.known = current.known.new_child()
+    current.numbers = itertools.count()
+    current.states = dict(current.states)
     try:
         yield current.steps
     finally:
@@ -130,7 +132,9 @@ def opaque(x: Tensor, hidden: Sequence[bool]) -> Tensor:
 
 def branch(condition: Tensor | Expr, if_true: Body, if_false: Body) -> list[Tensor]:
     """A branch that is invalid for these shapes is no fault until it is taken."""
-    holds, current, first_serial = truth(condition), current_recording(), next_serial()
+    holds = truth(condition)
+    current = current_recording()
+    first_serial = next_serial()
     if holds.op == "const":
         return list(if_true() if holds.value else if_false())
     if current.inlines:
@@ -158,7 +162,8 @@ def branch(condition: Tensor | Expr, if_true: Body, if_false: Body) -> list[Tens
         [differs or not own.isdisjoint(extent.free) for differs, extent in zip(row, x.shape, strict=True)]
         for row, x in zip(_differences(given[0], given[-1], "the results of the branches"), given[0], strict=True)
     ]
-    results, choice = list(map(_variable_like, given[0], varying)), read_size(holds.to(INDEX))
+    results = list(map(_variable_like, given[0], varying))
+    choice = read_size(holds.to(INDEX))
     for (steps, _, _), values in zip(valid, given, strict=True):
         steps.append(Assignment(TRUE, **_pairs(results, values, varying)))
     captured = _captured([*sides[0], *sides[1]], first_serial)
@@ -181,10 +186,12 @@ def loop(
 
     The body is traced again whenever it shows a further dimension to vary, or a further state to change.
     """
-    current, first_serial = current_recording(), next_serial()
+    current = current_recording()
+    first_serial = next_serial()
     if current.inlines:
         raise UnsupportedError("a loop cannot be part of a formula for single elements")
-    first, varying = list(initial), _differences(initial, initial, "")
+    first = list(initial)
+    varying = _differences(initial, initial, "")
     states: list[State] = []
 
     def variables() -> list[Value]:
@@ -195,7 +202,8 @@ def loop(
         results = variables()
         with _scope() as steps:
             carried = variables()
-            own, before = _keep_states(states, carried), dict(current.states)
+            own = _keep_states(states, carried)
+            before = dict(current.states)
             stops = ~truth(goes_on(*own))
             current.consulted.append(stops)
             if _changed(before, current.states):
@@ -207,7 +215,8 @@ def loop(
         widened = [list(map(max, *rows)) for rows in zip(varying, changed, strict=True)]
         if widened == varying and not further:
             break
-        states, first = states + further, first + _held(further, current.states)
+        states = states + further
+        first = first + _held(further, current.states)
         varying = widened + [[False] * state.rank for state in further]
     steps.append(Assignment(TRUE, **_pairs(carried, following, varying)))
     start = Assignment(TRUE, **_pairs(carried, first, varying))
@@ -226,7 +235,8 @@ def scan(
 
     It ends after `count` steps, or as soon as `goes_on(*state)` fails.
     """
-    length, kept = None if count is None else maximum(count, 0), len(initial)
+    length = None if count is None else maximum(count, 0)
+    kept = len(initial)
     with _scope() as trial:
         own = current_recording().new_size()
         rows = body(own, *initial)[kept:]
@@ -249,7 +259,8 @@ def scan(
 
     def turn(step: Expr, *values: Tensor) -> list[Value]:
         time = step if length is None else maximum(length - 1 - step, 0) if backwards else step
-        results, stacks = body(time, *values[:kept]), list(values[kept:])
+        results = body(time, *values[:kept])
+        stacks = list(values[kept:])
         if stacks and grows:
             enlarged = partial(map, _enlarged, stacks, results[kept:])
             stacks = branch(step >= stacks[0].shape[0], lambda: list(enlarged()), lambda: values[kept:])

@@ -240,10 +240,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def reinterpret(x: Tensor, dtype: DType) -> Tensor:
     """The same bits. A narrower type adds a last axis, and a wider one takes the last axis, least significant first."""
-    ratio, wide = (
-        max(x.dtype.width, dtype.width) // min(x.dtype.width, dtype.width),
-        unsigned(max(x.dtype.bits, dtype.bits)),
-    )
+    ratio = max(x.dtype.width, dtype.width) // min(x.dtype.width, dtype.width)
+    wide = unsigned(max(x.dtype.bits, dtype.bits))
     if dtype.is_complex or x.dtype.is_complex:
         raise UnsupportedError("not implemented for complex numbers")
 

@@ -36,7 +36,8 @@ def _repeated(count: Any, values: Sequence[Any], goes_on: Callable[..., Expr], b
 def fold(combine: Combiner, operands: Sequence[Tensor], starts: Sequence[Expr], axes: Sequence[int]) -> list[Tensor]:
     """As a tree, which keeps the elements in their order. The `starts` fill its gaps."""
     kept = [axis for axis in range(operands[0].rank) if axis not in axes]
-    outer, count = [operands[0].shape[axis] for axis in kept], index.product(operands[0].shape[axis] for axis in axes)
+    outer = [operands[0].shape[axis] for axis in kept]
+    count = index.product(operands[0].shape[axis] for axis in axes)
     rows = [reshape(transpose(x, [*kept, *sorted(axes)]), [*outer, count]) for x in operands]
 
     def elements(current: Sequence[Tensor], at: Sequence[Expr]) -> Sequence[Expr]:
@@ -58,7 +59,8 @@ def running(combine: Combiner, operands: Sequence[Tensor], axis: int) -> list[Te
 
     def widen(span: Expr, *current: Tensor) -> list[Expr | Tensor]:
         def merged(*i: Expr) -> list[Expr]:
-            own, before = [x[i] for x in current], [x[replaced(i, axis, maximum(i[axis] - span, 0))] for x in current]
+            own = [x[i] for x in current]
+            before = [x[replaced(i, axis, maximum(i[axis] - span, 0))] for x in current]
             return [select(i[axis] < span, old, new) for old, new in zip(own, combine(before, own), strict=True)]
 
         return [2 * span, *computed_together(shape, merged)]

@@ -133,9 +133,11 @@ def power(x: Expr, y: Expr) -> Expr:
         return apply("pow", x, y.to(x.dtype))
     if y.dtype.is_float:
         return apply("pow", x.to(F64), y.to(F64)).to(x.dtype)
-    total, square = const(1, x.dtype), x
+    total = const(1, x.dtype)
+    square = x
     for bit in range(y.dtype.bits - 1):
-        total, square = select(((y >> bit) & 1).ne(0), total * square, total), square * square
+        total = select(((y >> bit) & 1).ne(0), total * square, total)
+        square = square * square
     return select((y < 0) & abs(x).ne(1), 0, total)
 
 
@@ -188,7 +190,8 @@ def atanh(x: Expr) -> Expr:
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
-    small, large = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
+    small = minimum(abs(x), abs(y))
+    large = maximum(abs(x), abs(y))
     ratio = select(large.eq(0), 0, select(small.eq(large), 1, small / large))
     halved = ratio / (1 + sqrt(1 + ratio * ratio))  # The tangent of half the angle, where the series is quick.
     series = const(0, x.dtype)

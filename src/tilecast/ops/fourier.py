@@ -30,7 +30,8 @@ def _root(turns: Expr, length: Size, dtype: DType) -> Expr:
 
 def _by_table(x: Tensor, dtype: DType) -> Tensor:
     """Along the last axis. Real and imaginary parts are rows and columns of one real matrix."""
-    length, parts = x.shape[-1], 2 if x.dtype.is_complex else 1
+    length = x.shape[-1]
+    parts = 2 if x.dtype.is_complex else 1
 
     def entry(source: Expr, target: Expr) -> Expr:
         root = _root(source // parts * (target // 2), length, dtype)
@@ -62,7 +63,8 @@ def _radix(length: int) -> int:
 
 
 def _forward(x: Tensor, dtype: DType) -> Tensor:
-    length, rows = x.shape[-1].value, x.shape[:-1]
+    length = x.shape[-1].value
+    rows = x.shape[:-1]
     radix = length if length is None or length <= LARGEST_RADIX else _radix(length)
     if radix == length:
         return _by_table(x, dtype)
@@ -93,9 +95,11 @@ def _fitted(x: Tensor, axis: int, length: Size) -> Tensor:
 
 def fft(x: Tensor, axis: int, length: Size | None = None, inverse: bool = False, onesided: bool = False) -> Tensor:
     """`x` is real or complex, and is cut or padded to `length`. A length that is not static takes quadratic time."""
-    axis, dtype = normalize_axis(axis, x.rank), C128 if x.dtype.real is F64 else C64
+    axis = normalize_axis(axis, x.rank)
+    dtype = C128 if x.dtype.real is F64 else C64
     x = cast(x if length is None else _fitted(x, axis, length), dtype if x.dtype.is_complex else dtype.real)
-    points, rows = x.shape[axis], swap_axes(x, axis, -1)
+    points = x.shape[axis]
+    rows = swap_axes(x, axis, -1)
     result = _forward(elementwise(conjugate, rows) if inverse else rows, dtype)
     if inverse:
         result = elementwise(lambda z: complex_numbers.partwise(lambda v: v / points.to(v.dtype), conjugate(z)), result)

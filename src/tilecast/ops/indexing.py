@@ -58,7 +58,8 @@ def take(x: Tensor, indices: Tensor, axis: int, negative_wraps: bool = True) -> 
     axis = _existing_axis(x, axis)
     if isinstance(indices, Constant) and indices.rank == 0 and negative_wraps:
         return pick(x, axis, *known_values(indices, "the index"))
-    position, end = _checked(indices, x.shape[axis], negative_wraps), axis + indices.rank
+    position = _checked(indices, x.shape[axis], negative_wraps)
+    end = axis + indices.rank
     return compute(replaced(x.shape, axis, *indices.shape), lambda *i: x[[*i[:axis], position(i[axis:end]), *i[end:]]])
 
 
@@ -85,7 +86,8 @@ def advanced(x: Tensor, indices: Sequence[Tensor | None]) -> Selection:
     shape[first:first] = common
 
     def place(at: Sequence[Expr]) -> list[Expr]:
-        picked, others = at[first : first + len(common)], [*at[:first], *at[first + len(common) :]]
+        picked = at[first : first + len(common)]
+        others = [*at[:first], *at[first + len(common) :]]
         positions = dict(zip(kept, others, strict=True))
         positions |= {axis: lookups[axis](broadcast_indices(given[axis].shape, picked)) for axis in given}
         return [positions[axis] for axis in range(x.rank)]
@@ -102,7 +104,8 @@ def scatter(x: Tensor, selection: Selection, updates: Tensor, combine: str = "re
     """`x` with `updates` at the selected places, in row-major order. `combine` may also name a reducer."""
     shape, place = selection
     at = [ZERO if extent is ONE else fresh_axis(extent) for extent in shape]
-    position, update = index.ravel(place(at), x.shape), broadcast_to(updates, shape)[at].to(x.dtype)
+    position = index.ravel(place(at), x.shape)
+    update = broadcast_to(updates, shape)[at].to(x.dtype)
     axes = [axis for axis in at if axis is not ZERO]
     return compute(x.shape, lambda *i: reduction.bind(f"scatter_{combine}", [position, x[i], update], axes))
 
@@ -125,7 +128,8 @@ def overwrite(
     With `is_whole`, the update must fill all dimensions but the first.
     """
     require_rank(update, x.rank, "the update")
-    strides, firsts = [*steps, *[1] * x.rank], []
+    strides = [*steps, *[1] * x.rank]
+    firsts = []
     for axis, (start, have, want) in enumerate(zip(starts, x.shape, update.shape, strict=True)):
         span = (want - 1) * strides[axis] + 1
         fits = want.eq(have) if is_whole and axis else span <= have

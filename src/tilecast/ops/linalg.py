@@ -60,7 +60,8 @@ def _wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def element(*indices: Expr) -> Expr:
-        outer, own = indices[: len(batch)], indices[len(batch) :]
+        outer = indices[: len(batch)]
+        own = indices[len(batch) :]
 
         def term(k: Expr) -> Expr:
             left = a[[*broadcast_indices(a.shape[:-2], outer), *own[: len(rows)], k]]
@@ -102,7 +103,8 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     for position in range(1, len(operands) - 1):  # Pair by pair, so that each step is a matrix product.
         needed = {*result, *(name for later in labels[position + 1 :] for name in later)}
         kept = [name for name in dict.fromkeys([*names, *labels[position]]) if name in needed]
-        total, names = contract([total, operands[position]], [names, labels[position]], kept), kept
+        total = contract([total, operands[position]], [names, labels[position]], kept)
+        names = kept
     last = slice(max(len(operands) - 1, 1), None)
     return cast(contract([total, *operands[last]], [names, *labels[last]], result), operands[0].dtype)
 
@@ -125,7 +127,8 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def _share_heads(x: Tensor, heads: Expr) -> Tensor:
     """Give each query head the key or value head of its group."""
     require((heads % x.shape[-3]).eq(0), "{} query heads cannot share {} key heads", heads, x.shape[-3])
-    axis, group = x.rank - 3, heads // x.shape[-3]
+    axis = x.rank - 3
+    group = heads // x.shape[-3]
     return compute(replaced(x.shape, axis, heads), lambda *i: x[replaced(i, axis, i[axis] // group)])
 
 

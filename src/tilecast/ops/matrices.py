@@ -51,7 +51,9 @@ def cholesky(x: Tensor) -> Tensor:
 
 def solve_triangular(a: Tensor, b: Tensor, is_lower: bool, has_unit_diagonal: bool = False) -> Tensor:
     """The x for which a @ x = b. Only one triangle of `a` is read."""
-    order, dtype, wide = same_extent(_order(a), b.shape[-2], "the rows of both sides"), b.dtype, b.dtype.widened
+    order = same_extent(_order(a), b.shape[-2], "the rows of both sides")
+    dtype = b.dtype
+    wide = b.dtype.widened
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (broadcast_to(cast(x, wide), [*batch, order, x.shape[-1]]) for x in (a, b))
 
@@ -87,7 +89,8 @@ def householder_product(x: Tensor, scales: Tensor) -> Tensor:
 
 def determinant(x: Tensor) -> Tensor:
     """By elimination, with the largest pivot of each column."""
-    order, wide = _order(x), cast(x, x.dtype.widened)
+    order = _order(x)
+    wide = cast(x, x.dtype.widened)
 
     def eliminate(j: Expr, rows: Tensor, product: Tensor) -> list[Tensor]:
         sizes = compute(x.shape[:-1], lambda *i: select(i[-1] < j, -1, abs(rows[[*i, j]])))

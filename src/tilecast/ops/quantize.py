@@ -12,7 +12,8 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor, saturates: bool = True) -> 
     dtype: DType = zero.dtype
 
     def formula(value: Expr, step: Expr, origin: Expr) -> Expr:
-        steps, offset = value.to(step.dtype) / step, origin.to(step.dtype)
+        steps = value.to(step.dtype) / step
+        offset = origin.to(step.dtype)
         if dtype.kind != "coded float":
             return f.clamp(f.round_to_even(steps) + offset, *dtype.limits).to(dtype)
         return (f.clamp(steps + offset, *dtype.limits) if saturates else steps + offset).to(dtype)

@@ -44,10 +44,15 @@ def _threefry(key: Expr, counter: Expr) -> list[Expr]:
 
 def _philox(key: Expr, low: Expr, high: Expr) -> list[Expr]:
     """Philox-4x32, with 10 rounds."""
-    (first, second), (a, b, c, d) = _halves(key), (*_halves(low), *_halves(high))
+    first, second = _halves(key)
+    a, b, c, d = (*_halves(low), *_halves(high))
     for _ in range(10):
-        (low_a, high_a), (low_c, high_c) = _halves(a.to(U64) * 0xD2511F53), _halves(c.to(U64) * 0xCD9E8D57)
-        a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
+        low_a, high_a = _halves(a.to(U64) * 0xD2511F53)
+        low_c, high_c = _halves(c.to(U64) * 0xCD9E8D57)
+        a = high_c ^ b ^ first
+        b = low_c
+        c = high_a ^ d ^ second
+        d = low_a
         first, second = first + 0x9E3779B9, second + 0xBB67AE85
     return [a, b, c, d]
 
@@ -59,7 +64,8 @@ def _one_of(words: Sequence[Expr], which: Expr) -> Expr:
 def philox_bits(state: Tensor, shape: Sequence[Size], dtype: DType) -> tuple[Tensor, Tensor]:
     """The next state and the bits, from a key and one or two words of a counter. `dtype` is unsigned."""
     key, low = state[0], state[1]
-    high, each = state[2 if state.shape[0].value == 3 else 0], 2 if dtype is U64 else 4
+    high = state[2 if state.shape[0].value == 3 else 0]
+    each = 2 if dtype is U64 else 4
 
     def advanced(steps: Expr) -> tuple[Expr, Expr]:
         return low + steps.to(U64), high + (low + steps.to(U64) < low).to(U64)
@@ -102,14 +108,16 @@ def generator(seed: int | None = None) -> State:
 
 
 def random_bits(shape: Sequence[Size], word: DType, seed: int | None = None) -> Tensor:
-    states, state = current_recording().states, generator(seed)
+    states = current_recording().states
+    state = generator(seed)
     states[state], bits = philox_bits(states.get(state, state), checked_shape(shape), word)
     return bits
 
 
 def uniform(shape: Sequence[Size], dtype: DType = F32, seed: int | None = None) -> Tensor:
     """In [0, 1)."""
-    word, digits = (U64 if dtype is F64 else U32), {"f16": 11, "bf16": 8, "f64": 53}.get(dtype.name, 24)
+    word = U64 if dtype is F64 else U32
+    digits = {"f16": 11, "bf16": 8, "f64": 53}.get(dtype.name, 24)
     bits = random_bits(shape, word, seed)
     return compute(bits.shape, lambda *i: ((bits[i] >> word.bits - digits).to(dtype.widened) * 2.0**-digits).to(dtype))
 

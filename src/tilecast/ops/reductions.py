@@ -50,7 +50,8 @@ def count(x: Tensor, axes: Axes) -> Expr:
 
 
 def mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    totals, n = reduce("sum", widened(x), axes, keepdims), count(x, axes)
+    totals = reduce("sum", widened(x), axes, keepdims)
+    n = count(x, axes)
     return cast(elementwise(lambda total: formulas.divide(total, n.to(total.dtype)), totals), x.dtype)
 
 

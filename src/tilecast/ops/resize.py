@@ -121,7 +121,8 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: O
         return x
     require((old > 0) | new.eq(0), "a dimension of {} cannot be resized to {}", old, new)
     ratio = sampling.scale(old, new, scale)
-    shape, wide = checked_shape(replaced(x.shape, axis, new)), x.dtype.widened if x.dtype.is_float else F32
+    shape = checked_shape(replaced(x.shape, axis, new))
+    wide = x.dtype.widened if x.dtype.is_float else F32
 
     def source(position: Expr) -> Expr:
         return sampling.source(position, old, new, scale)

@@ -28,7 +28,8 @@ def affine_grid(matrices: Tensor, space: Sequence[Size], align_corners: bool) ->
     batch, rows, columns = matrices.shape
     same_extent(rows, const(len(space)), "the numbers of rows and of spatial dimensions")
     same_extent(columns, rows + 1, "the numbers of columns and of homogeneous coordinates")
-    shape, wide = checked_shape([batch, *space, rows]), matrices.dtype.widened
+    shape = checked_shape([batch, *space, rows])
+    wide = matrices.dtype.widened
 
     def coordinate(i: Expr, extent: Expr) -> Expr:
         if align_corners:
@@ -47,15 +48,18 @@ def affine_grid(matrices: Tensor, space: Sequence[Size], align_corners: bool) ->
 def grid_sample(x: Tensor, grid: Tensor, mode: Mode, padding: Padding, align_corners: bool) -> Tensor:
     """`grid` is [batch, *space, coordinates]. They run from -1 to 1, and are for the last axis of `x` first."""
     require_rank(grid, x.rank, "the grid")
-    batch, space = same_extent(x.shape[0], grid.shape[0], "the batches of the input and of the grid"), x.shape[2:]
+    batch = same_extent(x.shape[0], grid.shape[0], "the batches of the input and of the grid")
+    space = x.shape[2:]
     same_extent(grid.shape[-1], const(len(space)), "the numbers of coordinates and of spatial dimensions")
-    wide, margin = x.dtype.widened if x.dtype.is_float else F32, 0 if align_corners else 0.5
+    wide = x.dtype.widened if x.dtype.is_float else F32
+    margin = 0 if align_corners else 0.5
 
     def padded(position: Expr, last: Expr) -> Expr:
         if padding == "reflection":
             span = last + 2 * margin
             turns = f.floor((distance := abs(position + margin)) / span)
-            rest, is_even = distance - turns * span, (f.floor(turns * 0.5) * 2).eq(turns)
+            rest = distance - turns * span
+            is_even = (f.floor(turns * 0.5) * 2).eq(turns)
             position = select(span > 0, select(is_even, rest, span - rest) - margin, 0)
         return position if padding == "zeros" else clamp(position, 0, last)
 
@@ -100,7 +104,8 @@ def roi_align(
     require(
         boxes.shape[1].eq(4) & (x.shape[2] > 0) & (x.shape[3] > 0), "boxes need 4 coordinates, and an image of pixels"
     )
-    wide, image_of = x.dtype.widened, take(arange(0, x.shape[0], 1, I64), images, 0, negative_wraps=False)
+    wide = x.dtype.widened
+    image_of = take(arange(0, x.shape[0], 1, I64), images, 0, negative_wraps=False)
 
     def geometry(box: Expr, axis: int) -> tuple[Expr, Expr, Expr]:
         """Where it starts, the size of a bin, and how many samples that takes."""
@@ -122,7 +127,8 @@ def roi_align(
                 exists &= sample[axis].to(wide) < count
                 is_inside &= (at >= -1) & (at <= extent.to(wide))
                 at = f.clamp(at, 0, (extent - 1).to(wide))
-                low, share = f.clamp(f.floor(at).to(INDEX), 0, extent - 1), at - f.floor(at)
+                low = f.clamp(f.floor(at).to(INDEX), 0, extent - 1)
+                share = at - f.floor(at)
                 taps.append([(low, 1 - share), (f.minimum(low + 1, extent - 1), share)])
             image = f.clamp(image_of[box].to(INDEX), 0, x.shape[0] - 1)
             parts = [x[image, channel, row, column].to(wide) * (u * v) for row, u in taps[0] for column, v in taps[1]]

@@ -35,7 +35,8 @@ def _placed(values: Tensor, positions: Tensor, length: Size, combine: str = "rep
 def true_positions(mask: Tensor) -> Tensor:
     """The row-major positions of the elements that are not zero."""
     flags = cast(cast(flatten(mask), BOOL), I64)
-    counts, length = cumulative("sum", flags, 0), flags.shape[0]
+    counts = cumulative("sum", flags, 0)
+    length = flags.shape[0]
     count = read_size(clamp(padded_element(counts, [length - 1]).to(INDEX), 0, length))
     # Whatever is not chosen goes to a spare place in front.
     places = compute([length], lambda i: counts[i] * flags[i])

@@ -16,7 +16,9 @@ from tilecast.ops.core import cast, elementwise, normalize_axis, settled
 from tilecast.ops.views import padded_element, swap_axes
 from tilecast.support.dtypes import F64, I32, I64, INDEX, U32, U64
 
-_RUN, _BLOCK, _LONGEST = 128, 8, 2**30
+_RUN = 128
+_BLOCK = 8
+_LONGEST = 2**30
 Order = Callable[[Sequence[Expr], Sequence[Expr]], Expr]  # Whether one tuple of keys comes strictly before another.
 
 
@@ -40,7 +42,8 @@ def sort(x: Tensor, axis: int, descending: bool = False, count: Size | None = No
     axis = normalize_axis(axis, x.rank)
     if not x.rank:
         return x, compute([], lambda: as_index(0).to(I64))
-    rows, length = swap_axes(x, axis, -1), x.shape[axis]
+    rows = swap_axes(x, axis, -1)
+    length = x.shape[axis]
     wanted = length if count is None else as_index(count)
     require((wanted >= 0) & (wanted <= length), "{} elements cannot be taken from {}", wanted, length)
     ranks = elementwise(lambda v: ~_rank_of(v) if descending else _rank_of(v), rows)
@@ -54,7 +57,8 @@ def _least(ranks: Tensor, count: Expr) -> Tensor:
     width = 2 ** round(math.log2(max(length, 1) / max(estimate(count), 1)) / 2) if count.value else 1
     if width < 4 or length <= _RUN // 2:
         return order([ranks], lambda a, b: a[0] < b[0], count)
-    rows, last = ranks.shape[:-1], ranks.dtype.limits[1]
+    rows = ranks.shape[:-1]
+    last = ranks.dtype.limits[1]
 
     def least_of_group(*i: Expr) -> Expr:
         return reduction.reduce("min", [width], lambda j: padded_element(ranks, [*i[:-1], i[-1] * width + j], last))
@@ -120,7 +124,8 @@ def _order_runs(keys: Sequence[Tensor], run: Expr, precedes: Order, count: Expr)
 
     def rank(*i: Expr) -> Expr:
         def is_ahead(j: Expr, is_real: Expr) -> Expr:
-            own, other = [x[i] for x in keys], [x.element([*i[:-1], j], is_real) for x in keys]
+            own = [x[i] for x in keys]
+            other = [x.element([*i[:-1], j], is_real) for x in keys]
             return select(j < i[-1], ~precedes(own, other), precedes(other, own))
 
         return sum_over_run(i[-1], is_ahead)
@@ -141,7 +146,8 @@ def _merge_runs(keys: Sequence[Tensor], run: Expr, precedes: Order, count: Expr)
         """The left run's next position once the results before this one are out, and this one's source."""
         start = position // (2 * run) * (2 * run)
         middle, end = (minimum(start + n * run, shape[-1]).to(I32) for n in (1, 2))
-        heads, last = position.to(I32) + middle, minimum(position.to(I32), middle)  # The two next positions' sum.
+        heads = position.to(I32) + middle  # The two next positions' sum.
+        last = minimum(position.to(I32), middle)
         left = maximum(start.to(I32) if least is None else least, heads - end)
 
         def right_wins(a: Expr, b: Expr, matters: Expr) -> Expr:

@@ -45,7 +45,8 @@ def digamma(given: Expr) -> Expr:
 
 def inverse_erf(given: Expr) -> Expr:
     """Winitzki's approximation, which is good to 2e-3, and then steps of Halley's method."""
-    x, a = abs(given).to(F64), 0.147
+    x = abs(given).to(F64)
+    a = 0.147
     logarithm = f.log1p(-x) + f.log1p(x)
     middle = 2 / (math.pi * a) + logarithm / 2
     y = select(x < 1e-3, x * (math.sqrt(math.pi) / 2), f.sqrt(f.sqrt(middle * middle - logarithm / a) - middle))
@@ -59,7 +60,9 @@ def next_after(x: Tensor, towards: Tensor) -> Tensor:
     word = dtypes.unsigned(x.dtype.bits)
 
     def element(*i: Expr) -> Expr:
-        a, b, bits = x[i], towards[i], bitcast(x[i], word)
+        a = x[i]
+        b = towards[i]
+        bits = bitcast(x[i], word)
         least = bitcast(b, word) & 1 << word.bits - 1 | 1
         moved = bitcast(select(a.eq(0), least, select((a < b).eq(a > 0), bits + 1, bits - 1)), x.dtype)
         return select(is_nan(a) | is_nan(b), math.nan, select(a.eq(b), b, moved))

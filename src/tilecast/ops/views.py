@@ -207,7 +207,8 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
 def padded_element(x: Tensor, indices: Sequence[Expr], fill: Operand = 0) -> Expr:
     """The element at `indices`, or `fill` where they lie outside `x`."""
     inside = all_of(in_range(i, extent) for i, extent in zip(indices, x.shape, strict=True))
-    element, filler = x.element(indices, inside), as_value(fill, x.dtype)
+    element = x.element(indices, inside)
+    filler = as_value(fill, x.dtype)
     return element if filler is const(0, x.dtype) else select(inside, element, filler)
 
 

@@ -87,11 +87,13 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequenc
     """`weight` is [output channels, input channels of a group, *window]."""
     space = _slide(x, windows)
     require_rank(weight, x.rank, "the weights")
-    inputs, outputs = weight.shape[1], _per_group(weight.shape[0], groups)
+    inputs = weight.shape[1]
+    outputs = _per_group(weight.shape[0], groups)
     same_extent(x.shape[1], inputs * groups, "the channels of the input and of the weights")
 
     def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
-        (n, group, output, *steps), (channel, *taps) = outer, inner
+        n, group, output, *steps = outer
+        channel, *taps = inner
         data = padded_element(x, [n, group * inputs + channel, *_positions(windows, steps, taps)])
         return data, weight[[group * outputs + output, channel, *taps]]
 
@@ -128,7 +130,8 @@ def transposed_convolution(
     require_rank(x, len(windows) + 2, "the input")
     require_rank(weight, x.rank, "the weights")
     same_extent(x.shape[1], weight.shape[0], "the channels of the input and of the weights")
-    inputs, outputs = _per_group(x.shape[1], groups), weight.shape[1]
+    inputs = _per_group(x.shape[1], groups)
+    outputs = weight.shape[1]
     full = [(extent - 1) * w.stride + w.span for w, extent in zip(windows, x.shape[2:], strict=True)]
     space = checked_shape([whole - w.before - w.after for w, whole in zip(windows, full, strict=True)])
     steps = [index.ceildiv(extent + w.before, w.stride) for w, extent in zip(windows, space, strict=True)]
@@ -137,7 +140,8 @@ def transposed_convolution(
         counts = [each.count for each in phases]
 
         def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
-            (n, group, column, *at), (channel, *back) = outer, inner
+            n, group, column, *at = outer
+            channel, *back = inner
             own = zip(back, windows, phases, index.unravel(column // outputs, counts), strict=True)
             reach = [b * w.stride + each.first + phase for b, w, each, phase in own]
             hits = all_of((r % w.dilation).eq(0) & (r < w.span) for r, w in zip(reach, windows, strict=True))
@@ -171,7 +175,8 @@ def transposed_convolution(
 
 def overlap_add(x: Tensor, shape: Sequence[Expr], windows: Sequence[Window]) -> Tensor:
     """The sum of the windows in `x`, which is [batch, channels * taps, steps], each at its place in `shape`."""
-    sizes, counts = [as_index(w.size) for w in windows], [w.count(n) for w, n in zip(windows, shape[2:], strict=True)]
+    sizes = [as_index(w.size) for w in windows]
+    counts = [w.count(n) for w, n in zip(windows, shape[2:], strict=True)]
     columns = reshape(x, [*shape[:2], *sizes, *counts])
 
     def element(n: Expr, channel: Expr, *at: Expr) -> Expr:
@@ -211,7 +216,8 @@ def max_pool_positions(x: Tensor, windows: Sequence[Window], column_major: bool 
     def element(n: Expr, channel: Expr, *steps: Expr) -> Expr:
         def term(*taps: Expr) -> Expr:
             at = _positions(windows, steps, taps)
-            inside, position = all_of(map(in_range, at, x.shape[2:])), index.ravel(at, x.shape[2:]).to(I64)
+            inside = all_of(map(in_range, at, x.shape[2:]))
+            position = index.ravel(at, x.shape[2:]).to(I64)
             value = x.element([n, channel, *at], inside)
             wins = inside & value.eq(peaks[[n, channel, *steps]])
             return select(is_nan(value), -position, select(wins, position, I64.limits[1]))

@@ -89,11 +89,14 @@ def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
     guard: Expr | None = None
     match shares:
         case Expr("select", (Expr("eq", (a, b)), kept, zero)) if a is b and zero.value == 0:
-            reducer, shares = SOFTMAX_ZERO_IF_NAN, without_casts(kept)
+            reducer = SOFTMAX_ZERO_IF_NAN
+            shares = without_casts(kept)
             if without_casts(a) is not shares:
                 return None
         case Expr("select", (condition, zero, kept)) if zero.value == 0:
-            reducer, shares, guard = SOFTMAX_ZERO_IF_MASKED, kept, condition
+            reducer = SOFTMAX_ZERO_IF_MASKED
+            shares = kept
+            guard = condition
     match shares:
         case Expr("div", (Expr("exp", (Expr("sub", (score, peak)),)), total)) if score.dtype is F32:
             is_softmax = reduces(peak, "max", score, keys) and reduces(total, "sum", apply("exp", score - peak), keys)

@@ -24,7 +24,8 @@ def add_check_result(graph: Graph) -> Graph:
         graph = withhold_refused_updates(graph, _stored_alone)
     checked = [(n, requirement) for n, requirement in enumerate(graph.steps, 1) if requirement.operands]
     shape = [1 + max(len(requirement.values) for _, requirement in checked)]
-    (word,), value = positions_for(shape), const(0, I64)
+    (word,) = positions_for(shape)
+    value = const(0, I64)
     for number, requirement in reversed(checked):
         report = const(number, I64)
         for position, part in enumerate(requirement.values, 1):

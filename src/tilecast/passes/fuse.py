@@ -22,9 +22,11 @@ LARGEST_GROUP = 96
 MOST_READS_OF_ONE_TENSOR = 8
 MOST_DIVISIONS = 32  # In the indices of a read. Past that a copy is quicker, both to run and to compile.
 # Instructions for each element that are better recomputed than stored. Rows may afford one exp.
-RECOMPUTE_BUDGET, ROW_RECOMPUTE_BUDGET = 6, 28
+RECOMPUTE_BUDGET = 6
+ROW_RECOMPUTE_BUDGET = 28
 # A row operation runs its rows in parallel, so one with few rows must be small.
-FEWEST_ROWS, LARGEST_SERIAL_SIZE = 2, 2**18
+FEWEST_ROWS = 2
+LARGEST_SERIAL_SIZE = 2**18
 
 
 def fuse(graph: Graph) -> Graph:
@@ -81,7 +83,9 @@ def _is_tangled(read: Expr) -> bool:
 
 class _Group:
     def __init__(self, root: Compute, facts: _Facts, is_trial: bool = False) -> None:
-        self.root, self.facts, self.is_trial = root, facts, is_trial
+        self.root = root
+        self.facts = facts
+        self.is_trial = is_trial
         self.axes = frozenset(axis for axis in root.axes if axis.extent is not ONE)
         self.members: dict[Compute, None] = {}
         self.reads: dict[Tensor, dict[Expr, None]] = {}  # How the group reads each tensor, in the root's axes.
@@ -149,7 +153,8 @@ class _Group:
 
     def _is_row_shaped(self, producer: Compute, reads: list[Expr]) -> bool:
         """Whether the group reads one element of a reduction's result for each of its rows."""
-        read, rows = reads[0], axes_in(reads[0])
+        read = reads[0]
+        rows = axes_in(reads[0])
         if producer not in self.facts.statistics or len(reads) > 1 or self.contracted or self.root.body.op == "scan":
             return False
         if not rows <= self.axes or self.rows not in (None, rows) or read.args[-1] is not TRUE:

@@ -70,7 +70,8 @@ class _Quantized:
         if not isinstance(read.attr, Compute) or read.attr.reductions:
             return None
         whole = read.attr.at(read.args[:-1])
-        value, scale = whole, None
+        value = whole
+        scale = None
         if value.op == "mul" and value.dtype is F32:
             value, scale = value.args
         value = without_casts(value)
@@ -85,7 +86,8 @@ class _Quantized:
 
     def stored_as(self, dtype: DType) -> "_Quantized":
         """The same numbers in the other signedness, if need be: integers and zero both move by 128."""
-        source, shift = self.integers.attr, 0 if dtype is self.integers.dtype else 128 if dtype is U8 else -128
+        source = self.integers.attr
+        shift = 0 if dtype is self.integers.dtype else 128 if dtype is U8 else -128
         moved = compute(source.shape, lambda *i: (source[i].to(I32) + shift).to(dtype)) if shift else source
         return _Quantized(moved[self.integers.args[:-1]], self.zero + shift, self.scale)
 
@@ -124,7 +126,8 @@ def _in_integers(tensor: Compute, operands: Operands, data_type: DType) -> Expr 
         )
         return Compute(shape, sums, tensor.locations)[positions_for(tensor.shape)]
 
-    a, w = a.to(I32), weight.integers.to(I32)
+    a = a.to(I32)
+    w = weight.integers.to(I32)
     result = total(a * w)
     if data.zero.value != 0:
         result -= data.zero * total(w)

@@ -39,10 +39,12 @@ def choose_layouts(graph: Graph, pads_channels: bool) -> Graph:
         elif is_attention(anchor):
             layout = _attention_order(tensor, anchor)
         else:
-            layout, operands = list(range(tensor.rank)), Operands.of(anchor)
+            layout = list(range(tensor.rank))
+            operands = Operands.of(anchor)
             if operands.has_weights:
                 if pads_channels and (padded := _with_padded_channels(tensor, anchor, operands)) is not None:
-                    body, operands = substitute(body, {anchor: padded}), Operands.of(padded)
+                    body = substitute(body, {anchor: padded})
+                    operands = Operands.of(padded)
                 layout, data = _weights_innermost(tensor, operands)
                 body = substitute(body, {operands.data: data})
         return stored(tensor.shape, body, tensor.locations, layout)
@@ -76,7 +78,9 @@ def _reads_in_place(operands: Operands, channels: Sequence[Expr]) -> bool:
 
 def _with_padded_channels(tensor: Compute, anchor: Expr, operands: Operands) -> Expr | None:
     """The same convolution over a few more channels, of zeros, if a pixel is not a whole number of pieces."""
-    data, weight, channels = operands.data, operands.weight, operands.summed[0]
+    data = operands.data
+    weight = operands.weight
+    channels = operands.summed[0]
     is_plain = data.args[-1] in (TRUE, all_of(map(in_range, data.args[:-1], data.attr.shape)))
     if (
         _reads_in_place(operands, operands.summed)
@@ -137,7 +141,8 @@ def _attention_order(tensor: Compute, attention: Expr) -> list[int]:
 
 def _weights_innermost(tensor: Compute, operands: Operands) -> tuple[list[int], Expr]:
     """The layout of a contraction with constant weights, and how it should read its data."""
-    data, own = operands.data, [axis for axis in tensor.axes if axis in operands.weight.free]
+    data = operands.data
+    own = [axis for axis in tensor.axes if axis in operands.weight.free]
     is_depthwise = operands.is_depthwise(tensor)
     if is_depthwise and estimate(index.product(extents(own))) < SHORTEST_RUN:
         return _order_of(tensor, data), data

@@ -55,7 +55,8 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 def _stacked_product(family: Sequence[Compute], body: Expr) -> Tensor:
     """`body` is that of the first. Its constants are still the original ones, since no sibling is constant."""
-    first, shape = family[0], [const(len(family)), *family[0].shape]
+    first = family[0]
+    shape = [const(len(family)), *family[0].shape]
     which, *at = positions_for(shape)
     stacks = {same[0]: _stacked(same) for same in zip(*(x.operands for x in family), strict=True) if len(set(same)) > 1}
 

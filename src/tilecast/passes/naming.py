@@ -103,7 +103,8 @@ def _describe_attention(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -> 
     split, attention = split_axes(axes, anchor)
     parts = AttentionParts.of(split, attention)
     assert parts is not None
-    depth, rows = index.product(extents(parts.depth)), index.product(a.extent for a in split if a not in parts.depth)
+    depth = index.product(extents(parts.depth))
+    rows = index.product(a.extent for a in split if a not in parts.depth)
     types = [*(without_casts(operand).dtype for operand in (parts.query, parts.key, parts.value)), tensor.dtype]
     flops = 2 * rows * parts.keys.extent * (depth + extent_of(parts.dot))
     return Description("attention", [*extents(split), parts.keys.extent, extent_of(parts.dot)], types, flops)

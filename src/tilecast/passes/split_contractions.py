@@ -12,9 +12,11 @@ from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
 from tilecast.passes.operands import Operands
 from tilecast.targets.gpu import Gpu
 
-TILE, MOST_PARTS = 64, 8
+TILE = 64
+MOST_PARTS = 8
 # Bytes a cycle: into one compute unit from the cache, and from memory for each unit that the chip has.
-FROM_CACHE, FROM_MEMORY = 56, 14
+FROM_CACHE = 56
+FROM_MEMORY = 14
 LAUNCH_CYCLES = 2500
 
 
@@ -44,7 +46,9 @@ def _parts_wanted(tensor: Compute, operands: Operands, gpu: Gpu, rounds_operands
 
 
 def _in_parts(tensor: Compute, whole: Expr, cut: Expr, parts: int) -> Expr:
-    axes, length, shape = reduction.axes_of(whole), cut.extent // parts, [const(parts), *tensor.shape]
+    axes = reduction.axes_of(whole)
+    length = cut.extent // parts
+    shape = [const(parts), *tensor.shape]
     part, *rest = positions_for(shape)
 
     def term(*inner: Expr) -> Expr:

@@ -35,7 +35,8 @@ def split_reductions(graph: Graph, splits_contractions: bool) -> Graph:
 
 def _depth_of_a_part(tensor: Compute, contraction: Expr) -> int | None:
     """None if a GPU's contraction stays whole. Each part stores a set of results, so many results get few parts."""
-    pair, depth = factors(contraction), reduction.extent_of(contraction)
+    pair = factors(contraction)
+    depth = reduction.extent_of(contraction)
     if pair is None or tensor.is_constant or not contraction.dtype.is_float:
         return None
     roles = Roles.of(tensor.axes, *pair)
@@ -55,7 +56,9 @@ def _is_long(tensor: Compute, whole: Expr) -> bool:
 
 
 def _in_two_steps(tensor: Compute, whole: Expr, terms_of_a_part: int) -> Expr:
-    reducer, (term,), axes = reduction.reducer_of(whole), reduction.operands_of(whole), reduction.axes_of(whole)
+    reducer = reduction.reducer_of(whole)
+    (term,) = reduction.operands_of(whole)
+    axes = reduction.axes_of(whole)
     cut = max(axes, key=lambda axis: estimate(axis.extent))
     others = [axis for axis in axes if axis is not cut]
     length = max(terms_of_a_part * estimate(cut.extent) // estimate(reduction.extent_of(whole)), 1)

@@ -64,7 +64,8 @@ class _Matrix:
 
     @classmethod
     def of(cls, tensor: Compute, operands: Operands, target: Target) -> "_Matrix | None":
-        read, axes = operands.weight, [tensor.axes[d] for d in tensor.layout if tensor.shape[d] is not ONE]
+        read = operands.weight
+        axes = [tensor.axes[d] for d in tensor.layout if tensor.shape[d] is not ONE]
         own = [axis for axis in axes if axis in read.free]
         slices = sorted(read.free - {*own, *operands.summed}, key=str)
         if not operands.has_weights or len(operands.summed) != 1 or operands.sliding or read.args[-1] is not TRUE:
@@ -134,9 +135,11 @@ class _Matrix:
             return over_group("sum", at[1:], lambda w: (miss := w - _code(w, scale, 7, -8) * scale) * miss)
 
         def best(*at: Expr) -> Expr:
-            chosen, least = ONE * 0, losses[[0, *at]]
+            chosen = ONE * 0
+            least = losses[[0, *at]]
             for n in range(1, len(_CODES_OF_THE_PEAK)):
-                chosen, least = select(losses[[n, *at]] < least, n, chosen), apply("min", least, losses[[n, *at]])
+                chosen = select(losses[[n, *at]] < least, n, chosen)
+                least = apply("min", least, losses[[n, *at]])
             return trial(at, chosen).to(BF16)
 
         def word(row: Sequence[Expr], position: Expr) -> Expr:

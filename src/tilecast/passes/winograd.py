@@ -36,7 +36,8 @@ Matrix = list[list[float]]
 POINTS = {2: (0, 1, -1), 4: (0, Fraction(5, 8), Fraction(-5, 8), Fraction(3, 2), Fraction(-3, 2))}
 FEWEST_CHANNELS = 48
 # In the time of one multiply-add: transforming one element, and fetching one weight from memory.
-TRANSFORM_COST, WEIGHT_COST = 24, 18
+TRANSFORM_COST = 24
+WEIGHT_COST = 18
 LEAST_GAIN = 1.2
 MOST_ZEROS = 0.1  # Of the weights. One tap in nine is more.
 
@@ -65,10 +66,12 @@ class _Convolution:
 
     @classmethod
     def of(cls, tensor: Compute, anchor: Expr) -> "_Convolution | None":
-        pair, summed = factors(anchor), reduction.axes_of(anchor)
+        pair = factors(anchor)
+        summed = reduction.axes_of(anchor)
         if pair is None or len(summed) != 3 or any(read.op != "element" or read.dtype is not F32 for read in pair):
             return None
-        (data, weight), (channel, *taps) = pair, summed
+        data, weight = pair
+        channel, *taps = summed
         axes = [axis for axis in tensor.axes if axis.extent is not ONE]
         outputs = tensor.axes[tensor.layout[-1]]
         if not weight.attr.is_constant or axes_in(weight) != {outputs, *summed} or outputs in data.free:
@@ -83,7 +86,8 @@ class _Convolution:
         return cls(data, weight, channel, tuple(taps), tuple(space), outputs, batch)
 
     def cost(self, tile: int | None) -> float:
-        inputs, outputs = estimate(self.channel.extent), estimate(self.outputs.extent)
+        inputs = estimate(self.channel.extent)
+        outputs = estimate(self.outputs.extent)
         images = math.prod(1 if axis.extent.value is None else axis.extent.value for axis in self.batch)
         tiles = images * math.prod(math.ceil(estimate(axis.extent) / (tile or 1)) for axis in self.space)
         products = (tile + 2) ** 2 if tile else 9
@@ -176,7 +180,8 @@ class _Tiling:
     def products(self) -> Tensor:
         """[*place, row, column, output], in the transformed basis."""
         data_matrix, weight_matrix, _ = _matrices(self.tile)
-        inputs, outputs = self.conv.channel.extent, self.conv.outputs.extent
+        inputs = self.conv.channel.extent
+        outputs = self.conv.outputs.extent
         square = [self.tile + 2] * 2
 
         def weight(row: Expr, column: Expr, channel: Expr, output: Expr) -> Expr:
@@ -199,7 +204,8 @@ class _Tiling:
 
     def margins(self) -> Tensor:
         """[*place, output]; see `winograd_guard`."""
-        inputs, outputs = self.conv.channel.extent, self.conv.outputs.extent
+        inputs = self.conv.channel.extent
+        outputs = self.conv.outputs.extent
 
         def peak(output: Expr) -> Expr:
             size = abs(substitute(self.conv.weight, {self.conv.outputs: output}))

@@ -23,7 +23,8 @@ from tilecast.support.dtypes import F32, I32
 
 # The smallest of nine taps is usually far below the rest, so it gets much slack, but never more than a few times the
 # mean tap. A trained ResNet-50 then trusts 99% of its tiles for noise, and 92% for an image with saturated areas.
-SLACK, SLACK_OF_THE_MEAN = 64, 8
+SLACK = 64
+SLACK_OF_THE_MEAN = 8
 LEAST_SQUARE = 2.0**-62  # The product of two does not underflow.
 LEAST_NORMAL = 2.0**-126
 

@@ -34,7 +34,8 @@ class Build(ABC):
         on_kernel: Callable[[], None],
     ) -> None:
         self.kernel_names: dict[Kernel, str] = {}
-        self.routine, self.target = routine, target
+        self.routine = routine
+        self.target = target
         self.cpu = target if isinstance(target, Cpu) else OLDEST_CPU  # What the host program runs on.
         self._kernels: dict[str, Callable[[], list[bytes]]] = {}
         for dispatch in routine.dispatches:

@@ -63,7 +63,8 @@ class CpuBuild(Build):
         kernels = self._compiled()
         objects = [(parts[0], {"kernel": name, _SCRATCH_BYTES: f"{name}.scratch"}) for name, parts in kernels.items()]
         image = link([*objects, (self._host(), {})], {ZEROS.attr: bytes(ZEROS_BYTES)})
-        pool, entries = link([(pool_object(), {})], {}), dict(image.symbols)
+        pool = link([(pool_object(), {})], {})
+        entries = dict(image.symbols)
         scratch = [struct.unpack_from("<Q", image.code, entries.pop(f"{name}.scratch"))[0] for name in kernels]
         manifest = self.manifest | {"entries": entries, "pool_entries": pool.symbols}
         manifest["scratch_bytes"] = max(scratch, default=0)
@@ -76,7 +77,8 @@ class _Run(RunWriter):
         self._names = kernel_names
 
     def launch(self, code: Builder, dispatch: Dispatch) -> None:
-        host, kernel = self.host, dispatch.kernel
+        host = self.host
+        kernel = dispatch.kernel
         assert isinstance(kernel, CpuKernel)
         arguments = code.allocate(8 * len(kernel.parameters))
         for n, parameter in enumerate(kernel.parameters):

@@ -68,7 +68,9 @@ class Dispatcher:
         self, target: Target, host: Cpu, choose: Chooser, values_if_sparse: Callable[[Tensor], Array | None]
     ) -> None:
         self._setup: list[Dispatch | Step] = []
-        self._target, self._host, self._values_if_sparse = target, host, values_if_sparse
+        self._target = target
+        self._host = host
+        self._values_if_sparse = values_if_sparse
         self._kernel = cache(partial(_choose_kernel, choose))
         self._sparse_candidates = cache(
             lambda nest: [] if isinstance(target, Cpu) else gpu.sparse_candidates(nest, target)
@@ -85,10 +87,12 @@ class Dispatcher:
         return self._folded.get(tensor, tensor)
 
     def routine(self, function: str, graph: Graph) -> Routine:
-        timeline, prefix = timeline_of(graph), re.sub(r"^(?=\d)|\W", "_", function, flags=re.ASCII)
+        timeline = timeline_of(graph)
+        prefix = re.sub(r"^(?=\d)|\W", "_", function, flags=re.ASCII)
         actions: list[Dispatch | Step] = []
         limits: dict[Expr, Step] = {}
-        count, checked = 0, {x for step in graph.steps for x in step.operands}
+        count = 0
+        checked = {x for step in graph.steps for x in step.operands}
         for event in timeline.events:
             if isinstance(event, Step):
                 actions.append(event)
@@ -139,10 +143,12 @@ class Dispatcher:
         return None
 
     def _pack(self, nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Tensor:
-        kernel, result = self._kernel(nest, self._host, None), Tensor([nest.size], nest.value.dtype)
+        kernel = self._kernel(nest, self._host, None)
+        result = Tensor([nest.size], nest.value.dtype)
         key = nest, *(tensor for pointer, tensor in _used(kernel, tensors).items() if pointer is not RESULT)
         if key not in self._constants:
-            self._constants[key], result.is_constant = result, True
+            self._constants[key] = result
+            result.is_constant = True
             used = _used(kernel, {**tensors, RESULT: result})
             self._setup.append(Dispatch(f"setup_{len(self._setup)}_pack", kernel, used, nest.size))
         return self._constants[key]

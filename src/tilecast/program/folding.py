@@ -9,7 +9,8 @@ from tilecast.program.weights import RecipeBuild
 from tilecast.runtime.arrays import Array
 from tilecast.targets.cpu import Cpu
 
-_SAMPLES, _LEAST_ZEROS = 256, 0.3
+_SAMPLES = 256
+_LEAST_ZEROS = 0.3
 
 
 def values_if_sparse(tensor: Tensor, host: Cpu) -> Array | None:

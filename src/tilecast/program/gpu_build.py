@@ -98,7 +98,8 @@ class GpuBuild(Build):
 
     def _place(self, tensor: Tensor, further: Expr = ZERO) -> list[Any]:
         """A region of memory, and a byte offset within it."""
-        host, tensor = self.host, self.host.home(tensor)
+        host = self.host
+        tensor = self.host.home(tensor)
         if tensor in host.growables:
             return [Region.NONE, self._quantity(host.growable_address(tensor) + further)]
         for word, region in _REGIONS.items():
@@ -111,7 +112,8 @@ class GpuBuild(Build):
         return super()._quantity(value)
 
     def _describe_launch(self, dispatch: Dispatch, kernels: Sequence[Kernel]) -> dict[str, Any]:
-        kernel, tensors = dispatch.kernel, dispatch.tensors
+        kernel = dispatch.kernel
+        tensors = dispatch.tensors
         assert isinstance(kernel, GpuKernel)
         self._asked.clear()
         arguments = [
@@ -139,7 +141,8 @@ class GpuBuild(Build):
         return launch
 
     def finish(self) -> Archive:
-        code, described = bytearray(), self.manifest["gpu"]
+        code = bytearray()
+        described = self.manifest["gpu"]
         for kernel, parts in zip(described["kernels"], self._compiled().values(), strict=True):
             for form, part in zip(("assembly", "binary"), parts, strict=False):
                 kernel[form] = [len(code), len(code) + len(part)]

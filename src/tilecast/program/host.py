@@ -23,7 +23,8 @@ LOCALS = load(CALL, Call.LOCALS, POINTER)
 
 class HostProgram:
     def __init__(self, routine: Routine, weights: Block, state: Block) -> None:
-        self.actions, self.homes = routine.actions, routine.homes
+        self.actions = routine.actions
+        self.homes = routine.homes
         self.arguments = [*routine.inputs, *routine.outputs]
         self.sizes = list(dict.fromkeys(size for x in routine.inputs for extent in x.shape for size in extent.free))
         self.arena, self.growables = plan_memory(self.actions, self.homes, set(routine.outputs))
@@ -87,7 +88,8 @@ class HostProgram:
         return self.now(substitute(value, totals))
 
     def begin(self) -> Builder:
-        code, first = Builder(), Call.ARGUMENTS + len(self.arguments)
+        code = Builder()
+        first = Call.ARGUMENTS + len(self.arguments)
         code.assign(THREADS, load(CALL, Call.THREADS, INDEX))
         code.body += [Assign(size, load(CALL, first + n, INDEX)) for n, size in enumerate(self.sizes)]
         return code
@@ -106,7 +108,8 @@ class HostProgram:
         return {self.derive(x): self.now(x) for x in quantities if x.volatile or is_data_dependent(x)}
 
     def plan(self) -> Function:
-        code, from_data = self.begin(), self.derived_from_data(list(self.derived_sizes))
+        code = self.begin()
+        from_data = self.derived_from_data(list(self.derived_sizes))
         for requirement in self.planned:
             self.check(code, requirement, partial(self.evaluate, code))
         for quantity, number in self.derived_sizes.items():

@@ -71,7 +71,8 @@ def _slots(lives: Mapping[Tensor, tuple[int, int]]) -> list[list[Tensor]]:
     for tensor, (first, last) in lives.items():
         for position in range(now, first):
             free[:0] = ending.pop(position, ())
-        now, needed = first, estimate(footprint(tensor))
+        now = first
+        needed = estimate(footprint(tensor))
         if not free:
             free.append(len(slots))
             slots.append([])

@@ -49,7 +49,9 @@ class ModuleBuild:
 
     def finish(self, signatures: Mapping[str, Any]) -> Archive:
         """All but the weights. A signature takes a function's manifest, and adds how the source is called."""
-        code, kernels, manifests = bytearray(), bytearray(), []
+        code = bytearray()
+        kernels = bytearray()
+        manifests = []
         for name, build in self.functions.items():
             part = build.finish()
             code += bytes(-len(code) % build.cpu.architecture.code_alignment)

@@ -17,9 +17,11 @@ from tilecast.targets.architectures import Architecture, SystemCalls
 
 # Each spin takes 20 to 40 ns, so a worker stays awake for about half a millisecond: between calls in a loop, but
 # not in an idle program. It yields now and then, in case there are more threads than cores.
-SPINS_BEFORE_SLEEP, SPINS_BEFORE_YIELD = 20_000, 256
+SPINS_BEFORE_SLEEP = 20_000
+SPINS_BEFORE_YIELD = 256
 
-_FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
+_FUTEX_WAIT_PRIVATE = 128
+_FUTEX_WAKE_PRIVATE = 129
 _CLOCK_MONOTONIC = 1
 
 _HALF = 2**32
@@ -66,8 +68,12 @@ def dismiss(code: Builder, system: SystemCalls, pool: Expr, worker: Expr) -> Non
 
 def _drain() -> Function:
     """Run tasks until none is left to claim."""
-    code, pool, number, scratch = Builder(), _pointer("pool"), variable("number", INDEX), _pointer("scratch")
-    done, threads = code.local(ZERO), _atomic(code, "load", _word(pool, Pool.THREADS))
+    code = Builder()
+    pool = _pointer("pool")
+    number = variable("number", INDEX)
+    scratch = _pointer("scratch")
+    done = code.local(ZERO)
+    threads = _atomic(code, "load", _word(pool, Pool.THREADS))
     with code.loop(threads) as distance:
         tasks = _word(worker_of(pool, (number + distance) % threads), Worker.TASKS)
         claimed = code.local(_atomic(code, "load", tasks))
@@ -85,8 +91,10 @@ def _drain() -> Function:
 
 def _work(system: SystemCalls) -> Function:
     """A worker thread's whole life."""
-    code, worker = Builder(), _pointer("worker")
-    pool, asleep = code.let(load(worker, Worker.POOL, POINTER)), _word(worker, Worker.ASLEEP)
+    code = Builder()
+    worker = _pointer("worker")
+    pool = code.let(load(worker, Worker.POOL, POINTER))
+    asleep = _word(worker, Worker.ASLEEP)
     spins, last = code.local(ZERO), code.local(ZERO)
     with code.repeat_while(TRUE):
         tasks = _atomic(code, "load", _word(worker, Worker.TASKS))
@@ -110,7 +118,10 @@ def _work(system: SystemCalls) -> Function:
 
 
 def _launch(system: SystemCalls) -> Function:
-    code, call, kernel, arguments = Builder(), _pointer("call"), _pointer("kernel"), _pointer("arguments")
+    code = Builder()
+    call = _pointer("call")
+    kernel = _pointer("kernel")
+    arguments = _pointer("arguments")
     dispatch, tasks, wanted = (variable(name, INDEX) for name in ("dispatch", "tasks", "threads"))
     pool, scratch = (code.let(load(call, word, POINTER)) for word in (Call.POOL, Call.SCRATCH))
 
@@ -120,7 +131,8 @@ def _launch(system: SystemCalls) -> Function:
             code.call(load(pool, Pool.CLOCK_GETTIME, POINTER), _CLOCK_MONOTONIC, stamp)
 
     record_time(0)
-    threads, alone = code.let(minimum(wanted, tasks)), code.local(ONE)
+    threads = code.let(minimum(wanted, tasks))
+    alone = code.local(ONE)
     with code.when((threads > 1) & (tasks < _HALF // 2)):
         code.assign(alone, _atomic(code, "exchange", _word(pool, Pool.BUSY), 1))  # Another call may have the pool.
     with code.when(alone.ne(0)), code.loop(tasks) as task:
@@ -135,11 +147,13 @@ def _launch(system: SystemCalls) -> Function:
             code.store(pool, word, value)
         with code.loop(threads) as number:
             worker = worker_of(pool, number)
-            first, end = tasks * number // threads, tasks * (number + 1) // threads
+            first = tasks * number // threads
+            end = tasks * (number + 1) // threads
             _atomic(code, "exchange", _word(worker, Worker.TASKS), end * _HALF + first)
             _wake(code, system, pool, worker)
         code.call(symbol("drain"), pool, 0, scratch)
-        spins, unfinished = code.local(ZERO), code.local(_atomic(code, "load", _word(pool, Pool.UNFINISHED)))
+        spins = code.local(ZERO)
+        unfinished = code.local(_atomic(code, "load", _word(pool, Pool.UNFINISHED)))
         with code.repeat_while(unfinished > 0):
             _spin(code, system, pool, spins)
             code.assign(unfinished, _atomic(code, "load", _word(pool, Pool.UNFINISHED)))

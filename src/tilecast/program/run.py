@@ -20,7 +20,8 @@ from tilecast.support.dtypes import F64, INDEX, POINTER
 ACTIONS_OF_A_PART = 64  # LLVM's time grows faster than a function does.
 LARGEST_TENSOR = 2**48  # Bytes. No machine has them, and sizes from data could otherwise wrap around.
 # In operations. The caller gets a chance to cancel about ten times a second.
-WORK_BETWEEN_POLLS, WORK_OF_A_TURN = 2**33, 2**16
+WORK_BETWEEN_POLLS = 2**33
+WORK_OF_A_TURN = 2**16
 _LEFT = -2  # What the body of a loop returns to end it.
 
 Action = Dispatch | Step
@@ -48,7 +49,8 @@ def request(code: Builder, *words: Size) -> Expr:
 
 
 def _spend() -> Function:
-    code, work = Builder(), variable("work", INDEX)
+    code = Builder()
+    work = variable("work", INDEX)
     spent = load(CALL, Call.SPENT, INDEX)
     code.store(CALL, Call.SPENT, spent + work)
     with code.when((spent > WORK_BETWEEN_POLLS) & load(CALL, Call.POLLS, INDEX).ne(0)):
@@ -105,7 +107,8 @@ class RunWriter(ABC):
                 with code.when(self.read(code, action.condition)):
                     self._sequence(code, inside)
             case Repeat():
-                turn, status = Builder(), code.local(ZERO)
+                turn = Builder()
+                status = code.local(ZERO)
                 self.loops += 1
                 self._sequence(turn, inside)
                 self.loops -= 1
@@ -134,7 +137,8 @@ class RunWriter(ABC):
             request(code, Request.RESERVE, growable, needed + 1)  # Even an empty tensor has an address.
 
     def _assign(self, code: Builder, assignment: Assignment) -> None:
-        host, pairs = self.host, list(zip(assignment.targets, assignment.values, strict=True))
+        host = self.host
+        pairs = list(zip(assignment.targets, assignment.values, strict=True))
         words = {
             host.data_dependent_sizes[size]: self.read(code, value) for size, value in pairs if isinstance(size, Expr)
         }

@@ -122,7 +122,8 @@ def _overwritten_by(tensor: Event) -> Tensor | None:
 
 
 def _updates_in_place(events: Sequence[Event], graph: Graph) -> dict[Tensor, Tensor]:
-    last, expendable = last_reads(events), _expendable(events)
+    last = last_reads(events)
+    expendable = _expendable(events)
     expendable |= {state: last[state] for state, _ in graph.updates if state in last}
     homes: dict[Tensor, Tensor] = {}
     for position, event in enumerate(events):

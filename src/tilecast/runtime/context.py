@@ -49,7 +49,8 @@ class Record:
 class Context(Record):
     def __init__(self, manifest: Mapping[str, Any], allocate: Allocator, services: Services) -> None:
         super().__init__(manifest)
-        self._allocate, self.services = allocate, services
+        self._allocate = allocate
+        self.services = services
         self._locals: Any = (ctypes.c_int64 * manifest["locals"])()
         self._memory: dict[int, object] = {}  # That of the growable buffers, by address.
         self._raised: list[BaseException] = []

@@ -4,12 +4,28 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-HEADER, RELOCATION = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<QIIq")
-SECTION, SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
-DATA, SYMBOL_TABLE, STRINGS, RELOCATIONS, HASH, DYNAMIC, NOTE, NO_BITS, DYNAMIC_SYMBOLS = 1, 2, 3, 4, 5, 6, 7, 8, 11
-WRITABLE, ALLOCATED, EXECUTABLE = 1, 2, 4
-X86_64, AARCH64, AMDGPU, RISCV = 62, 183, 224, 243
-GLOBAL, FUNCTION = 0x10, 2
+HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+RELOCATION = struct.Struct("<QIIq")
+SECTION = struct.Struct("<IIQQQQIIQQ")
+SYMBOL = struct.Struct("<IBBHQQ")
+DATA = 1
+SYMBOL_TABLE = 2
+STRINGS = 3
+RELOCATIONS = 4
+HASH = 5
+DYNAMIC = 6
+NOTE = 7
+NO_BITS = 8
+DYNAMIC_SYMBOLS = 11
+WRITABLE = 1
+ALLOCATED = 2
+EXECUTABLE = 4
+X86_64 = 62
+AARCH64 = 183
+AMDGPU = 224
+RISCV = 243
+GLOBAL = 0x10
+FUNCTION = 2
 
 
 class Header(NamedTuple):

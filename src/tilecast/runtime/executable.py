@@ -19,7 +19,9 @@ from tilecast.runtime.pool import shared_pool
 from tilecast.runtime.signature import resolved
 from tilecast.support import dtypes
 
-_ARGUMENTS, _TRACE, _POLLS = int(Call.ARGUMENTS), int(Call.TRACE), int(Call.POLLS)
+_ARGUMENTS = int(Call.ARGUMENTS)
+_TRACE = int(Call.TRACE)
+_POLLS = int(Call.POLLS)
 _main_thread = threading.main_thread().ident  # Only it gets Ctrl-C. Asking at each call would take 0.1 us.
 
 
@@ -55,7 +57,8 @@ class HostCode:
 
     def results_sized_by_data(self, context: Context, copy: Callable[[Array, int], object]) -> dict[int, Array]:
         """Those whose shapes only running could tell, by their positions. `copy` fills one from an address."""
-        results, derived_sizes = {}, context.derived_sizes
+        results = {}
+        derived_sizes = context.derived_sizes
         for position, entry in self._sized_by_data.items():
             shape = tuple([resolved(extent, derived_sizes) for extent in entry["shape"]])
             try:
@@ -94,7 +97,9 @@ class _CpuContext(Context):
 class Executable(HostCode):
     def __init__(self, archive: Archive, threads: int, state: int = 0) -> None:
         super().__init__(archive)
-        self._run, self._threads, self._weights = self.entries["run"], threads, archive.weights
+        self._run = self.entries["run"]
+        self._threads = threads
+        self._weights = archive.weights
         self._pool = shared_pool(archive.pool, archive.manifest["pool_entries"])
         self._header = {
             Call.LAUNCH: self._pool.launch,
@@ -121,7 +126,8 @@ class Executable(HostCode):
                 self._pool.grow(self._threads)
             words = context.words
             words[_ARGUMENTS : context.derived_at] = arguments
-            words[_TRACE], words[_POLLS] = trace, threading.get_ident() == _main_thread
+            words[_TRACE] = trace
+            words[_POLLS] = threading.get_ident() == _main_thread
             if self._sized_by_data:  # Their shapes need the derived sizes of both entries.
                 self.entries["plan"](context.address)
             if status := self._run(context.address):

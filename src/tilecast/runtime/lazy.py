@@ -11,7 +11,8 @@ class lazy[Value]:
     """
 
     def __init__(self, make: Callable[[Any], Value]) -> None:
-        self._make, self.__doc__ = make, make.__doc__
+        self._make = make
+        self.__doc__ = make.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Value:
         value = self if instance is None else vars(instance).setdefault(self._make.__name__, self._make(instance))

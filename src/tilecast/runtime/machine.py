@@ -27,7 +27,8 @@ if sys.platform != "linux" or HOST_ARCHITECTURE not in ("x86_64", "aarch64"):
     raise DeviceError(f"Tilecast runs on x86-64 and AArch64 Linux, but this is {HOST_ARCHITECTURE} {platform.system()}")
 
 # Where Linux announces a feature: the entry of `getauxval`, and the bit, as in its asm/hwcap.h.
-_HWCAP, _HWCAP2 = 16, 26
+_HWCAP = 16
+_HWCAP2 = 26
 ANNOUNCED_FEATURES = {
     "aarch64": {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "bf16": (_HWCAP2, 14)},
     "riscv64": {"v": (_HWCAP, 21)},
@@ -81,7 +82,8 @@ def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-_addressof, _view_of = ctypes.addressof, (ctypes.c_char * 0).from_buffer
+_addressof = ctypes.addressof
+_view_of = (ctypes.c_char * 0).from_buffer
 
 
 def address_of(memory: Any) -> int:

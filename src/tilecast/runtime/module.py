@@ -53,7 +53,9 @@ class Shared:
     device = "cpu"
 
     def __init__(self, archive: Archive, threads: int | None, restructures: Mapping[str, Restructure | None]) -> None:
-        self.archive, self.threads, self.restructures = archive, checked_threads(threads), restructures
+        self.archive = archive
+        self.threads = checked_threads(threads)
+        self.restructures = restructures
         self._given_threads = threads  # A copy in another process has that one's default.
         self.overrides: Overrides[Module] = Overrides(archive.manifest["overridable"], None)
 
@@ -81,7 +83,8 @@ class Module:
     device = "cpu"
 
     def __init__(self, shared: Shared, manifest: dict[str, Any]) -> None:
-        self._shared, self._manifest = shared, manifest
+        self._shared = shared
+        self._manifest = manifest
         self._archive = archive = replace(shared.archive, manifest=manifest)
         self.name: str = manifest["name"]
         self._restructure = shared.restructures.get(self.name)
@@ -262,7 +265,8 @@ class Module:
     @refusing_exhaustion()
     def example_inputs(self, sizes: Mapping[str, int] | None = None) -> list[Array]:
         """Made-up inputs: normal floats, and ones for the rest, which suit token ids and masks alike."""
-        generator, shapes = np.random.default_rng(0), example_shapes(self._manifest, sizes or {})
+        generator = np.random.default_rng(0)
+        shapes = example_shapes(self._manifest, sizes or {})
         require_memory(sum(8 * math.prod(max(extent, 1) for extent in shape) for shape in shapes))
         return [
             np.asarray(

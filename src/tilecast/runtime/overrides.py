@@ -18,7 +18,8 @@ class Overrides[Module: _Seedable]:
     """`compile_with` comes from the compiler, so a module that was loaded, or given other parameters, has none."""
 
     def __init__(self, names: Collection[str], compile_with: Callable[[frozenset[str]], Module] | None) -> None:
-        self.names, self.compile_with = frozenset(names), compile_with
+        self.names = frozenset(names)
+        self.compile_with = compile_with
         self._modules: dict[frozenset[str], Module] = {}
         self._seed: int | None = None
 

@@ -45,7 +45,8 @@ def with_parameters(archive: Archive, parameters: Parameters) -> Archive:
     def find(source: Source) -> Array:
         if (name := next((name for name in source["place"] if name in parameters), None)) is None:
             raise InputError(f"the parameter '{source['place'][0]}' is missing")
-        array, dtype = to_numpy(parameters[name], name, may_copy=True), dtypes.BY_NAME[source["dtype"]].numpy
+        array = to_numpy(parameters[name], name, may_copy=True)
+        dtype = dtypes.BY_NAME[source["dtype"]].numpy
         if (array.dtype, list(array.shape)) != (dtype, list(source["shape"])):
             wanted = f"{dtype}{list(source['shape'])}"
             raise InputError(f"the parameter '{name}' must be {wanted}, but is {array.dtype}{list(array.shape)}")

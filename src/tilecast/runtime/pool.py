@@ -22,7 +22,8 @@ def _kept_forever(memory: Bytes) -> Bytes:
 class ThreadPool:
     def __init__(self, code: Bytes, symbols: dict[str, int]) -> None:
         start = address_of(_kept_forever(map_code(code)))
-        self.launch, self._work = start + symbols["launch"], start + symbols["work"]
+        self.launch = start + symbols["launch"]
+        self._work = start + symbols["work"]
         self._words = _kept_forever(allocate(8 * (abi.Pool.WORKERS + abi.MOST_THREADS * abi.Worker.WORDS))).view(
             np.int64
         )
@@ -40,9 +41,11 @@ class ThreadPool:
         with _lock:
             for number in range(self.threads, threads):
                 worker = self._words[abi.Pool.WORKERS + number * abi.Worker.WORDS :]
-                worker[abi.Worker.POOL], worker[abi.Worker.NUMBER] = self.address, number
+                worker[abi.Worker.POOL] = self.address
+                worker[abi.Worker.NUMBER] = number
                 worker[abi.Worker.SCRATCH] = address_of(_kept_forever(allocate(abi.SCRATCH_BYTES)))
-                start, argument = ctypes.c_void_p(self._work), ctypes.c_void_p(address_of(worker))
+                start = ctypes.c_void_p(self._work)
+                argument = ctypes.c_void_p(address_of(worker))
                 libc().pthread_create(ctypes.byref(ctypes.c_void_p()), None, start, argument)
             self.threads = max(self.threads, threads)
 

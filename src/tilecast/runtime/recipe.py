@@ -44,7 +44,8 @@ class Recipe:
 
 def deferred(archive: Archive, recipe: Recipe, arrays: Sequence[Array], places: Sequence[Any]) -> Archive:
     """`archive` without its weights. The arrays whose place is None go into it."""
-    sources, inside = [], bytearray()
+    sources = []
+    inside = bytearray()
     for array, place in zip(arrays, places, strict=True):
         where = {"offset": len(inside)} if place is None else {"place": place}
         sources.append({"dtype": dtypes.from_numpy_name(array.dtype.name).name, "shape": array.shape, **where})
@@ -53,7 +54,8 @@ def deferred(archive: Archive, recipe: Recipe, arrays: Sequence[Array], places: 
     lengths = {"code_bytes": len(archive.code), "pool_bytes": len(archive.pool)}
     manifest = archive.manifest | {"recipe": described, "sources": sources, **lengths}
     parts = [part for part in (archive, recipe.setup) if part]  # They may be for different architectures.
-    code, pool = np.concatenate([part.code for part in parts]), np.concatenate([part.pool for part in parts])
+    code = np.concatenate([part.code for part in parts])
+    pool = np.concatenate([part.pool for part in parts])
     return Archive(manifest, code, pool, np.frombuffer(inside, np.uint8), archive.kernels)
 
 

@@ -53,10 +53,8 @@ def bind_sizes(manifest: Mapping[str, Any], arrays: Sequence[Array]) -> list[int
                 if extent != expected:
                     raise InputError(mismatch)
                 continue
-            size, (value, rest) = (
-                manifest["sizes"][expected["size"]],
-                divmod(extent - expected["offset"], expected["scale"]),
-            )
+            size = manifest["sizes"][expected["size"]]
+            value, rest = divmod(extent - expected["offset"], expected["scale"])
             earlier, source = found.setdefault(expected["size"], (value, spec.name))
             if rest:
                 raise InputError(mismatch)

@@ -22,8 +22,10 @@ class StateMemory:
     """`write` and `read` copy an array to and from an offset in the memory, wherever that is."""
 
     def __init__(self, archive: Archive, write: Callable[[int, Array], Any], read: Callable[[Array, int], Any]) -> None:
-        self._entries, self._weights = archive.manifest["state"], archive.weights
-        self._write, self._read = write, read
+        self._entries = archive.manifest["state"]
+        self._weights = archive.weights
+        self._write = write
+        self._read = read
         self.lock = threading.Lock()  # Calls that use the state take turns.
         self._key = secrets.randbits(64)
         self.is_seeded = False

@@ -67,7 +67,8 @@ def _trim(newest: Path, limit: int) -> None:
 
     The newest stays whatever its size, or a model larger than the cache would be compiled at every use.
     """
-    entries, room = {}, limit - 2 * limit // _TRIMS_OF_A_FILL
+    entries = {}
+    room = limit - 2 * limit // _TRIMS_OF_A_FILL
     for path in newest.parents[1].glob(f"*/*{_SUFFIX}"):
         with contextlib.suppress(OSError):
             if _ENTRY.fullmatch(path.name):

@@ -12,7 +12,8 @@ from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, along, repeated
 from tilecast.targets.sparse_mma import BITS, VARIANTS
 
-ROWS, COLUMNS = 0, 1
+ROWS = 0
+COLUMNS = 1
 METADATA_DEPTH = 64  # One word of each lane says which elements of 16 rows are kept, over this much of k.
 
 
@@ -57,8 +58,11 @@ _NVIDIA_METADATA = {
 
 def _nvidia() -> Iterator[tuple[str, MatrixAtom]]:
     for dtype, ptx in _PTX_TYPES.items():
-        packed, total = 32 // dtype.bits, I32 if dtype is I8 else F32
-        k, word, lanes = 8 * packed, along(COLUMNS, packed), (*along(COLUMNS, 4, packed), *_QUADS)
+        packed = 32 // dtype.bits
+        total = I32 if dtype is I8 else F32
+        k = 8 * packed
+        word = along(COLUMNS, packed)
+        lanes = (*along(COLUMNS, 4, packed), *_QUADS)
         a, b = Layout((*word, (8, 0), (0, k // 2)), lanes), Layout((*word, (0, k // 2)), lanes)
         intrinsic = f"llvm.nvvm.mma.m16n8k{k}.row.col.{'f32.f32' if dtype is F16 else ptx}"
         register = "<2 x half>" if dtype is F16 else "i32"
@@ -84,11 +88,14 @@ def _nvidia() -> Iterator[tuple[str, MatrixAtom]]:
 
 def _mfma(intrinsic: str, side: int, k: int, dtype: DType, register: str) -> MatrixAtom:
     """One that takes less than 16 bytes of a lane is repeated, so that reads of LDS are wide and free of conflicts."""
-    groups, run = 64 // side, 16 // dtype.bytes
+    groups = 64 // side
+    run = 16 // dtype.bytes
     operand = Layout(along(COLUMNS, run), (*along(ROWS, side), *along(COLUMNS, groups, run)))
     runs = (*along(COLUMNS, 4), *along(COLUMNS, side // (4 * groups), 4 * groups))
     c = Layout(runs, (*along(ROWS, side), *along(COLUMNS, groups, 4)))
-    name, shape, total = f"mfma.{side}x{side}x{k}.{dtype}", (side, side, groups * run), I32 if dtype is I8 else F32
+    name = f"mfma.{side}x{side}x{k}.{dtype}"
+    shape = (side, side, groups * run)
+    total = I32 if dtype is I8 else F32
     atom = MatrixAtom(name, shape, dtype, total, operand, operand, c, f"llvm.amdgcn.mfma.{intrinsic}", register)
     return replace(atom, repeats=groups * run // k)
 
@@ -100,16 +107,17 @@ def _wmma(dtype: DType, is_replicated: bool) -> MatrixAtom:
     else:
         operand = c = Layout(along(COLUMNS, 8), (*along(ROWS, 16), (0, 8)))
     if dtype is I8:
-        total, types, register = I32, "i32.16x16x16.iu8", f"<{operand.count // 4} x i32>"
+        total = I32
+        types = "i32.16x16x16.iu8"
+        register = f"<{operand.count // 4} x i32>"
         arguments = "i1 1, {b}, i1 1, {a}, {c}, i1 0"
     else:
-        total, types, register = (
-            F32,
-            f"f32.16x16x16.{dtype}",
-            f"<{operand.count} x {'half' if dtype is F16 else 'i16'}>",
-        )
+        total = F32
+        types = f"f32.16x16x16.{dtype}"
+        register = f"<{operand.count} x {'half' if dtype is F16 else 'i16'}>"
         arguments = "{b}, {a}, {c}"
-    name, intrinsic = f"wmma.16x16x16.{dtype}", f"llvm.amdgcn.wmma.{types}"
+    name = f"wmma.16x16x16.{dtype}"
+    intrinsic = f"llvm.amdgcn.wmma.{types}"
     return MatrixAtom(name, (16, 16, 16), dtype, total, operand, operand, c, intrinsic, register, arguments)
 
 
@@ -138,7 +146,8 @@ def matrix_atoms(gpu: Gpu, operand: DType, total: DType, is_sparse: bool = False
 
 def multiply_adds(gpu: Gpu, dtype: DType) -> MatrixAtom:
     """Plain arithmetic, for any type, in the form of an instruction: each lane does 4 by 4 by 4."""
-    down, block = gpu.wave // 8, (*along(COLUMNS, 4), *along(ROWS, 4))
+    down = gpu.wave // 8
+    block = (*along(COLUMNS, 4), *along(ROWS, 4))
     a = Layout(block, (*repeated(8), *along(ROWS, down, 4)))
     b = Layout(block, (*along(ROWS, 8, 4), *repeated(down)))
     c = Layout(block, (*along(COLUMNS, 8, 4), *along(ROWS, down, 4)))

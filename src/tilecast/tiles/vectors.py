@@ -43,7 +43,8 @@ def vector_steps(code: Builder, count: Size, width: int, unroll: int = 1, start:
     """Cover `count` positions from `start`. Yields a few vectors in each loop that it opens: body, then tail."""
     count = as_index(count)
     lanes = lane(width) if width > 1 else ZERO
-    groups, rest = count // (width * unroll), count % (width * unroll)
+    groups = count // (width * unroll)
+    rest = count % (width * unroll)
     if groups.high > 0:
         with code.loop(groups) as group:
             yield [Step(start + (group * unroll + n) * width + lanes) for n in range(unroll)]

@@ -89,13 +89,17 @@ class Comparer:
     """Compiles the model twice: as it is, and with the copies."""
 
     def __init__(self, path: Path, compilation: Compilation) -> None:
-        ((function, program),), choose = compilation.model.items(), Tuning.read().choose
+        ((function, program),) = compilation.model.items()
+        choose = Tuning.read().choose
         compilation.model[function] = _watching(program)
         self.module, dispatches = compilation.build(choose)
-        self._path, self._program, graph = path, program, compilation.graphs[function]
+        self._path = path
+        self._program = program
+        graph = compilation.graphs[function]
         assert isinstance(graph, _WatchedGraph)
         self._dispatches = {own.result: shown for own, shown in zip(dispatches, self.module.dispatches, strict=True)}
-        self._ingredients, copies = _ingredients(graph), graph.copies()
+        self._ingredients = _ingredients(graph)
+        copies = graph.copies()
         self._names = {x: copies[x][0] for x in self._ingredients if x in copies}
         compilation.graphs[function] = replace(graph, outputs=(*graph.outputs, *(copies[x][1] for x in self._names)))
         compilation.model[function] = replace(program, output_names=(*program.output_names, *self._names.values()))
@@ -105,7 +109,8 @@ class Comparer:
     def compare(self, inputs: Sequence[Array]) -> Comparison:
         """Call it once, since each side starts from the model's first state."""
         results, watched = (module.run([x.copy() for x in inputs]) for module in (self.module, self._watched))
-        names, outputs = list(self._names.values()), self._program.output_names
+        names = list(self._names.values())
+        outputs = self._program.output_names
         if self._program.source is None:
             from tilecast.frontends.onnx.reference import evaluate as in_onnx
 

@@ -25,7 +25,8 @@ def translate(path: PathLike, target: str, as_ptx: bool) -> str:
     gpu = find_target(target)
     if not isinstance(gpu, Gpu) or gpu.vendor != "nvidia":
         raise InputError(f"the target must be one of NVIDIA's GPUs, such as sm_90a, but is {target!r}")
-    lines, names = [f'target triple = "{nvptx.TRIPLE}"'], set()
+    lines = [f'target triple = "{nvptx.TRIPLE}"']
+    names = set()
     for function in parse_file(path, llvm_dialect.SHORT_FORMS):
         name = function.attributes.get("sym_name")
         if function.name != "llvm.func" or not isinstance(name, str):
@@ -70,7 +71,8 @@ def _constant(operation: Operation, declared: Type) -> str:
             return _literal(operation, number, declared)
         case Keyword("dense", body) if declared.name == "vector" and re.fullmatch(r"[-+\d.e,\s\[\]]{1,4096}", body):
             texts = re.findall(r"-?\d{1,40}(?:\.\d*(?:e[-+]?\d+)?)?", body)
-            element, count = declared.members[0], declared.shape[0] or 0
+            element = declared.members[0]
+            count = declared.shape[0] or 0
             if len(texts) in (1, count):
                 lanes = (
                     _literal(operation, float(x) if "." in x else int(x), element)
@@ -82,14 +84,18 @@ def _constant(operation: Operation, declared: Type) -> str:
 
 class _Function:
     def __init__(self, function: Operation, gpu: Gpu) -> None:
-        self.function, self.gpu, self.out = function, gpu, Writer()
+        self.function = function
+        self.gpu = gpu
+        self.out = Writer()
         self.values: dict[syntax.Value, Value] = {}
 
     def lines(self, name: str) -> list[str]:
-        function, declared = self.function, self.function.attributes.get("function_type")
+        function = self.function
+        declared = self.function.attributes.get("function_type")
         if not isinstance(declared, Type) or len(declared.results) > 1 or list(map(len, function.regions)) != [1]:
             raise function.place.error("a function must have one block and at most one result", UnsupportedError)
-        (block,), is_kernel = function.regions[0], "nvvm.kernel" in function.attributes
+        (block,) = function.regions[0]
+        is_kernel = "nvvm.kernel" in function.attributes
         if not block.operations or block.operations[-1].name != "llvm.return":
             raise function.place.error("the function must end with llvm.return")
         *body, last = block.operations

@@ -21,7 +21,8 @@ from tilecast.runtime.arrays import Array
 from tilecast.runtime.module import Module
 
 LEAST_GAIN = 1.03  # Smaller gains are mostly noise.
-FEWEST_TURNS, SECONDS_OF_A_ROUND = 3, 1.0
+FEWEST_TURNS = 3
+SECONDS_OF_A_ROUND = 1.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def tune(compilation: Compilation, make_inputs: Callable[[Module], Sequence[Arra
         return gains
 
     best: dict[str, Gain] = {}
-    rounds, longest = max((len(kernel.candidates) for kernel in default.kernels), default=0), 0.0
+    rounds = max((len(kernel.candidates) for kernel in default.kernels), default=0)
+    longest = 0.0
     for number in range(1, rounds):
         start = time.monotonic()
         if number > 1 and start + 2 * longest > deadline:  # Leave time for the last round.

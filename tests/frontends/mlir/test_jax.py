@@ -27,10 +27,14 @@ def assert_agrees(actual, expected, tolerance=2e-5):
             np.testing.assert_array_equal(got, want)
 
 
-X, Y, IMAGE = normal(5, 7), normal(5, 7), normal(2, 9, 8, 4)
-Z, SQUARE = X + 1j * Y, normal(2, 6, 6)
+X = normal(5, 7)
+Y = normal(5, 7)
+IMAGE = normal(2, 9, 8, 4)
+Z = X + 1j * Y
+SQUARE = normal(2, 6, 6)
 WHOLE = np.array([-(2**31), 2**31 - 1, -7, 7, 0, -1, 33, 5], np.int32)
-IDS, STACKED = np.array([3, 0, -1, 9, 3], np.int32), normal(3, 64, 64) / 8
+IDS = np.array([3, 0, -1, 9, 3], np.int32)
+STACKED = normal(3, 64, 64) / 8
 
 
 def convolve(x, kernel, strides=(1, 1), padding="SAME", **options):

@@ -15,7 +15,9 @@ from support import SEEDS, assert_same, categories, randint, randn
 import tilecast
 from tilecast.frontends.mlir.importer import import_text
 
-A, B, IMAGE = randn(6, 20), randn(20, 9), randn(2, 7, 8, 4)
+A = randn(6, 20)
+B = randn(20, 9)
+IMAGE = randn(2, 7, 8, 4)
 SPELLINGS = {torch.float32: "f32", torch.float16: "f16", torch.int32: "i32", torch.int8: "i8", torch.int64: "i64"}
 
 
@@ -322,15 +324,14 @@ def test_errors_show_the_place(body, kind, cause, tmp_path):
 
 
 def test_damaged_text_gives_only_located_errors():
-    rng, texts = random.Random(0), [*map(text_of, CASES), COLLATZ, CHECKED]
+    rng = random.Random(0)
+    texts = [*map(text_of, CASES), COLLATZ, CHECKED]
     words = [re.findall(r"\s*(?:[%^@#!]?[\w.]+|\S)", text) for text in texts]
     for _ in range(40 * SEEDS):
         own = list(rng.choice(words))
         for _ in range(rng.randint(1, 3)):
-            at, other = (
-                rng.randrange(len(own)),
-                rng.choice(rng.choice([own, rng.choice(words), [" -1", " 0", " 9999999999"]])),
-            )
+            at = rng.randrange(len(own))
+            other = rng.choice(rng.choice([own, rng.choice(words), [" -1", " 0", " 9999999999"]]))
             own[at : at + rng.choice([0, 1, 1, 3])] = [other] * rng.randrange(2)
         try:
             import_text("".join(own), "fuzz.mlir")

@@ -39,7 +39,8 @@ def is_float(x):
 
 def random_step(rng, x):
     """A function of `x` and of another value of its type."""
-    to, small = rng.choice([*FLOATS, *INTEGERS, jnp.bool]), rng.choice(SMALL_TYPES)
+    to = rng.choice([*FLOATS, *INTEGERS, jnp.bool])
+    small = rng.choice(SMALL_TYPES)
     shared = [
         *[lambda a, b: a.astype(to)] * 4,
         lambda a, b: a.astype(small).astype(a.dtype),
@@ -65,7 +66,8 @@ def random_step(rng, x):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_floats_saturate_in_every_integer_type(dtype):
-    convert, x = jax.jit(lambda x: [x.astype(to) for to in (*INTEGERS, jnp.int4, jnp.uint4)]), corners(dtype)
+    convert = jax.jit(lambda x: [x.astype(to) for to in (*INTEGERS, jnp.int4, jnp.uint4)])
+    x = corners(dtype)
     for actual, expected in zip(tilecast.compile(export.export(convert)(x))(x), convert(x), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
@@ -84,7 +86,8 @@ def test_random_program(seed):
     rng = random.Random(seed)
     dtypes = rng.choice(FLOATS), rng.choice(INTEGERS)
     inputs = [np.array(rng.choices(corners(dtype), k=LENGTH), dtype) for dtype in dtypes * 2]
-    values, steps = list(map(jnp.asarray, inputs)), []
+    values = list(map(jnp.asarray, inputs))
+    steps = []
     while len(steps) < 16:
         first = rng.randrange(len(values))
         second = rng.choice([n for n, x in enumerate(values) if x.dtype == values[first].dtype])

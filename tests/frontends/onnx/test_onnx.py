@@ -61,7 +61,8 @@ OLDER_SPELLINGS = {
 @pytest.mark.parametrize("name", OLDER_SPELLINGS)
 def test_older_opsets(name):
     opset, body = OLDER_SPELLINGS[name]
-    model, x = onnx_model(f"(float[2, 3, 4, 5] x) => (float[?, ?, ?, ?] y) {{ {body} }}", opset), normal(2, 3, 4, 5)
+    model = onnx_model(f"(float[2, 3, 4, 5] x) => (float[?, ?, ?, ?] y) {{ {body} }}", opset)
+    x = normal(2, 3, 4, 5)
     np.testing.assert_allclose(tilecast.compile(model)(x), *run_onnxruntime(model, x), rtol=1e-5, atol=1e-6)
 
 
@@ -100,7 +101,8 @@ def test_a_spelled_out_norm_and_gelu_fuse():
         two=np.float32(2),
         half=np.float32(0.5),
     )
-    module, x = tilecast.compile(model), normal(7, 24)
+    module = tilecast.compile(model)
+    x = normal(7, 24)
     assert categories(module) == ["norm", "matmul"]
     np.testing.assert_allclose(module(x), *run_onnxruntime(model, x), rtol=1e-4, atol=1e-5)
 
@@ -108,7 +110,8 @@ def test_a_spelled_out_norm_and_gelu_fuse():
 @pytest.fixture
 def external(tmp_path):
     """A model whose weights are in a file beside it."""
-    weights, path = normal(64, 32), tmp_path / "model" / "net.onnx"
+    weights = normal(64, 32)
+    path = tmp_path / "model" / "net.onnx"
     path.parent.mkdir()
     model = onnx_model("(float[2, 64] x) => (float[2, 32] y) { y = MatMul(x, w) }", w=weights)
     onnx.save(model, path, save_as_external_data=True, location="weights.bin")
@@ -116,7 +119,8 @@ def external(tmp_path):
 
 
 def test_external_data(external):
-    (path, weights), x = external, normal(2, 64)
+    path, weights = external
+    x = normal(2, 64)
     module = tilecast.compile(path)
     (path.parent / "weights.bin").write_bytes(b"")  # The module has its own copy.
     np.testing.assert_allclose(module(x), x @ weights, rtol=1e-4, atol=1e-5)
@@ -148,7 +152,8 @@ def test_external_data_cannot_leave_the_folder(external, how):
 
 def test_a_long_chain_needs_no_recursion():
     steps = " ".join(f"v{n + 1} = {'Neg' if n % 2 else 'Tanh' if n % 500 == 0 else 'Abs'}(v{n})" for n in range(3000))
-    model, x = onnx_model(f"(float[5] v0) => (float[5] v3000) {{ {steps} }}"), normal(5)
+    model = onnx_model(f"(float[5] v0) => (float[5] v3000) {{ {steps} }}")
+    x = normal(5)
     np.testing.assert_allclose(tilecast.compile(model)(x), *run_onnxruntime(model, x), rtol=1e-5)
 
 
@@ -163,7 +168,8 @@ def test_a_long_chain_needs_no_recursion():
     ],
 )
 def test_recurrent_layers_on_sequences_of_several_lengths(op, gates, attributes, direction):
-    ways, more = 1 + (direction == "bidirectional"), ", first, p" * (op == "LSTM")
+    ways = 1 + (direction == "bidirectional")
+    more = ", first, p" * (op == "LSTM")
     weights = {"w": normal(ways, gates * 6, 5), "r": normal(ways, gates * 6, 6) / 3, "b": normal(ways, gates * 12)}
     body = f'y, h = {op}<hidden_size = 6, direction = "{direction}", {attributes}>(x, w, r, b, lengths, first{more})'
     signature = (
@@ -177,7 +183,8 @@ def test_recurrent_layers_on_sequences_of_several_lengths(op, gates, attributes,
 
 def test_the_back_end_follows_the_values_that_give_shapes():
     model = onnx_model("(float[2, 6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
-    prepared, x = tilecast.onnx_backend.prepare(model), normal(2, 6)
+    prepared = tilecast.onnx_backend.prepare(model)
+    x = normal(2, 6)
     for shape in (3, 4), (12, 1), (3, 4):
         np.testing.assert_array_equal(prepared.run({"shape": np.array(shape), "x": x}).y, x.reshape(shape))
     with pytest.raises(tilecast.InputError, match="takes the inputs"):
@@ -189,7 +196,8 @@ def test_the_back_end_follows_the_values_that_give_shapes():
 @pytest.mark.parametrize("size", [(1, 1, 2, 3), (2, 1, 1, 4), (1, 2, 3, 1, 2)])
 @pytest.mark.parametrize("aligns", [0, 1])
 def test_affine_grids_with_sizes_of_1(size, aligns):
-    theta, rank = normal(size[0], len(size) - 2, len(size) - 1), ", ".join("?" * len(size))
+    theta = normal(size[0], len(size) - 2, len(size) - 1)
+    rank = ", ".join("?" * len(size))
     text = f"(float[n, ?, ?] theta) => (float[{rank}] y) {{ y = AffineGrid<align_corners = {aligns}>(theta, size) }}"
     model = onnx_model(text, size=np.array(size))
     np.testing.assert_allclose(tilecast.compile(model)(theta), *run_onnxruntime(model, theta), rtol=1e-5, atol=1e-6)

@@ -14,7 +14,8 @@ import tilecast
 from tilecast.frontends.onnx import import_onnx
 from tilecast.frontends.program import ModelFiles
 
-LOWEST, HIGHEST = -(2**63), 2**63 - 1
+LOWEST = -(2**63)
+HIGHEST = 2**63 - 1
 
 
 def ramp(*shape):
@@ -22,7 +23,8 @@ def ramp(*shape):
 
 
 def check(model, *calls, **options):
-    module, settings = tilecast.compile(model, **options), onnxruntime.SessionOptions()
+    module = tilecast.compile(model, **options)
+    settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
     for call in calls:
@@ -87,7 +89,8 @@ def test_the_sentinels_of_a_slice(step):
 @pytest.mark.parametrize(("start", "end"), [(2**31 + 1, 2**31 + 4), (2**31 - 1, 2**31 + 2), (-(2**31) - 6, 5)])
 def test_bounds_past_32_bits_are_positions(start, end):
     x = np.zeros(2**31 + 8, np.uint8)  # Its untouched pages take no memory.
-    x[:8], x[-16:] = range(8), range(16)
+    x[:8] = range(8)
+    x[-16:] = range(16)
     model = onnx_model("(uint8[n] x) => (uint8[?] y) { y = Slice(x, start, end) }", start=[start], end=[end])
     np.testing.assert_array_equal(tilecast.compile(model)(x), x[start:end])
 
@@ -118,7 +121,8 @@ def test_a_resize_is_worked_out_in_f32(opset, scales, scale):
 @pytest.mark.parametrize("settings", ['mode = "linear"', 'mode = "cubic", antialias = 1'])
 def test_a_resize_of_bytes_saturates_and_keeps_flat_areas(settings):
     text = f"(uint8[1, 1, 6, 12] x) => (uint8[1, 1, ?, ?] y) {{ y = Resize<{settings}>(x, , s) }}"
-    model, edge = onnx_model(text, s=np.float32([1, 1, 1.7, 2.3])), np.uint8([[[[0] * 6 + [255] * 6] * 6]])
+    model = onnx_model(text, s=np.float32([1, 1, 1.7, 2.3]))
+    edge = np.uint8([[[[0] * 6 + [255] * 6] * 6]])
     y = tilecast.compile(model)(edge).astype(int)
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": edge})
     assert abs(y - expected).max() <= 1
@@ -288,7 +292,8 @@ def test_dividing_integers_by_zero_is_an_error(op):
 def test_dequantising_multiplies_in_the_type_of_its_result(scale, result):
     codes = [getattr(onnx.TensorProto, name.upper()) for name in (scale, result)]
     text = f"(int8[3] x, {scale} s) => (y) {{ y = DequantizeLinear<output_dtype = {codes[1]}>(x, s) }}"
-    x, (narrow, wide) = np.int8([127, -101, 3]), map(onnx.helper.tensor_dtype_to_np_dtype, codes)
+    x = np.int8([127, -101, 3])
+    narrow, wide = map(onnx.helper.tensor_dtype_to_np_dtype, codes)
     actual = tilecast.compile(onnx_model(text, 23))(x, np.array(100.5, narrow))
     np.testing.assert_array_equal(actual, (x * 100.5).astype(wide), strict=True)
 

@@ -44,7 +44,8 @@ def test_a_saved_module_takes_the_inputs_that_it_was_saved_with(path, tmp_path):
 
 def test_a_seed_reaches_the_calls_that_replace_a_default():
     text = "(float[4] x, float[4] b) => (float[4] y) { r = RandomUniformLike(x)  y = Add(r, b) }"
-    module, results = tilecast.compile(onnx_model(text, b=B)), []
+    module = tilecast.compile(onnx_model(text, b=B))
+    results = []
     for given in {}, {"b": B}, {"b": B}:
         module.seed(1)
         results.append(module(B, **given).tobytes())

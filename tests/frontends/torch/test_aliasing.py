@@ -57,7 +57,8 @@ STRIDED = {
 
 @pytest.mark.parametrize("name", STRIDED)
 def test_ops_that_address_memory(name, tmp_path):
-    net, x = as_module(lambda x: STRIDED[name](x) * 1), randn(3, 4)
+    net = as_module(lambda x: STRIDED[name](x) * 1)
+    x = randn(3, 4)
     torch.export.save(torch.export.export(net, (x,)), tmp_path / "model.pt2")
     for module in tilecast.compile(net, (x,)), tilecast.compile(tmp_path / "model.pt2"):
         assert_same(module(x), net(x))
@@ -135,7 +136,8 @@ class Tied(nn.Module):
 @pytest.mark.parametrize("writes_view", [False, True])
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2]], ids=["same", "transpose", "slice"])
 def test_tied_buffers_change_together(view, writes_view):
-    net, x = Tied(view, writes_view), torch.tensor(2.0)
+    net = Tied(view, writes_view)
+    x = torch.tensor(2.0)
     module = tilecast.compile(net, (x,))
     for _ in range(2):
         assert_same(module(x), net(x))
@@ -151,7 +153,10 @@ class Sum(nn.Module):
 
 
 def test_functions_share_a_buffer_by_its_memory_and_not_its_name():
-    one, other, reader, x = Sum(0.0), Sum(100.0), nn.Module(), torch.ones(2)
+    one = Sum(0.0)
+    other = Sum(100.0)
+    reader = nn.Module()
+    x = torch.ones(2)
     reader.inner = one
     reader.forward = lambda x: reader.inner.total * x
     nets = {"one": one, "other": other, "read": reader}
@@ -177,7 +182,8 @@ def test_buffers_that_overlap_without_a_base_are_refused():
 
 
 def test_lazy_conjugates_and_negations_are_weights_of_their_own():
-    net, z = nn.Module(), torch.complex(randn(3), randn(3, seed=1))
+    net = nn.Module()
+    z = torch.complex(randn(3), randn(3, seed=1))
     for name, x in {"z": z, "conjugate": z.conj(), "part": z.imag, "negated": z.conj().imag}.items():
         net.register_buffer(name, x)
     net.forward = lambda x: [x * each for each in (net.z, net.conjugate, net.part, net.negated)]
@@ -193,7 +199,8 @@ def update(a, b):
 def test_an_update_reaches_the_callers_tensor(options):
     module = tilecast.compile(as_module(update), (randn(4), randn(4)), **options)
     z = torch.complex(randn(4), randn(4, seed=1))
-    twin, version = copy.deepcopy(z), z._version
+    twin = copy.deepcopy(z)
+    version = z._version
     assert_same(module(z.conj().imag, z.real), update(twin.conj().imag, twin.real))  # Interleaved, but apart.
     assert torch.equal(z, twin)
     assert z._version > version
@@ -201,7 +208,8 @@ def test_an_update_reaches_the_callers_tensor(options):
 
 @pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray])
 def test_an_update_of_shared_memory_is_refused_before_it_happens(kind):
-    module, x = tilecast.compile(as_module(update), (randn(4), randn(4))), torch.zeros(6)
+    module = tilecast.compile(as_module(update), (randn(4), randn(4)))
+    x = torch.zeros(6)
     for a, b, reason in (
         (x[:4], x[:4], "shares memory with input 'args_1'"),
         (x[2:], x[:4], "shares memory with input 'args_1'"),

@@ -124,7 +124,8 @@ def test_sizes_below_2(case):
 def test_a_transformer_takes_a_single_token(kind):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.AutoConfig.for_model(kind, vocab_size=50, use_cache=False, **sizes)
-    net, dynamic = transformers.AutoModel.from_config(config).eval(), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    net = transformers.AutoModel.from_config(config).eval()
+    dynamic = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     examples = randint(0, 50, 2, 5), torch.ones(2, 5, dtype=torch.int64)
     module = tilecast.compile(net, examples, dynamic_shapes=(dynamic, dynamic))
     for ids in randint(0, 50, 1, 1), randint(0, 50, 3, 1), randint(0, 50, 1, 2):
@@ -160,7 +161,9 @@ def test_trying_small_sizes_leaves_the_model_as_it_was():
             self.seen += 1 if x.shape[0] > 1 else 100
             return x.add_(1) + torch.rand(())
 
-    net, x, generator = Counting(), torch.zeros(4), torch.get_rng_state()
+    net = Counting()
+    x = torch.zeros(4)
+    generator = torch.get_rng_state()
     module = tilecast.compile(net, (x,), dynamic_shapes=(ROWS,))
     assert (net.seen, x.sum()) == (0, 0)
     assert torch.equal(torch.get_rng_state(), generator)

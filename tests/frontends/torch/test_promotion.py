@@ -58,14 +58,16 @@ def test_limits_beyond_an_integer_type_limit_nothing():
 
 
 def test_a_weighted_loss_rounds_only_its_sum():
-    x, weight = torch.tensor([[100.5, 0], [0, -101]]).bfloat16(), torch.tensor([1.3, 1.29]).bfloat16()
+    x = torch.tensor([[100.5, 0], [0, -101]]).bfloat16()
+    weight = torch.tensor([1.3, 1.29]).bfloat16()
     inputs = x, torch.tensor([0, 1]), weight
     module = tilecast.compile(as_module(partial(functional.nll_loss, reduction="sum")), inputs)
     assert module(*inputs) == -(x.diagonal().double() @ weight.double()).bfloat16()
 
 
 def test_complex_powers_of_zero():
-    zeros, exponents = torch.zeros(4, dtype=torch.cfloat), torch.tensor([0, 2 + 1j, -1, 1j])
+    zeros = torch.zeros(4, dtype=torch.cfloat)
+    exponents = torch.tensor([0, 2 + 1j, -1, 1j])
     powers = tilecast.compile(as_module(torch.pow), (zeros, exponents))(zeros, exponents)
     assert (powers[:2].tolist(), powers[2:].isfinite().any()) == ([1, 0], False)
 
@@ -86,7 +88,8 @@ def test_reductions_of_complex_numbers():
 class Mixed(nn.Module):
     def __init__(self, has_regions):
         super().__init__()
-        self.layer, self.has_regions = nn.Linear(8, 8), has_regions
+        self.layer = nn.Linear(8, 8)
+        self.has_regions = has_regions
 
     def body(self, x):
         y = self.layer(x)
@@ -107,7 +110,8 @@ def test_autocast_within_the_model_and_around_it():
     assert_same(results[0], x @ x.T)
     with torch.autocast("cpu", torch.bfloat16):
         check(Mixed(False), x, tolerance=2e-2)
-        program, want = torch.export.export(plain := as_module(lambda x: (x @ x.T).nan_to_num()), (x,)), plain(x)
+        program = torch.export.export(plain := as_module(lambda x: (x @ x.T).nan_to_num()), (x,))
+        want = plain(x)
     assert_same(tilecast.compile(program)(x), want)
 
 
@@ -154,5 +158,6 @@ def test_searching_sorted_rows(length):
 def test_remainders_of_huge_quotients_are_exact():
     a = torch.tensor([1e300, -1.7e308, 3.0, -0.0, 1e308], dtype=torch.float64)
     b = torch.tensor([1e-20, 3e-310, 7e-200, 2, 1e308 / 3], dtype=torch.float64)
-    got, want = tilecast.compile(as_module(torch.fmod), (a, b))(a, b), np.fmod(a.numpy(), b.numpy())
+    got = tilecast.compile(as_module(torch.fmod), (a, b))(a, b)
+    want = np.fmod(a.numpy(), b.numpy())
     assert got.numpy().tobytes() == want.tobytes()

@@ -17,8 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:The tensor attribute")
 class Stateful(torch.nn.Module):
     def __init__(self, step):
         super().__init__()
-        self.step, self.count, self.last, self.recent = step, 0, None, deque(maxlen=2)
-        self.helper, self.array, self.rng = SimpleNamespace(table=None), np.zeros(1), np.random.default_rng(0)
+        self.step = step
+        self.count = 0
+        self.last = None
+        self.recent = deque(maxlen=2)
+        self.helper = SimpleNamespace(table=None)
+        self.array = np.zeros(1)
+        self.rng = np.random.default_rng(0)
         self.bias = torch.nn.Parameter(torch.zeros(3))
         self.register_buffer("total", torch.zeros(3))
 
@@ -48,7 +53,8 @@ def averaging(self, x):
 
 def delaying(self, x):
     result = x - self.count
-    self.count, self.last = 0 if self.last is None else self.last, x
+    self.count = 0 if self.last is None else self.last
+    self.last = x
     return result
 
 
@@ -129,7 +135,8 @@ def test_state_that_the_next_call_reads_is_refused(step, cause):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
 def test_state_of_integers_is_refused(dtype):
     def differencing(self, x):
-        last, self.last = x if self.last is None else self.last, x
+        last = x if self.last is None else self.last
+        self.last = x
         return x - last
 
     with pytest.raises(tilecast.UnsupportedError, match=r"`self\.last`"):
@@ -137,7 +144,8 @@ def test_state_of_integers_is_refused(dtype):
 
 
 def test_a_buffer_that_a_call_creates_must_be_there_first():
-    net, x = Stateful(with_a_late_buffer), randn(3)
+    net = Stateful(with_a_late_buffer)
+    x = randn(3)
     with pytest.raises(tilecast.InputError, match="creates the buffer 'hidden'"):
         tilecast.compile(net, (x,))
     net(x)

@@ -50,7 +50,8 @@ def test_the_name_is_found_without_an_import():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize(("make", "shape"), [(encoder, (2, 9, 32)), (convolutions, (2, 3, 12, 10))])
 def test_models(make, shape, mode, modules):
-    net, x = make(), randn(*shape)
+    net = make()
+    x = randn(*shape)
     with mode():
         assert_same(compiled(net)(x), net(x))
     assert len(modules) == 1
@@ -69,7 +70,8 @@ def test_one_module_serves_all_shapes_and_keeps_attention_whole(modules):
 @torch.no_grad()
 @pytest.mark.parametrize("masks", [(), ("attn_mask",), ("key_padding_mask",), ("attn_mask", "key_padding_mask")])
 def test_the_fused_layers_of_torch_nn(masks):
-    x, attention = randn(2, 5, 32), nn.MultiheadAttention(32, 4, batch_first=True).eval()
+    x = randn(2, 5, 32)
+    attention = nn.MultiheadAttention(32, 4, batch_first=True).eval()
     layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True, norm_first=True).eval()
     given = {"attn_mask": torch.ones(5, 5).triu(1) > 0, "key_padding_mask": torch.arange(5) > torch.tensor([[2], [4]])}
     given = {name: mask if name in masks else None for name, mask in given.items()}
@@ -104,7 +106,8 @@ CHANGES = {
     + [pytest.param(lambda net: net.weight.data.add_(1), False, id="through data")],
 )
 def test_changed_parameters_are_noticed(change, freeze, modules):
-    net, x = nn.Linear(8, 5), randn(3, 8)
+    net = nn.Linear(8, 5)
+    x = randn(3, 8)
     fast = compiled(net, freeze=freeze)
     for _ in range(3):
         assert_same(fast(x), net(x))
@@ -124,7 +127,9 @@ def test_inputs_and_buffers_are_updated():
             self.total += x.sum(0)
             return self.total * 2
 
-    net, x, y = Counter(), randn(3, 4), randn(3, 4)
+    net = Counter()
+    x = randn(3, 4)
+    y = randn(3, 4)
     twin = copy.deepcopy(net)
     fast = compiled(twin)
     for _ in range(3):
@@ -138,7 +143,8 @@ def test_results_have_the_strides_and_share_the_memory_that_they_do_in_eager_mod
         return x[1:, 2], y, y[1].T, *y.split(2)
 
     x = randn(3, 5, 4)
-    results, expected = compiled(function, dynamic)(x), function(x)
+    results = compiled(function, dynamic)(x)
+    expected = function(x)
     assert [y.stride() for y in results] == [y.stride() for y in expected]
     x.add_(1), results[1].mul_(2), expected[1].mul_(2)
     assert_same(results, expected)
@@ -156,7 +162,9 @@ def test_branches_on_data_split_the_graph(modules):
 
 
 def test_gradients():
-    net, tokens, labels = nn.Sequential(nn.Embedding(11, 32), encoder()), randint(0, 11, 2, 7), randint(0, 32, 14)
+    net = nn.Sequential(nn.Embedding(11, 32), encoder())
+    tokens = randint(0, 11, 2, 7)
+    labels = randint(0, 32, 14)
 
     def loss():
         return functional.cross_entropy(net(tokens).flatten(0, 1), labels)
@@ -178,7 +186,8 @@ def test_an_unknown_option_is_refused():
 
 @torch.no_grad()
 def test_options_reach_the_compiler(modules):
-    net, x = nn.Linear(8, 5), randn(3, 8)
+    net = nn.Linear(8, 5)
+    x = randn(3, 8)
     assert_same(compiled(net, target="gfx950", device="emulator")(x), net(x))
     assert modules[0].target == "gfx950"
 
@@ -188,7 +197,8 @@ def test_options_reach_the_compiler(modules):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("make", "shape"), [(encoder, (2, 9, 32)), (convolutions, (2, 3, 12, 10))])
 def test_tensors_on_a_gpu_choose_it(make, shape, dtype, cuda, modules):
-    net, x = make().to(dtype), randn(*shape, dtype=dtype)
+    net = make().to(dtype)
+    x = randn(*shape, dtype=dtype)
     expected = net(x).cuda()
     assert_same(compiled(net.cuda())(x.cuda()), expected)
     assert modules[0].device == "cuda:0"
@@ -196,7 +206,8 @@ def test_tensors_on_a_gpu_choose_it(make, shape, dtype, cuda, modules):
 
 @pytest.mark.parametrize("averages", [False, True], ids=["fused step", "average after a step"])
 def test_freezing_ends_with_an_optimisers_step(averages):
-    net, x = nn.Linear(4, 3), randn(2, 4)
+    net = nn.Linear(4, 3)
+    x = randn(2, 4)
     trained = copy.deepcopy(net) if averages else net
     frozen = torch.compile(net, backend="tilecast", options={"freeze": True})
     with torch.no_grad():
@@ -209,7 +220,8 @@ def test_freezing_ends_with_an_optimisers_step(averages):
 
 
 def test_freezing_follows_running_statistics():
-    net, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), randn(5, 2)
+    net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval()
+    x = randn(5, 2)
     frozen = torch.compile(net, backend="tilecast", options={"freeze": True})
     with torch.no_grad():
         frozen(x)

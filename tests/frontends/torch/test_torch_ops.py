@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from support import check, randint, randn
 from torch import nn
 
-X, Y, ROW = randn(3, 5, 19), randn(3, 5, 19, seed=1), randn(19)
-IMAGE, SIGNAL = randn(2, 6, 11, 13), randn(2, 6, 21)
+X = randn(3, 5, 19)
+Y = randn(3, 5, 19, seed=1)
+ROW = randn(19)
+IMAGE = randn(2, 6, 11, 13)
+SIGNAL = randn(2, 6, 21)
 WHOLE = randint(-9, 10, 3, 5, 19)
 NAN = X.masked_fill(X > 1.5, math.nan)
 
@@ -236,7 +239,8 @@ def test_half_precision_sums_accumulate_in_f32():
 
 
 def test_a_norm_keeps_its_digits_when_the_mean_is_large():
-    x, norm = randn(4, 300) + 1e4, nn.LayerNorm(300)
+    x = randn(4, 300) + 1e4
+    norm = nn.LayerNorm(300)
     module = check(norm, x, tolerance=2e-3)
     assert (module(x) - norm.double()(x.double())).abs().max() < 2e-3
 

@@ -28,8 +28,11 @@ def check_exactly(function, *args, **options):
 def test_matmul(seed, target):
     rng = random.Random(f"{seed} {target}")
     m, n = (rng.choice([1, 2, 7, 16, 33, 100, 601]) for _ in range(2))
-    k, batch = rng.choice([1, 3, 64, 257, 2311]), rng.choice([(), (), (3,)])
-    a_transposed, b_transposed, constant = rng.random() < 0.3, rng.random() < 0.5, rng.choice("ab--")
+    k = rng.choice([1, 3, 64, 257, 2311])
+    batch = rng.choice([(), (), (3,)])
+    a_transposed = rng.random() < 0.3
+    b_transposed = rng.random() < 0.5
+    constant = rng.choice("ab--")
     a = small(*batch, *((k, m) if a_transposed else (m, k)))
     b = small(*rng.choice([(), batch]), *((n, k) if b_transposed else (k, n)), seed=1)
     bias = small(n)
@@ -54,11 +57,9 @@ def test_convolution(seed, target):
         "dilation": rng.choice([1, 1, 2]),
     }
     x = small(rng.choice([1, 2]), inputs, rng.randint(9, 20), rng.randint(13, 30))
-    before, weight, after = (
-        small(inputs, inputs, 1, 1),
-        small(outputs, inputs // groups, *size),
-        small(5, outputs, 1, 1),
-    )
+    before = small(inputs, inputs, 1, 1)
+    weight = small(outputs, inputs // groups, *size)
+    after = small(5, outputs, 1, 1)
     bias = small(outputs)
 
     def convolve(x, w=weight):
@@ -72,8 +73,10 @@ def test_convolution(seed, target):
 @pytest.mark.parametrize("seed", range(8))
 def test_transposed_convolution(seed):
     rng = random.Random(seed)
-    groups, stride = rng.choice([1, 1, 2]), rng.choice([1, 2, 2, 3])
-    weight, x = small(groups * 5, rng.choice([1, 20]), rng.randint(2, 4), rng.randint(1, 4)), small(2, groups * 5, 7, 9)
+    groups = rng.choice([1, 1, 2])
+    stride = rng.choice([1, 2, 2, 3])
+    weight = small(groups * 5, rng.choice([1, 20]), rng.randint(2, 4), rng.randint(1, 4))
+    x = small(2, groups * 5, 7, 9)
     settings = (stride, rng.randint(0, 1), rng.randrange(stride), groups, rng.choice([1, 1, 2]))
     bias = small(weight.shape[1] * groups)
     check_exactly(lambda x: F.conv_transpose2d(x, weight, bias, *settings), x)
@@ -83,12 +86,12 @@ def test_transposed_convolution(seed):
 def test_attention(seed, target):
     rng = random.Random(f"{seed} {target}")
     queries, keys = rng.choice([5, 16, 37, 130]), rng.choice([2, 9, 64, 333])
-    depth, value_depth, groups = rng.choice([8, 20, 64]), rng.choice([3, 32, 70]), rng.choice([1, 3])
-    q, k, v = (
-        randn(2, 2 * groups, queries, depth),
-        randn(2, 2, keys, depth, seed=1),
-        randn(2, 2, keys, value_depth, seed=2),
-    )
+    depth = rng.choice([8, 20, 64])
+    value_depth = rng.choice([3, 32, 70])
+    groups = rng.choice([1, 3])
+    q = randn(2, 2 * groups, queries, depth)
+    k = randn(2, 2, keys, depth, seed=1)
+    v = randn(2, 2, keys, value_depth, seed=2)
     mask = [randn(2, 1, 1, keys), randn(queries, keys) > 0, randn(2 * groups, queries, keys)][seed % 3]
     settings = {"enable_gqa": groups > 1, "scale": rng.choice([None, 0.3])}
     masked = check(lambda *x: F.scaled_dot_product_attention(*x, **settings), q, k, v, mask, target=target)
@@ -101,7 +104,10 @@ def test_attention(seed, target):
 def test_attention_with_masked_rows_and_nans(spelling):
     q, k, v = (randn(2, 200, 16, seed=seed) for seed in range(3))
     mask = torch.zeros(200, 200)
-    mask[3], mask[4, :190], mask[5, 10:], mask[6] = -math.inf, -math.inf, -math.inf, torch.finfo().min
+    mask[3] = -math.inf
+    mask[4, :190] = -math.inf
+    mask[5, 10:] = -math.inf
+    mask[6] = torch.finfo().min
     q[1, 7, 0] = math.nan
 
     def attend(q, k, v, mask):
@@ -116,10 +122,12 @@ def test_attention_with_masked_rows_and_nans(spelling):
 @pytest.mark.parametrize("hidden", [-math.inf, torch.finfo().min])
 @pytest.mark.parametrize("is_constant", [False, True])
 def test_attention_skips_blocks_only_where_they_weigh_nothing(hidden, is_constant):
-    q, k = randn(2, 500, 16), randn(2, 500, 16, seed=1)
+    q = randn(2, 500, 16)
+    k = randn(2, 500, 16, seed=1)
     position = torch.arange(500)
     mask = torch.where((position[:, None] - position).abs() < 40, 0, hidden)  # A sliding window.
-    mask[70], mask[300, 499] = hidden, 0
+    mask[70] = hidden
+    mask[300, 499] = 0
 
     def attend(q, k, given):
         return F.scaled_dot_product_attention(q, k, k, mask if is_constant else given)
@@ -133,7 +141,8 @@ def test_attention_skips_blocks_only_where_they_weigh_nothing(hidden, is_constan
 def test_winograd_convolution(size, padding, target):
     torch.manual_seed(0)
     width = 320 if size == (7, 7) else 64  # Few pixels and many weights call for the smaller tile.
-    entry, middle = torch.nn.Conv2d(3, width, 1), torch.nn.Conv2d(width, width + 8, 3, padding=padding)
+    entry = torch.nn.Conv2d(3, width, 1)
+    middle = torch.nn.Conv2d(width, width + 8, 3, padding=padding)
     x = randn(2, 3, *size)
     residual = randn(*middle(entry(x)).shape)
     net = torch.nn.ModuleList([entry, middle]).requires_grad_(False)
@@ -146,8 +155,11 @@ def test_winograd_convolution(size, padding, target):
 @pytest.mark.parametrize("seed", range(8))
 def test_depthwise_convolution_and_pooling_channels_last(seed):
     rng = random.Random(seed)
-    channels, size, stride = rng.choice([16, 24, 100]), rng.choice([2, 3, 5, 7]), rng.choice([1, 2])
-    x, weight = small(2, channels, rng.randint(7, 12), rng.randint(7, 40)), small(channels, 1, size, size)
+    channels = rng.choice([16, 24, 100])
+    size = rng.choice([2, 3, 5, 7])
+    stride = rng.choice([1, 2])
+    x = small(2, channels, rng.randint(7, 12), rng.randint(7, 40))
+    weight = small(channels, 1, size, size)
     check_exactly(lambda x: F.max_pool2d(F.conv2d(x, weight, None, stride, size // 2, groups=channels), 3, 2, 1), x)
 
 
@@ -161,6 +173,7 @@ def test_attention_whose_weights_are_also_returned():
 
 def test_results_do_not_depend_on_the_number_of_threads():
     torch.manual_seed(0)
-    net, x = torch.nn.TransformerEncoderLayer(64, 4, 256, batch_first=True).eval(), randn(3, 150, 64)
+    net = torch.nn.TransformerEncoderLayer(64, 4, 256, batch_first=True).eval()
+    x = randn(3, 150, 64)
     results = [tilecast.compile(net, (x,), threads=threads)(x) for threads in (1, 2, 7, 64)]
     assert all(torch.equal(result, results[0]) for result in results)

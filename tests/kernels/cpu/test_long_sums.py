@@ -86,7 +86,9 @@ def test_products_near_one():
 
 
 def test_attention_over_many_keys():
-    q, k, v = torch.zeros(1, 16, 8), torch.zeros(1, 20_000, 8), torch.full((1, 20_000, 8), 0.1)
+    q = torch.zeros(1, 16, 8)
+    k = torch.zeros(1, 20_000, 8)
+    v = torch.full((1, 20_000, 8), 0.1)
     module = tilecast.compile(as_module(F.scaled_dot_product_attention), (q, k, v))
     torch.testing.assert_close(module(q, k, v), v[:, :16], rtol=1e-5, atol=0)
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 def random_windows(rng):
     """Rows are short, so that a vector's masks are partly constant, and depend on the row too."""
     width, step = rng.randint(1, 9), rng.randint(1, 3)
-    window, pads = (rng.randint(1, 3), rng.randint(1, 4)), [rng.randint(0, 4) for _ in range(4)]
+    window = (rng.randint(1, 3), rng.randint(1, 4))
+    pads = [rng.randint(0, 4) for _ in range(4)]
 
     def function(x):
         padded = functional.pad(x[..., :width], pads)

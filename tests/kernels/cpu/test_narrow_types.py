@@ -27,8 +27,13 @@ def uses(module, instruction):
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
 def test_operands_are_rounded_and_sums_are_not(seed, precision, dtype, target):
     rng = random.Random(seed)
-    m, n, k = rng.choice([1, 37, 200]), rng.choice([5, 64, 300]), rng.choice([7, 64, 2500])
-    a, b, image, filters = randn(m, k), randn(k, n), randn(2, 2 + k % 31, 9, 10), randn(n, 2 + k % 31, 3, 3)
+    m = rng.choice([1, 37, 200])
+    n = rng.choice([5, 64, 300])
+    k = rng.choice([7, 64, 2500])
+    a = randn(m, k)
+    b = randn(k, n)
+    image = randn(2, 2 + k % 31, 9, 10)
+    filters = randn(n, 2 + k % 31, 3, 3)
 
     def products(a, other, image, rounded=lambda x: x):
         shifted = rounded(a + 3)
@@ -45,7 +50,8 @@ def test_operands_are_rounded_and_sums_are_not(seed, precision, dtype, target):
 
 
 def test_the_dot_product_instructions_are_used(tmp_path):
-    net, x = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Flatten(2), nn.Linear(36, 64)).eval(), randn(2, 16, 8, 8)
+    net = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Flatten(2), nn.Linear(36, 64)).eval()
+    x = randn(2, 16, 8, 8)
     for precision, instruction in (("bf16", "vdpbf16ps"), ("int8", "vpdpbusd")):
         module = tilecast.compile(net, (x,), precision=precision, target="znver4", dump=tmp_path)
         conv = next(dispatch.name for dispatch in module.dispatches if "_conv_" in dispatch.name)
@@ -67,7 +73,8 @@ def test_whole_models_stay_close(precision, limit, target):
 
 
 def test_int8_gives_the_same_numbers_with_and_without_its_instruction():
-    net, x = nn.Linear(96, 50).eval(), randn(9, 96) * torch.logspace(-3, 3, 9)[:, None]
+    net = nn.Linear(96, 50).eval()
+    x = randn(9, 96) * torch.logspace(-3, 3, 9)[:, None]
     x[4] = 0
     results = [tilecast.compile(net, (x,), precision="int8", target=target)(x) for target in ("x86-64-v2", "cpu")]
     assert_same(*results)
@@ -104,7 +111,8 @@ def test_quantised_graphs_against_the_reference_evaluator(seed, target):
         opset=21,
         **constants,
     )
-    module, x = tilecast.compile(model, target=target), 2 * rng.standard_normal(shape, np.float32)
+    module = tilecast.compile(model, target=target)
+    x = 2 * rng.standard_normal(shape, np.float32)
     np.testing.assert_array_equal(module(x), *ReferenceEvaluator(model).run(None, {"x": x}))
     assert uses(module, "vpdpbusd") == (target == "cpu" and "avx512vnni" in cpu_features())
 
@@ -115,7 +123,8 @@ def test_dynamic_quantisation_as_onnx_runtime_writes_it(target):
         q, scale, zero = DynamicQuantizeLinear(x)
         y = MatMulInteger(q, w, zero)
     }"""
-    model, x = onnx_model(text, w=weights), randn(13, 64).numpy()
+    model = onnx_model(text, w=weights)
+    x = randn(13, 64).numpy()
     np.testing.assert_array_equal(
         tilecast.compile(model, target=target)(x), *ReferenceEvaluator(model).run(None, {"x": x})
     )

@@ -37,7 +37,8 @@ def emulated(module, args, expected, sizes=()):
 @both
 def test_arithmetic_conversions_and_indexing(target):
     def function(x, ids):
-        wide, small = x.double() * 1e6, x.clamp(-100, 100)
+        wide = x.double() * 1e6
+        small = x.clamp(-100, 100)
         return [
             *(f(x) for f in (torch.floor, torch.trunc, torch.round, torch.tanh)),
             torch.maximum(x, x.flip(0)),
@@ -50,7 +51,8 @@ def test_arithmetic_conversions_and_indexing(target):
         ]
 
     x = torch.cat([9 * randn(30), torch.tensor([-0.0, 2.5, -3.5, 1e-7, 7e4, torch.inf, torch.nan])])
-    args, expected = (x, ids := randint(-37, 37, 23)), function(x, ids)
+    args = (x, ids := randint(-37, 37, 23))
+    expected = function(x, ids)
     assert_same(emulated(tilecast.compile(as_module(function), args, target=target), args, expected), expected)
 
 
@@ -75,7 +77,8 @@ def test_a_transformer_layer_at_any_length(target):
 )
 def test_products_use_their_instruction_and_keep_their_sums_in_registers(target, precision, instruction, tmp_path):
     torch.manual_seed(0)
-    net, x = nn.Linear(96, 384).eval(), randn(32, 96)
+    net = nn.Linear(96, 384).eval()
+    x = randn(32, 96)
     module = tilecast.compile(net, (x,), target=target, precision=precision, dump=tmp_path)
     # Plain multiply-adds on this machine take the same rounded operands.
     expected = [tilecast.compile(net, (x,), target=OLDEST_CPU.name, precision=precision)(x)]
@@ -92,7 +95,8 @@ def test_unsigned_data_agrees_to_the_bit_with_signed_dot_products():
     rng = np.random.default_rng(0)
     text = "(uint8[13, 40] x) => (int32[13, 23] y) { y = MatMulInteger(x, w, zero) }"
     model = onnx_model(text, w=rng.integers(-128, 128, (40, 23), "i1"), zero=np.uint8(37))
-    module, x = tilecast.compile(model, target="aarch64-dotprod"), rng.integers(0, 256, (13, 40), "u1")
+    module = tilecast.compile(model, target="aarch64-dotprod")
+    x = rng.integers(0, 256, (13, 40), "u1")
     expected = ReferenceEvaluator(model).run(None, {"x": x})
     np.testing.assert_array_equal(*emulated(module, [x], expected), *expected)
     assert any("sdot" in dispatch.reasons[0] for dispatch in module.dispatches)
@@ -101,7 +105,9 @@ def test_unsigned_data_agrees_to_the_bit_with_signed_dot_products():
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_relocations_agree_with_lld(name, tmp_path):
     """Data of every width at random distances, before and after the code, with calls and tail calls."""
-    rng, lines, types = random.Random(0), [], ["i8", "i16", "i32", "i64", "<4 x float>", "double"] * 8
+    rng = random.Random(0)
+    lines = []
+    types = ["i8", "i16", "i32", "i64", "<4 x float>", "double"] * 8
     for n, kind in enumerate(types):
         lines += [
             f"@d{n} = external hidden global {kind}, align 16\ndeclare hidden void @f{n}(ptr)",
@@ -110,7 +116,8 @@ def test_relocations_agree_with_lld(name, tmp_path):
         ]
     relocatable = workers.translate("\n".join(lines), machine(ARCHITECTURES[name])).result()
     (tmp_path / "code.o").write_bytes(relocatable)
-    linker, base = Linker(), 2**28
+    linker = Linker()
+    base = 2**28
     linker.add(Elf(relocatable), {})
     outside = {f"{kind}{n}": 16 * rng.randrange(-(2**22), 2**22) for kind in "df" for n in range(len(types))}
     linker.symbols |= outside
@@ -152,7 +159,9 @@ def test_other_hosts_get_a_clear_message(system, processor):
 @pytest.mark.pretrained
 @both
 def test_minilm(target):
-    net, x = MAIN["minilm"].build(), MAIN["minilm"].example((1, 16))
+    net = MAIN["minilm"].build()
+    x = MAIN["minilm"].example((1, 16))
     with torch.no_grad():
-        module, expected = tilecast.compile(net, (x,), target=target), net(x)
+        module = tilecast.compile(net, (x,), target=target)
+        expected = net(x)
     assert relative_error(*emulated(module, [x], [expected]), expected) < 1e-4

@@ -11,7 +11,8 @@ from tilecast.compiler.options import Options
 from tilecast.compiler.pipeline import compiling
 from tilecast.targets.cpu import host_cpu
 
-WEIGHTS, FILTERS = randn(1300, 100) / 30, randn(40, 32, 3, 3) / 20
+WEIGHTS = randn(1300, 100) / 30
+FILTERS = randn(40, 32, 3, 3) / 20
 CASES = {
     "matmul": (lambda x: (x @ WEIGHTS).relu(), randn(301, 1300)),
     "convolution": (lambda x: F.conv2d(x, FILTERS, None, 2, 1), randn(1, 32, 19, 21)),

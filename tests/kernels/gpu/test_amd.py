@@ -61,7 +61,8 @@ def test_chip_names():
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_and_only_kernels_have_the_attributes_of_kernels(chip, tmp_path):
     module = compiled(FORMS["NT"], (512, 256), (512, 256), target=chip, dump=tmp_path)
-    (code,), host = kernels(module), (tmp_path / "host.ll").read_text()
+    (code,) = kernels(module)
+    host = (tmp_path / "host.ll").read_text()
     text = (tmp_path / f"{code.name}.ll").read_text()
     wanted = [
         "amdgpu_kernel",
@@ -87,8 +88,10 @@ def test_code_objects_agree_with_those_of_lld(chip, tmp_path):
 
     def essentials(binary):
         elf = Elf(binary)
-        bodies, symbols = dict(zip(elf.names, elf.bodies, strict=True)), {s.name: s for s in elf.symbols if s.is_global}
-        entry, descriptor = symbols[code.name], symbols[f"{code.name}.kd"]
+        bodies = dict(zip(elf.names, elf.bodies, strict=True))
+        symbols = {s.name: s for s in elf.symbols if s.is_global}
+        entry = symbols[code.name]
+        descriptor = symbols[f"{code.name}.kd"]
         assert descriptor.value + int.from_bytes(bodies[".rodata"][16:24], "little", signed=True) == entry.value
         assert entry.value % 256 == descriptor.value % 64 == 0
         kinds = {name: (symbol.info, symbol.visibility, symbol.size) for name, symbol in symbols.items()}
@@ -168,7 +171,8 @@ def test_both_widths_of_transfer_are_used():
 
 
 def test_ragged_edges_read_no_neighbouring_row():
-    whole, b = small_integers(40, 128), small_integers(48, 70, seed=1)
+    whole = small_integers(40, 128)
+    b = small_integers(48, 70, seed=1)
     whole[:, 70:] = torch.nan
     module = tilecast.compile(as_module(lambda a, b: a[:, :70] @ b.T), (whole, b), **GFX950)
     assert "offen lds" in assembly(module)
@@ -185,11 +189,13 @@ def test_swizzles_give_the_known_offsets():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_tile_finds_the_element_of_any_offset_as_numbers_and_as_expressions(seed):
     rng = random.Random(seed)
-    row, access = rng.choice([32, 64, 128]), rng.choice([4, 8])
+    row = rng.choice([32, 64, 128])
+    access = rng.choice([4, 8])
     choices = [XorSwizzle(row, access, rng.choice([0, 2 * row]), rng.choice([1, 2, 4])), RotateRows(row, access)]
     swizzles = tuple(rng.sample(choices, rng.choice([1, 2])))
     tile = SharedTile((rng.choice([16, 48]), rng.choice([32, 128])), dtypes.BF16, rng.random() < 0.5, swizzles)
-    offsets, position = np.arange(tile.size), axis("position", tile.size)
+    offsets = np.arange(tile.size)
+    position = axis("position", tile.size)
     point = tile.point_at(offsets)
     assert (tile.offset(point) == offsets).all()
     for offset in rng.sample(range(tile.size), 10):

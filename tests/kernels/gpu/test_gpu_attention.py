@@ -52,7 +52,8 @@ def test_every_shape_of_block(nvidia):
 
 
 def test_grouped_heads(gpu):
-    query, (_, key, value) = operands(40, 50, 32, heads=6)[0], operands(40, 50, 32)
+    query = operands(40, 50, 32, heads=6)[0]
+    _, key, value = operands(40, 50, 32)
     check_on(gpu, partial(attention, enable_gqa=True), query, key, value)
 
 

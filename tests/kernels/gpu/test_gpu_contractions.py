@@ -62,19 +62,23 @@ def test_large_tiles_and_clusters(gpu):
         large = (s for s in kernel.feasible_schedules() if s.tile_m * s.tile_n >= 128 * 128)
         return one_of_each(large, "cluster_m", "cluster_n", "addend_stages", "resident")[::2] + kernel.candidates[5:6]
 
-    a, b, c = small_integers(328, 264), small_integers(264, 136, seed=1), small_integers(328, 136)
+    a = small_integers(328, 264)
+    b = small_integers(264, 136, seed=1)
+    c = small_integers(328, 136)
     expected = (exact_product(a, b) + c).relu()
     check_variants(gpu, lambda a, b, c: (a @ b + c).relu(), (a, b, c), pick, expected)
 
 
 def test_blocks_take_many_jobs_in_turn(nvidia):
-    layer, x = linear(72, 64), small_integers(4000, 72)
+    layer = linear(72, 64)
+    x = small_integers(4000, 72)
     check_variants(nvidia, layer, (x,), lambda kernel: kernel.candidates[:2], exact_product(x, layer.weight.T))
 
 
 @pytest.mark.parametrize(("tokens", "outputs"), [(1, 100), (3, 320), (20, 77)])
 def test_few_tokens(tokens, outputs, gpu):
-    layer, x = linear(264, outputs), small_integers(tokens, 264)
+    layer = linear(264, outputs)
+    x = small_integers(tokens, 264)
     assert_exact(check_on(gpu, layer, x)(x), exact_product(x, layer.weight.T))
 
 
@@ -130,7 +134,8 @@ def test_dynamic_shapes(gpu):
     [(None, 0, 1e-6), ("tf32", 1e-5, 5e-4), ("f16", 1e-5, 5e-4), ("bf16", 5e-4, 5e-3), ("int8", 2e-3, 2e-2)],
 )
 def test_f32_stays_f32_unless_a_precision_is_asked_for(precision, least, most, gpu):
-    layer, x = nn.Linear(192, 96), randn(80, 192)
+    layer = nn.Linear(192, 96)
+    x = randn(80, 192)
     module = tilecast.compile(layer, (x,), precision=precision, **gpu)
     with torch.no_grad():
         assert least <= relative_error(module(x), layer.double()(x.double())) < most
@@ -140,7 +145,8 @@ def test_f32_stays_f32_unless_a_precision_is_asked_for(precision, least, most, g
 
 
 def test_8_bit_products_on_every_chip(every_gpu):
-    layer, x = nn.Linear(192, 96), randn(40, 192)
+    layer = nn.Linear(192, 96)
+    x = randn(40, 192)
     module = tilecast.compile(layer, (x,), precision="int8", **every_gpu)
     assert any("i8xi8" in dispatch.name for dispatch in module.dispatches)
     with torch.no_grad():

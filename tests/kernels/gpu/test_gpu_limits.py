@@ -63,7 +63,8 @@ def test_a_kernel_with_more_shared_memory_than_the_card_has_is_refused():
     from tilecast.runtime.gpu.cuda import CudaDevice
 
     card = CudaDevice.__new__(CudaDevice)
-    card.chip, card._shared_bytes = "sm_86", 99 * 1024
+    card.chip = "sm_86"
+    card._shared_bytes = 99 * 1024
     module = compiled(lambda a, b: a @ b.T, (512, 4096), (4096, 4096), dtype=BF16, target="sm_80")
     assert card.can_run(module.target)
     with pytest.raises(tilecast.DeviceError, match="bytes of shared memory, but this sm_86 has 101376; compile"):

@@ -57,7 +57,8 @@ def test_integer_arithmetic(dtype, gpu):
 def test_quick_gates_are_within_one_rounding_for_every_f16(gate, nvidia):
     x = torch.arange(-(2**15), 2**15).short().view(F16)
     x = x[x.isfinite()]
-    actual, exact = tilecast.compile(as_module(gate), (x,), **nvidia)(x), gate(x.double())
+    actual = tilecast.compile(as_module(gate), (x,), **nvidia)(x)
+    exact = gate(x.double())
     torch.testing.assert_close(actual.double(), exact, rtol=2**-10, atol=2**-17)
 
 

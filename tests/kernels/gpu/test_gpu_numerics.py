@@ -61,9 +61,12 @@ def test_attention_on_gfx90a_keeps_its_small_weights(has_bias):
     def attention(q, k, v, bias):
         return functional.scaled_dot_product_attention(q, k, v, bias if has_bias else None, scale=1)
 
-    q, k = torch.ones(1, 1, 16, 16, dtype=F16), torch.zeros(1, 1, 256, 16, dtype=F16)
-    v, bias = torch.full_like(k, 100), torch.zeros(16, 256, dtype=F16)
-    k[..., 0, 0], v[..., 0, :] = 10, 0
+    q = torch.ones(1, 1, 16, 16, dtype=F16)
+    k = torch.zeros(1, 1, 256, 16, dtype=F16)
+    v = torch.full_like(k, 100)
+    bias = torch.zeros(16, 256, dtype=F16)
+    k[..., 0, 0] = 10
+    v[..., 0, :] = 0
     module = check_on({"target": "gfx90a", "device": "emulator"}, attention, q, k, v, bias)
     assert "v_mfma" in assembly(module)
 

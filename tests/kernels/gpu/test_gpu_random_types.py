@@ -41,7 +41,9 @@ def cast(x, dtype):
 
 def random_step(rng, dtype):
     """A function of two tensors of this type. It keeps their shape."""
-    k, axis, other = rng.choice([1, 2, 3, 5, 7]), rng.randrange(2), rng.choice(TYPES)
+    k = rng.choice([1, 2, 3, 5, 7])
+    axis = rng.randrange(2)
+    other = rng.choice(TYPES)
 
     def nonzero(y):
         return torch.where(y == 0, k, y)
@@ -119,7 +121,8 @@ def random_step(rng, dtype):
 
 
 def random_program(rng, inputs):
-    known, steps = list(inputs), []
+    known = list(inputs)
+    steps = []
     for _ in range(7):
         first = rng.choice([len(known) - 1, rng.randrange(len(known))])
         second = rng.choice([n for n, x in enumerate(known) if x.dtype is known[first].dtype])
@@ -145,7 +148,8 @@ def assert_identical(actual, expected):
 @pytest.mark.parametrize("seed", range(SEEDS // 4))
 def test_random_program_of_any_types(seed):
     rng = random.Random(seed)
-    columns, types = rng.choice([2, 3, 4, 8, 16, 37, 72]), [rng.choice(TYPES)] * 2 + [rng.choice(TYPES)]
+    columns = rng.choice([2, 3, 4, 8, 16, 37, 72])
+    types = [rng.choice(TYPES)] * 2 + [rng.choice(TYPES)]
     is_dynamic = seed % 3 == 0
     rows = (5, 0, 1, 70) if is_dynamic else (rng.choice([1, 4, 33]),)
     calls = [[values(rng, (count, columns), dtype) for dtype in types] for count in rows]

@@ -25,16 +25,13 @@ import tilecast
 
 @pytest.mark.parametrize("seed", range(4))
 def test_sparse_products_of_random_shapes_are_exact(seed, nvidia):
-    rng, dtype = random.Random(seed), (BF16, F16)[seed % 2]
-    tokens, outputs, features = (
-        (1, 7, 50, 170)[seed],
-        rng.randrange(2, 300),
-        rng.randrange(32, 300) * (1 + 7 * (seed > 1)),
-    )
-    layer, x = (
-        linear(features, outputs, dtype, is_sparse=True, seed=seed),
-        small_integers(tokens, features, dtype=dtype),
-    )
+    rng = random.Random(seed)
+    dtype = (BF16, F16)[seed % 2]
+    tokens = (1, 7, 50, 170)[seed]
+    outputs = rng.randrange(2, 300)
+    features = rng.randrange(32, 300) * (1 + 7 * (seed > 1))
+    layer = linear(features, outputs, dtype, is_sparse=True, seed=seed)
+    x = small_integers(tokens, features, dtype=dtype)
     module = tilecast.compile(layer, (x,), **nvidia)
     assert "sparse_matmul" in categories(module)
     assert "mma.sp::ordered_metadata" in assembly(module) or "mma_async.sp" in assembly(module)
@@ -47,13 +44,15 @@ def test_large_tiles_and_clusters(nvidia):
         large = (s for s in kernel.feasible_schedules() if s.tile_m * s.tile_n >= 128 * 128)
         return one_of_each(large, "cluster_m", "cluster_n", "tile_k")
 
-    layer, x = linear(320, 264, is_sparse=True), small_integers(136, 320)
+    layer = linear(320, 264, is_sparse=True)
+    x = small_integers(136, 320)
     check_variants(nvidia, layer, (x,), pick, exact_product(x, layer.weight.T))
 
 
 def test_every_pattern_with_at_most_two_values(nvidia):
     patterns = torch.tensor([[n >> bit & 1 for bit in range(4)] for n in range(16) if n.bit_count() <= 2])
-    layer, x = linear(4 * 22, 32), small_integers(16, 4 * 22)
+    layer = linear(4 * 22, 32)
+    x = small_integers(16, 4 * 22)
     layer.weight.data = (layer.weight.abs() + 1) * patterns[
         (torch.arange(32)[:, None] + torch.arange(22)) % 11
     ].flatten(1)
@@ -82,7 +81,8 @@ def test_layers_that_share_a_shape_are_judged_one_by_one(nvidia):
 
 @pytest.mark.parametrize(("precision", "most"), [("bf16", 5e-3), ("int8", 2e-2)])
 def test_pruned_f32_weights_are_sparse_in_a_narrower_precision(precision, most, nvidia):
-    layer, x = tilecast.prune_to_2_of_4(nn.Linear(320, 96)), randn(40, 320)
+    layer = tilecast.prune_to_2_of_4(nn.Linear(320, 96))
+    x = randn(40, 320)
     module = tilecast.compile(layer, (x,), precision=precision, **nvidia)
     assert "sparse_matmul" in categories(module)
     with torch.no_grad():

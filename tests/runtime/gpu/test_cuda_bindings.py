@@ -41,7 +41,8 @@ class Driver:
     """Its methods have the names and parameters of the C functions. Those that it lacks succeed and do nothing."""
 
     def __init__(self, path):
-        self.memory, self.calls = GlobalMemory(), Counter()
+        self.memory = GlobalMemory()
+        self.calls = Counter()
         self.objects = [None]  # A handle is a position in this.
         self.captured = None
         self.callbacks = [ctypes.CFUNCTYPE(c_int64, ctypes.c_char_p, c_int)(self.look_up)]
@@ -138,7 +139,8 @@ class Driver:
 
 
 def run_on_the_stand_in(folder):
-    driver, module = Driver(f"{folder}/libcuda.so.1"), tilecast.load(f"{folder}/model.tcm")
+    driver = Driver(f"{folder}/libcuda.so.1")
+    module = tilecast.load(f"{folder}/model.tcm")
     for seed, rows in enumerate([3, 3, 3, 200, 3]):  # The larger call moves the buffers that the graph has recorded.
         x = np.random.default_rng(seed).integers(3, size=(rows, 64)).astype(np.float16)
         assert (module(x) == x @ WEIGHTS).all()

@@ -37,7 +37,8 @@ def test_any_strides_and_offsets(product):
 
 def test_calls_are_in_order_with_the_callers_stream(product):
     module, expected = product
-    x, stream = small_integers(40, 64).cuda(), torch.cuda.Stream()
+    x = small_integers(40, 64).cuda()
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for factor in (1, 2, -1):
@@ -62,7 +63,9 @@ def test_threads_on_streams_of_their_own(product):
 
 def test_a_call_can_be_part_of_the_callers_graph(product):
     module, expected = product
-    x, graph, stream = small_integers(40, 64).cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    x = small_integers(40, 64).cuda()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         module(x)
     with torch.cuda.graph(graph, stream=stream):
@@ -73,7 +76,8 @@ def test_a_call_can_be_part_of_the_callers_graph(product):
 
 
 def test_inputs_are_updated_in_place():
-    module, x = tilecast.compile(as_module(lambda x: x.mul_(2).sum()), (randn(50),), target="cuda"), randn(50).cuda()
+    module = tilecast.compile(as_module(lambda x: x.mul_(2).sum()), (randn(50),), target="cuda")
+    x = randn(50).cuda()
     module(x)
     assert_exact(x.cpu(), 2 * randn(50))
 
@@ -91,7 +95,8 @@ def test_running_out_of_memory_is_an_error_and_the_device_stays_usable():
 
 def test_tensors_of_more_than_2_to_the_31_elements():
     x = torch.empty(2**31 + 2**20, dtype=torch.int8, device="meta")
-    module, x = tilecast.compile(as_module(torch.neg), (x,), target="cuda"), torch.ones_like(x, device="cuda")
+    module = tilecast.compile(as_module(torch.neg), (x,), target="cuda")
+    x = torch.ones_like(x, device="cuda")
     x[-3] = 7
     assert module(x)[-4:].tolist() == [-1, -7, -1, -1]
 

@@ -104,6 +104,7 @@ def test_tuning_on_a_gpu(model, cuda):
 
 @pytest.mark.gpu
 def test_a_network_that_is_on_the_gpu_already(cuda):
-    net, x = torch.nn.TransformerEncoderLayer(64, 2, 96, batch_first=True).eval().cuda(), randn(2, 30, 64).cuda()
+    net = torch.nn.TransformerEncoderLayer(64, 2, 96, batch_first=True).eval().cuda()
+    x = randn(2, 30, 64).cuda()
     with torch.no_grad():
         assert relative_error(tilecast.compile(net, (x,), target="cuda")(x).cpu(), net(x).cpu()) < 1e-4

@@ -44,7 +44,8 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_refused_call_leaves_the_state_as_it_was(name, two_gpus):
-    net, good = Stateful(STEPS[name]), torch.tensor([2, 5])
+    net = Stateful(STEPS[name])
+    good = torch.tensor([2, 5])
     module = tilecast.compile(net, (good,), **two_gpus)
     net = Stateful(STEPS[name])
     for _ in range(2):
@@ -63,7 +64,8 @@ def test_a_guarded_scatter_stays_in_place():
 
 def test_threads_that_make_the_first_calls_share_one_state(monkeypatch):
     module = tilecast.compile(Stateful(counted), (torch.tensor([0, 1]),), target="sm_80", device="emulator")
-    all_are_opening, open_device = threading.Barrier(4, timeout=60), gpu_module.open_device
+    all_are_opening = threading.Barrier(4, timeout=60)
+    open_device = gpu_module.open_device
 
     def open_together(*arguments):
         all_are_opening.wait()

@@ -18,7 +18,8 @@ def update(a, b):
 def test_an_update_reaches_a_negated_view_and_raises_its_version():
     module = tilecast.compile(as_module(update), (randn(4), randn(4)), target="cuda")
     z = torch.complex(randn(4), randn(4, seed=1)).cuda()
-    twin, version = z.clone(), z._version
+    twin = z.clone()
+    version = z._version
     assert_same(module(z.conj().imag, z.real), update(twin.conj().imag, twin.real))
     assert torch.equal(z, twin)
     assert z._version > version
@@ -34,7 +35,8 @@ def test_an_update_of_shared_memory_is_refused():
 
 def test_torch_compile_follows_the_devices_generator():
     torch.compiler.reset()
-    dropped, x = torch.compile(lambda x: functional.dropout(x, 0.5), backend="tilecast"), torch.ones(999, device="cuda")
+    dropped = torch.compile(lambda x: functional.dropout(x, 0.5), backend="tilecast")
+    x = torch.ones(999, device="cuda")
     torch.manual_seed(2)
     first, second = dropped(x), dropped(x)
     torch.manual_seed(2)
@@ -44,7 +46,8 @@ def test_torch_compile_follows_the_devices_generator():
 
 
 def test_examples_on_the_device_are_tried_at_small_sizes():
-    net, x = as_module(lambda x: x.cumsum(0) if x.shape[0] > 1 else x * 1), randn(5, 3).cuda()
+    net = as_module(lambda x: x.cumsum(0) if x.shape[0] > 1 else x * 1)
+    x = randn(5, 3).cuda()
     module = tilecast.compile(net, (x,), dynamic_shapes=(({0: torch.export.Dim.AUTO},),), target="cuda")
     assert_same(module(x[:1]), x[:1])
 

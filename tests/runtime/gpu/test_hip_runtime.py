@@ -28,7 +28,9 @@ from tilecast.runtime.machine import bytes_at
 from tilecast.targets import find_target
 
 HOOK = ctypes.CFUNCTYPE(c_int, ctypes.c_char_p, ctypes.POINTER(c_int64))
-NO_DEVICE, OUT_OF_MEMORY, LAUNCH_FAILURE = 100, 2, 719
+NO_DEVICE = 100
+OUT_OF_MEMORY = 2
+LAUNCH_FAILURE = 719
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,8 @@ def library(tmp_path_factory):
     """Each function passes its name and its arguments to a hook. Without one, there is no device."""
     path = tmp_path_factory.mktemp("rocm") / "lib" / "libamdhip64.so"
     names = [f"a{n}" for n in range(11)]
-    parameters, arguments = ", ".join(f"long {name}" for name in names), f"(long[]){{{', '.join(names)}}}"
+    parameters = ", ".join(f"long {name}" for name in names)
+    arguments = f"(long[]){{{', '.join(names)}}}"
     lines = ["int (*hook)(const char *, long *);", 'const char *hipGetErrorName(int status) { return "hipError"; }']
     for name in hip._SIGNATURES:
         lines.append(f'int {name}({parameters}) {{ return hook ? hook("{name}", {arguments}) : {NO_DEVICE}; }}')
@@ -51,8 +54,12 @@ class StandIn:
     """Its device memory is the host's, which the emulator sees a copy of during a launch."""
 
     def __init__(self):
-        self.memory, self.codes, self.functions, self.failures = {}, [], [None], {}
-        self.calls, self.streams = Counter(), set()
+        self.memory = {}
+        self.codes = []
+        self.functions = [None]
+        self.failures = {}
+        self.calls = Counter()
+        self.streams = set()
         self.chip = b"gfx950:sramecc+:xnack-\0"
 
     def __call__(self, name, arguments):
@@ -79,7 +86,8 @@ class StandIn:
     def hipFree(self, address, *_):
         del self.memory[address]
 
-    hipHostMalloc, hipHostFree = hipMalloc, hipFree
+    hipHostMalloc = hipMalloc
+    hipHostFree = hipFree
 
     def adopt(self, array):
         self.memory[array.ctypes.data] = array
@@ -99,7 +107,8 @@ class StandIn:
         c_void_p.from_address(result).value = len(self.functions) - 1
 
     def hipModuleLaunchKernel(self, function, *arguments):
-        kernel, geometry = self.functions[function], tuple(x % 2**32 for x in arguments[:6])
+        kernel = self.functions[function]
+        geometry = tuple(x % 2**32 for x in arguments[:6])
         places = bytes_at(arguments[8], kernel.facts["kernarg_size"]).view(np.int64).tolist()
         words = [c_int64.from_address(place).value for place in places]
         run_on_copies(kernel, emulator.Grid(geometry[:3], geometry[3:]), words, self.memory)
@@ -108,7 +117,8 @@ class StandIn:
 
 @pytest.fixture
 def rocm(library):
-    stand_in, slot = StandIn(), c_void_p.in_dll(library, "hook")
+    stand_in = StandIn()
+    slot = c_void_p.in_dll(library, "hook")
     hook = HOOK(stand_in)
     slot.value = ctypes.cast(hook, c_void_p).value
     yield stand_in
@@ -124,7 +134,8 @@ def on_hip(rocm, function, *args, **options):
 
 
 def test_a_model_runs_and_uploads_its_weights_once(rocm):
-    layer, x = linear(64, 40), small_integers(9, 64)
+    layer = linear(64, 40)
+    x = small_integers(9, 64)
     module = on_hip(rocm, layer, x)
     assert (module.target, module.device) == ("gfx950", "hip:0")
     for _ in range(3):
@@ -141,7 +152,8 @@ def adopted(rocm, monkeypatch):
     """Makes a tensor pass for one of torch's on the device."""
 
     class OnDevice(torch.Tensor):
-        is_cuda, device = True, torch.device("cuda:0")
+        is_cuda = True
+        device = torch.device("cuda:0")
 
         def new_empty(self, *args, **options):
             return adopted(torch.empty(*args, **options))
@@ -155,7 +167,8 @@ def adopted(rocm, monkeypatch):
 
 
 def test_tensors_on_the_device_pass_without_a_copy_on_the_callers_stream(rocm, adopted):
-    module, x = on_hip(rocm, torch.neg, randn(50)), randn(50)
+    module = on_hip(rocm, torch.neg, randn(50))
+    x = randn(50)
     result = module(adopted(x))
     assert result.is_cuda
     assert result.as_subclass(torch.Tensor).tolist() == (-x).tolist()
@@ -163,7 +176,8 @@ def test_tensors_on_the_device_pass_without_a_copy_on_the_callers_stream(rocm, a
 
 
 def test_a_call_returns_only_when_the_hosts_inputs_have_been_read(rocm, adopted):
-    module, x = on_hip(rocm, torch.add, randn(8), randn(8, seed=1)), adopted(randn(8))
+    module = on_hip(rocm, torch.add, randn(8), randn(8, seed=1))
+    x = adopted(randn(8))
     module(x, x)
     waits = rocm.calls["hipStreamSynchronize"]
     module(x, x)
@@ -193,7 +207,8 @@ def test_stored_code_gets_the_symbol_table_that_it_lacks():
 
 
 def test_the_verdict_on_indices_comes_back(rocm):
-    table, indices = randn(5, 4), torch.tensor([1, 4])
+    table = randn(5, 4)
+    indices = torch.tensor([1, 4])
     module = on_hip(rocm, lambda a, i: a[i], table, indices)
     assert_exact(module(table, indices), table[indices])
     with pytest.raises(tilecast.InputError, match="index 5 is out of range"):

@@ -34,7 +34,9 @@ class Card:
     """Takes the packets of HIP's queue. Its memory is the host's."""
 
     def __init__(self, runs_kernels):
-        self.codes, self.memory, self.launches = {}, {}, []
+        self.codes = {}
+        self.memory = {}
+        self.launches = []
         self._runs_kernels = runs_kernels
         self._hook = ON_DISPATCH(self._dispatch)
         ctypes.c_void_p.in_dll(ctypes.CDLL(None), "on_dispatch").value = ctypes.cast(self._hook, ctypes.c_void_p).value
@@ -111,7 +113,8 @@ def test_a_module_loads_and_computes(chip, is_old, under_hip, tmp_path, monkeypa
 
     if is_old:
         monkeypatch.setattr("tilecast.codegen.link.code_object.with_symbol_table", lambda code_object: code_object)
-    module, ids = tilecast.compile(lookup_and_multiply(), target=chip), np.arange(70) % 7
+    module = tilecast.compile(lookup_and_multiply(), target=chip)
+    ids = np.arange(70) % 7
     assert all((b".symtab" in code.binary) != is_old for code in kernel_codes(module._archive))
     module.save(tmp_path / "model.tcm")
     np.save(tmp_path / "ids.npy", ids)

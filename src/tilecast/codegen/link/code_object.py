@@ -11,20 +11,24 @@ from tilecast.runtime import elf
 from tilecast.runtime.elf import ALLOCATED, EXECUTABLE, WRITABLE, Elf, Section
 from tilecast.runtime.gpu.symbol_table import with_symbol_table
 
-_PAGE, _SEGMENTS = 4096, 6
+_PAGE = 4096
+_SEGMENTS = 6
 
 
 def link_code_object(relocatable: bytes) -> bytes:
     source = Elf(relocatable)
-    out, exported = ElfWriter(source, _SEGMENTS), [symbol for symbol in source.symbols if symbol.is_global]
-    tables, bodies = DynamicTables(out, [symbol.name for symbol in exported]), list(map(bytearray, source.bodies))
+    out = ElfWriter(source, _SEGMENTS)
+    exported = [symbol for symbol in source.symbols if symbol.is_global]
+    tables = DynamicTables(out, [symbol.name for symbol in exported])
+    bodies = list(map(bytearray, source.bodies))
     placed: dict[int, int] = {}
     for number, section in sorted(enumerate(source.sections), key=lambda pair: pair[1].flags & EXECUTABLE):
         if section.flags & ALLOCATED:
             if section.flags & WRITABLE:
                 raise InternalError("generated code has writable data")
             out.size += -out.size % _PAGE if section.flags & EXECUTABLE else 0
-            flags, alignment = section.flags & (ALLOCATED | EXECUTABLE), max(section.alignment, 1)
+            flags = section.flags & (ALLOCATED | EXECUTABLE)
+            alignment = max(section.alignment, 1)
             placed[number] = out.add(source.names[number], bodies[number], section.kind, flags, alignment)
 
     def address(symbol: elf.Symbol) -> int:

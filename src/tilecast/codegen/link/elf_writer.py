@@ -9,13 +9,28 @@ from tilecast.runtime.elf import ALLOCATED, WRITABLE, Elf, Section, Symbol
 
 Buffer = bytes | bytearray | memoryview
 
-RELOCATABLE, SHARED_OBJECT = 1, 3
-LOAD, DYNAMIC, NOTE, PROGRAM_HEADERS, STACK, READ_ONLY_AFTER_LOADING = 1, 2, 4, 6, 0x6474E551, 0x6474E552
-READ, WRITE, RUN = 4, 2, 1
+RELOCATABLE = 1
+SHARED_OBJECT = 3
+LOAD = 1
+DYNAMIC = 2
+NOTE = 4
+PROGRAM_HEADERS = 6
+STACK = 0x6474E551
+READ_ONLY_AFTER_LOADING = 0x6474E552
+READ = 4
+WRITE = 2
+RUN = 1
 SEGMENT = struct.Struct("<IIQQQQQQ")
 NO_SYMBOL = Symbol("", 0, 0, 0, 0, 0)
-_NEEDED, _HASH, _STRINGS, _SYMBOLS, _RELOCATIONS, _RELOCATION_BYTES, _RELOCATION_SIZE = 1, 4, 5, 6, 7, 8, 9
-_STRING_BYTES, _SYMBOL_SIZE = 10, 11
+_NEEDED = 1
+_HASH = 4
+_STRINGS = 5
+_SYMBOLS = 6
+_RELOCATIONS = 7
+_RELOCATION_BYTES = 8
+_RELOCATION_SIZE = 9
+_STRING_BYTES = 10
+_SYMBOL_SIZE = 11
 
 
 class Segment(NamedTuple):
@@ -34,7 +49,8 @@ class Segment(NamedTuple):
 
 class Strings:
     def __init__(self, names: Sequence[str]) -> None:
-        self.table, self.offsets = bytearray(), {}
+        self.table = bytearray()
+        self.offsets = {}
         for name in dict.fromkeys(["", *names]):
             self.offsets[name] = len(self.table)
             self.table += name.encode() + b"\0"
@@ -47,8 +63,10 @@ class ElfWriter:
     """Bodies are not copied, so they can be large, and can be filled in until the file is finished."""
 
     def __init__(self, like: Elf, segments: int = 0) -> None:
-        self._like, self.size = like, elf.HEADER.size + segments * SEGMENT.size
-        self.sections, self.names = [Section(*[0] * 10)], [""]
+        self._like = like
+        self.size = elf.HEADER.size + segments * SEGMENT.size
+        self.sections = [Section(*[0] * 10)]
+        self.names = [""]
         self.bodies: list[Buffer] = [b""]
         self.shift = 0  # From an offset in the file to an address, for the sections that are still to come.
 
@@ -66,16 +84,19 @@ class ElfWriter:
 
     def add_symbols(self, symbols: Sequence[Symbol]) -> None:
         """The table for linkers, debuggers and profilers. The local symbols must come first."""
-        strings, locals_ = Strings([symbol.name for symbol in symbols]), sum(not s.is_global for s in symbols)
+        strings = Strings([symbol.name for symbol in symbols])
+        locals_ = sum(not s.is_global for s in symbols)
         table = strings.symbol_table(symbols)
         self.add(".symtab", table, elf.SYMBOL_TABLE, 0, 8, len(self.sections) + 1, locals_, elf.SYMBOL.size)
         self.add(".strtab", strings.table, elf.STRINGS, 0, 1)
 
     def finish(self, kind: int, segments: Sequence[Segment] = ()) -> Iterator[Buffer]:
         """The file, in parts."""
-        names, like = Strings([*self.names, ".shstrtab"]), self._like
+        names = Strings([*self.names, ".shstrtab"])
+        like = self._like
         last = self.add(".shstrtab", names.table, elf.STRINGS, 0, 1)
-        table, written = self.size + -self.size % 8, elf.HEADER.size + len(segments) * SEGMENT.size
+        table = self.size + -self.size % 8
+        written = elf.HEADER.size + len(segments) * SEGMENT.size
         places = 0, elf.HEADER.size if segments else 0, table, like.flags, elf.HEADER.size
         counts = SEGMENT.size if segments else 0, len(segments), elf.SECTION.size, last + 1, last
         yield elf.HEADER.pack(like.identity, kind, like.machine, 1, *places, *counts)
@@ -94,8 +115,11 @@ class DynamicTables:
     """Creating one reserves room for the symbols, which `define` fills once their addresses are known."""
 
     def __init__(self, out: ElfWriter, names: Sequence[str], needed: Sequence[str] = ()) -> None:
-        self._out, self._needed, self._strings = out, needed, Strings([*names, *needed])
-        count, strings = len(names) + 1, len(out.sections) + 2
+        self._out = out
+        self._needed = needed
+        self._strings = Strings([*names, *needed])
+        count = len(names) + 1
+        strings = len(out.sections) + 2
         self._symbols = out.add(
             ".dynsym", bytes(count * elf.SYMBOL.size), elf.DYNAMIC_SYMBOLS, ALLOCATED, 8, strings, 1, elf.SYMBOL.size
         )

@@ -31,7 +31,8 @@ def _may_be_negated(term: Expr) -> bool:
 
 
 class AmdgpuEmitter(GpuEmitter):
-    EXP2, RECIPROCAL = "llvm.amdgcn.exp2.f32", "llvm.amdgcn.rcp.f32"
+    EXP2 = "llvm.amdgcn.exp2.f32"
+    RECIPROCAL = "llvm.amdgcn.rcp.f32"
     # LLVM would wait for every transfer before each read of LDS. Told that they never meet, it leaves the waits to us.
     shared_access = ", !noalias !1"
     _transfers = False
@@ -42,7 +43,8 @@ class AmdgpuEmitter(GpuEmitter):
 
     def module(self) -> str:
         self.out.stack_space = 5
-        function, body = self.function, self._body()
+        function = self.function
+        body = self._body()
         preload = " inreg" * self.gpu.has("preload")
         parameters = [f"{self._parameter_type(p)}{preload} %p{n}" for n, p in enumerate(function.parameters)]
         attributes = {
@@ -144,7 +146,8 @@ class AmdgpuEmitter(GpuEmitter):
         self, effect: Effect, destination: Value, base: Value, is_wanted: Value, offset: Value, is_real: Value
     ) -> None:
         """DMA to LDS. Only `offset`, in bytes from `base`, and `is_real` may differ between lanes."""
-        out, self._transfers = self.out, True
+        out = self.out
+        self._transfers = True
         size = out.select(is_wanted, Value("i64", 0, str(_BUFFER_BYTES)), Value("i64", 0, "0"))
         buffer = out.pure(
             "ptr addrspace(8)",

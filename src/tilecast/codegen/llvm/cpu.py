@@ -43,7 +43,8 @@ def to_llvm(
     exported: Collection[str] | None = None,
 ) -> str:
     """Other objects can use the `constants` and every function. With `exported`, those alone are seen, and by all."""
-    architecture, constants = cpu.architecture, constants or {}
+    architecture = cpu.architecture
+    constants = constants or {}
     lines = [f'target triple = "{machine(architecture).triple}"']
     linkage = "hidden" if exported is None else "internal"
     symbols: dict[str, None] = {}
@@ -61,7 +62,8 @@ def to_llvm(
             if name == ZEROS.attr or name.endswith(DATA_SUFFIX)
             else f"declare hidden i64 @{name}()"
         )
-    features, bits = _enabled((*architecture.assumed, *cpu.features)), 8 * cpu.vector_bytes
+    features = _enabled((*architecture.assumed, *cpu.features))
+    bits = 8 * cpu.vector_bytes
     lines.append(
         f'attributes #0 = {{ nounwind "no-builtins" "no-jump-tables"="true" "target-cpu"="{architecture.base_cpu}" '
         f'"tune-cpu"="{cpu.tuning or cpu.name}" "target-features"="{features}" '
@@ -85,7 +87,8 @@ class _Emitter(Statements):
         return [head, *self.out.entry, *self.out.lines, "  ret i64 0", "}"]
 
     def _effect(self, effect: Effect) -> Sequence[Value]:
-        out, args = self.out, [self.value(arg) for arg in effect.args]
+        out = self.out
+        args = [self.value(arg) for arg in effect.args]
         if effect.name == "return":
             out.line(f"ret {args[0]}")
             out.label(out.fresh("unreachable"))
@@ -110,7 +113,8 @@ class _Emitter(Statements):
         if node.op != "dot":
             return super()._emit(node)
         total, *words = (self.value(arg, width_of(node)) for arg in node.args)
-        element, count = "bfloat" if node.dtype.is_float else "i8", total.width * node.attr.group
+        element = "bfloat" if node.dtype.is_float else "i8"
+        count = total.width * node.attr.group
         parts = [self.out.pure(element, count, f"bitcast {word} to {vector_type(element, count)}") for word in words]
         return self.out.intrinsic(node.attr.intrinsic, total, *parts)
 
@@ -126,7 +130,8 @@ class _Emitter(Statements):
         Under AVX2, if LLVM 22 finds late that the mask of one of an access's registers is all false, it makes it all
         true. So a mask that is partly constant passes through an empty instruction, behind which LLVM cannot look.
         """
-        out, lanes = self.out, self.value(mask, width)
+        out = self.out
+        lanes = self.value(mask, width)
         is_mixed = width_of(mask) and len(mask.free) > 1  # It depends on more than the lane.
         if not (self._masks_are_vectors and is_mixed and width * spacing_bytes > _AVX2_BYTES):
             return lanes
@@ -135,7 +140,9 @@ class _Emitter(Statements):
         return out.binary("icmp slt", hidden, Value(words.element, width, "zeroinitializer"))
 
     def _load(self, node: Expr, width: int) -> Value:
-        out, (pointer, offset, mask), element = self.out, node.args, memory_type(node.dtype)
+        out = self.out
+        pointer, offset, mask = node.args
+        element = memory_type(node.dtype)
         address, step = self._access(pointer, offset, node.dtype)
         align = f"align {node.dtype.bytes}"
         if not width or (step == 1 and (mask is TRUE or (pointer.volatile and not width_of(mask)))):
@@ -160,14 +167,17 @@ class _Emitter(Statements):
             )
             loaded = run if step == 1 else out.shuffle(run, run, range(0, width * step, step))
         else:
-            each, whole = self._spread(address, step, width, node.dtype), vector_type(element, width)
+            each = self._spread(address, step, width, node.dtype)
+            whole = vector_type(element, width)
             lanes = self._lane_mask(mask, width, node.dtype.bytes)
             arguments = f"{each.type} {align} {each.name}, {lanes}, {whole} zeroinitializer"
             loaded = out.effect(element, width, f"call {whole} @llvm.masked.gather({arguments})")
         return out.binary("icmp ne", loaded, Value("i8", width, "zeroinitializer")) if node.dtype is BOOL else loaded
 
     def _store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None:
-        out, width, dtype = self.out, width_of(offset, mask), value.dtype
+        out = self.out
+        width = width_of(offset, mask)
+        dtype = value.dtype
         data = out.convert("zext", self.value(value, width), memory_type(dtype))
         address, step = self._access(pointer, offset, dtype)
         if mask is TRUE and (not width or step == 1):
@@ -186,7 +196,8 @@ class _RvvEmitter(_Emitter):
         is_whole = node.op == "cast" and not node.dtype.is_float and node.dtype is not U64
         if not ((is_whole or node.op == "trunc") and node.args[0].dtype in (F32, F64) and width_of(node)):
             return super()._emit(node)
-        out, x = self.out, self.value(node.args[0])
+        out = self.out
+        x = self.value(node.args[0])
         truncated = out.intrinsic("copysign", out.intrinsic("floor", out.intrinsic("fabs", x)), x)
         if not is_whole:
             return truncated

@@ -85,7 +85,8 @@ class Expressions(ABC):
         return () if is_address or node.op in VARIABLES or self._lookup(node) is not None else node.args
 
     def _emit(self, node: Expr) -> Value:
-        out, width = self.out, width_of(node)
+        out = self.out
+        width = width_of(node)
         match node.op:
             case "const":
                 return constant(node.attr, self._held_as(node.dtype))
@@ -126,7 +127,10 @@ class Expressions(ABC):
         return self._arithmetic(node, [self.value(arg, width) for arg in node.args])
 
     def _arithmetic(self, node: Expr, args: list[Value]) -> Value:
-        out, dtype, (a, *_), b = self.out, self._held_as(node.args[0].dtype), args, args[-1]
+        out = self.out
+        dtype = self._held_as(node.args[0].dtype)
+        a, *_ = args
+        b = args[-1]
         if node.op in _OPCODES:
             return out.binary(_OPCODES[node.op][0 if dtype.is_float else 1 if _is_signed(dtype) else 2], a, b)
         if node.op in _INTRINSICS:
@@ -166,7 +170,9 @@ class Expressions(ABC):
 
     def _quotient(self, dtype: DType, a: Value, b: Value) -> Value:
         """The machine traps on a divisor of 0, and on the least integer divided by -1."""
-        out, zero, one = self.out, constant(0, dtype, a.width), constant(1, dtype, a.width)
+        out = self.out
+        zero = constant(0, dtype, a.width)
+        one = constant(1, dtype, a.width)
         if not _is_signed(dtype):
             is_zero = out.binary("icmp eq", b, zero)
             return out.select(is_zero, zero, out.binary("udiv", a, out.select(is_zero, one, b)))
@@ -196,7 +202,8 @@ class Expressions(ABC):
         return total
 
     def _floor_division(self, node: Expr, width: int) -> Value:
-        out, (x, divisor) = self.out, node.args
+        out = self.out
+        x, divisor = node.args
         a, b = self.value(x, width), self.value(divisor, width)
         if divisor.low < 1:  # The result is unused then, but the division must not trap.
             b = out.intrinsic("smax", b, self._index(1, width))
@@ -214,7 +221,9 @@ class Expressions(ABC):
 
     def _is_negative(self, x: Expr) -> Value:
         """Vectors are compared in 32 bits where they can be, which is one instruction rather than three."""
-        out, lanes, width = self.out, lane_of(x), width_of(x)
+        out = self.out
+        lanes = lane_of(x)
+        width = width_of(x)
         step = None if lanes is None else index.stride(x, lanes)
         if lanes is not None and step is not None and abs(step.value or math.inf) < 2**20:
             room = self.value(step * lanes - x)
@@ -227,8 +236,11 @@ class Expressions(ABC):
         )
 
     def _cast(self, node: Expr) -> Value:
-        out, source, target = self.out, self._held_as(node.args[0].dtype), self._held_as(node.dtype)
-        x, element = self.value(node.args[0]), register_type(target)
+        out = self.out
+        source = self._held_as(node.args[0].dtype)
+        target = self._held_as(node.dtype)
+        x = self.value(node.args[0])
+        element = register_type(target)
         if (source, target) == (F16, F32) and F16 in self.native_floats:
             return out.convert("fpext", out.convert("bitcast", x, "half"), element)
         if source is F32 and target in self.native_floats:
@@ -247,7 +259,8 @@ class Expressions(ABC):
         return out.convert("trunc" if not grows else "sext" if _is_signed(source) else "zext", x, element)
 
     def _reduce_lanes(self, node: Expr) -> Value:
-        out, vector = self.out, self.value(node.args[0])
+        out = self.out
+        vector = self.value(node.args[0])
         # The halves get placeholder names, so that `_arithmetic` combines them as it would any two values.
         step = apply(node.attr, variable("low", node.dtype), variable("high", node.dtype))
         while (half := vector.width // 2) > 0:
@@ -256,7 +269,8 @@ class Expressions(ABC):
 
     def _address(self, pointer: Expr, offset: Expr, dtype: DType) -> Value:
         """A constant part of the offset is added last, where it becomes part of the instruction."""
-        address, fixed = self.value(pointer), index.terms(offset).get((), 0)
+        address = self.value(pointer)
+        fixed = index.terms(offset).get((), 0)
         for part in (offset - fixed, offset - (offset - fixed)):
             if part is not ZERO:
                 step = self.value(part)

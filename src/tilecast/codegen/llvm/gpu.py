@@ -13,7 +13,8 @@ from tilecast.ir.kernel import SHARED, ZEROS, Effect, GpuFunction, Store, rearra
 from tilecast.support.dtypes import BF16, BOOL, F16, F32, INDEX, POINTER, DType
 from tilecast.targets.gpu import Gpu
 
-GLOBAL_POINTER, SHARED_POINTER = "ptr addrspace(1)", "ptr addrspace(3)"
+GLOBAL_POINTER = "ptr addrspace(1)"
+SHARED_POINTER = "ptr addrspace(3)"
 WIDEST_ACCESS = 16  # Bytes. Every tensor starts at a multiple of it.
 
 
@@ -37,7 +38,8 @@ class GpuEmitter(Statements):
 
     def __init__(self, function: GpuFunction, gpu: Gpu) -> None:
         super().__init__([F16, BF16] if gpu.has("bf16_rounding") else [F16], function.index)
-        self.function, self.gpu = function, gpu
+        self.function = function
+        self.gpu = gpu
 
     @abstractmethod
     def module(self) -> str: ...
@@ -72,7 +74,8 @@ class GpuEmitter(Statements):
 
     def _do_exchange(self, effect: Effect, value: Value) -> list[Value]:
         """The value of the lane whose number differs by an XOR with the detail."""
-        out, bits = self.out, 1 if effect.args[0].dtype is BOOL else self._held_as(effect.args[0].dtype).bits
+        out = self.out
+        bits = 1 if effect.args[0].dtype is BOOL else self._held_as(effect.args[0].dtype).bits
         whole = out.convert("bitcast", value, f"i{bits}")
         if bits <= 32:
             moved = out.convert("trunc", self._exchange_word(self._as_word(whole), effect.detail), whole.element)
@@ -106,7 +109,9 @@ class GpuEmitter(Statements):
         return not width_of(mask) and (step := index.stride(offset, lanes)) is not None and step.value == 1
 
     def _load(self, node: Expr, width: int) -> Value:
-        out, (pointer, offset, mask), element = self.out, node.args, memory_type(node.dtype)
+        out = self.out
+        pointer, offset, mask = node.args
+        element = memory_type(node.dtype)
         if not self._is_one_access(offset, mask):
             each = (load(pointer, _in_lane(offset, n), node.dtype, _in_lane(mask, n)) for n in range(width))
             return out.pack([self.value(one) for one in each])
@@ -132,8 +137,6 @@ class GpuEmitter(Statements):
             self._when(mask, [Store(pointer, offset, value, TRUE)])
         else:
             data = self.out.convert("zext", data, memory_type(value.dtype))
-            address, notes = (
-                self._access(pointer, offset, value.dtype)[0],
-                self.shared_access * (SHARED in pointer.free),
-            )
+            address = self._access(pointer, offset, value.dtype)[0]
+            notes = self.shared_access * (SHARED in pointer.free)
             self.out.line(f"store {data}, {address}, align {_alignment(offset, value.dtype)}{notes}")

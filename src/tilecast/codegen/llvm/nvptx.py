@@ -76,11 +76,13 @@ def _references(first: int, count: int) -> str:
 
 
 class NvptxEmitter(GpuEmitter):
-    EXP2, RECIPROCAL = "llvm.nvvm.ex2.approx.ftz.f32", "llvm.nvvm.rcp.approx.ftz.f"
+    EXP2 = "llvm.nvvm.ex2.approx.ftz.f32"
+    RECIPROCAL = "llvm.nvvm.rcp.approx.ftz.f"
     loop_notes = ", !llvm.loop !0"  # ptxas would unroll loops that are as long as they should be, and spill.
 
     def module(self) -> str:
-        function, body = self.function, self._body()
+        function = self.function
+        body = self._body()
         parameters = [
             f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %p{n}'
             if parameter in function.tensor_maps
@@ -182,7 +184,8 @@ class NvptxEmitter(GpuEmitter):
 
     def _do_load_tile(self, effect: Effect, *args: Value) -> None:
         """From a destination, an mbarrier, a tensor map and coordinates. The detail is how many blocks receive it."""
-        rank, receivers = len(args) - 3, effect.detail
+        rank = len(args) - 3
+        receivers = effect.detail
         opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = f"[$0], [$2, {_references(3, rank)}], [$1]"
         multicast = f"{opcode}.multicast::cluster {operands}, {2**receivers - 1};"
@@ -200,7 +203,8 @@ class NvptxEmitter(GpuEmitter):
         return [self._as_index(self.out.binary("lshr", within_block, Value("i32", 0, "4")))]
 
     def _do_multiply(self, effect: Effect, a: Value, b: Value, c: Value, *metadata: Value) -> list[Value]:
-        out, (atom, step) = self.out, effect.detail
+        out = self.out
+        atom, step = effect.detail
         registers = self._scalars([a, b])
         if atom.register != "i32":
             registers = [out.pure("half", 2, f"bitcast {word} to {atom.register}") for word in registers]
@@ -216,7 +220,9 @@ class NvptxEmitter(GpuEmitter):
         atom, step, adds, *descriptors = effect.detail
         held = list(map(self.value, effect.results))
         inputs: list[Value] = []
-        totals, operands, lines = self._scalars(held), [], []
+        totals = self._scalars(held)
+        operands = []
+        lines = []
         for name, value, descriptor in zip("ab", (a, b), descriptors, strict=True):
             number = len(totals) + len(inputs)
             if descriptor is None:

@@ -62,7 +62,8 @@ class Statements(Expressions):
         out.label(after)
 
     def _for(self, axis: Expr, body: Block) -> None:
-        out, count = self.out, self.value(axis.extent)
+        out = self.out
+        count = self.value(axis.extent)
         before, loop, latch, after = (out.fresh(word) for word in ("before", "loop", "latch", "after"))
         out.line(f"br {out.binary('icmp sgt', count, self._index(0))}, label %{before}, label %{after}")
         out.label(before)

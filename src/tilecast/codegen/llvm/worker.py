@@ -35,7 +35,8 @@ def main() -> None:
     llvm.initialize_native_asmparser()
     for option in sys.argv[1:]:
         llvm.set_option("tilecast", option)
-    requests, replies = Connection(0, writable=False), Connection(1, readable=False)
+    requests = Connection(0, writable=False)
+    replies = Connection(1, readable=False)
     try:
         while True:
             text, (triple, chip, features, level), as_assembly = requests.recv()

@@ -56,7 +56,8 @@ class _Worker:
         )
         os.close(their_input)
         os.close(their_output)
-        self._requests, self._replies = Connection(requests, readable=False), Connection(replies, writable=False)
+        self._requests = Connection(requests, readable=False)
+        self._replies = Connection(replies, writable=False)
         weakref.finalize(self, _stop, self._process, self._errors, os.getpid())
 
     def is_alive(self) -> bool:

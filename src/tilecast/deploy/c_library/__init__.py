@@ -27,7 +27,8 @@ def save_library(module: Module, path: PathLike, *, freestanding: bool = False) 
 
     A `freestanding` object has one thread and takes all its memory from the caller, so it needs no operating system.
     """
-    path, archive = Path(path), module.archive
+    path = Path(path)
+    archive = module.archive
     if path.suffix not in (SUFFIXES[1:] if freestanding else SUFFIXES):
         wanted = "a freestanding library must end in .o" if freestanding else "a C library must end in .so or .o"
         raise InputError(f"cannot write {path}: the name of {wanted}")

@@ -55,7 +55,8 @@ class Parts:
         return [Symbol(name, GLOBAL | FUNCTION, 0, 0, 0, 0) for name in self.entries.imports]
 
     def import_relocations(self, table: int, first_symbol: int) -> bytes:
-        kind, count = ABSOLUTE[self.compiled.machine], len(self.entries.imports)
+        kind = ABSOLUTE[self.compiled.machine]
+        count = len(self.entries.imports)
         return b"".join(elf.RELOCATION.pack(table + 8 * n, kind, first_symbol + n, 0) for n in range(count))
 
     def add_imports(self, out: ElfWriter) -> int:
@@ -71,7 +72,9 @@ def _code_symbols(parts: Parts, section: int, address: int) -> Iterator[Symbol]:
 
 
 def shared_object(parts: Parts) -> Iterator[Buffer]:
-    out, entries, linker = ElfWriter(parts.compiled, 6), parts.entries, Linker()
+    out = ElfWriter(parts.compiled, 6)
+    entries = parts.entries
+    linker = Linker()
     tables = DynamicTables(out, [*entries.imports, *entries.exported], _LIBRARIES)
     imports = out.sections[parts.add_imports(out)]
     tables.add_relocations(parts.import_relocations(imports.address, 1))
@@ -108,13 +111,16 @@ def shared_object(parts: Parts) -> Iterator[Buffer]:
 
 def relocatable_object(parts: Parts) -> Iterator[Buffer]:
     """LLVM's object, with further sections that define what it leaves undefined."""
-    source, entries, archive = parts.compiled, parts.entries, parts.archive
+    source = parts.compiled
+    entries = parts.entries
+    archive = parts.archive
     if len(archive.weights) > LARGEST_OBJECT:
         raise UnsupportedError(
             f"cannot write {entries.interface.path}: an object may have {LARGEST_OBJECT} bytes of weights, "
             f"but the model has {len(archive.weights)}; a .so has no limit"
         )
-    out, placed = ElfWriter(source), {}
+    out = ElfWriter(source)
+    placed = {}
     for number, (name, section, body) in enumerate(zip(source.names, source.sections, source.bodies, strict=True)):
         if number and section.kind not in (elf.STRINGS, elf.SYMBOL_TABLE, elf.RELOCATIONS):
             placed[number] = out.add(

@@ -53,7 +53,8 @@ def address(code: Builder, pointer: Expr) -> Expr:
 def fill_bytes(code: Builder, target: Expr, count: Size, source: Expr | None = None) -> None:
     """Copy from `source`, or else write zeros."""
     count = code.let(as_index(count))
-    runs, rest = count // _BYTES_AT_ONCE, count % _BYTES_AT_ONCE
+    runs = count // _BYTES_AT_ONCE
+    rest = count % _BYTES_AT_ONCE
     for steps, start, step, lanes in ((runs, 0, _BYTES_AT_ONCE, lane(_BYTES_AT_ONCE)), (rest, count - rest, 1, ZERO)):
         with code.loop(steps) as n:
             at = start + n * step + lanes
@@ -69,7 +70,9 @@ class Slots:
     """Where one function's arguments and derived sizes lie in a call record."""
 
     def __init__(self, number: int, function: EntryFunction) -> None:
-        self.number, self.function, self.buffers = number, function, [*function.inputs, *function.outputs]
+        self.number = number
+        self.function = function
+        self.buffers = [*function.inputs, *function.outputs]
         self.sizes = [variable(f"size{n}", INDEX) for n in range(len(function.sizes))]
         self.sizes_at = Call.ARGUMENTS + len(self.buffers)
         self.derived_at = self.sizes_at + len(self.sizes)
@@ -100,7 +103,8 @@ class Entries(ABC):
     static_bytes: int | None = None  # What the caller must provide, if that is known already.
 
     def __init__(self, interface: Interface) -> None:
-        self.interface, self.messages = interface, Messages()
+        self.interface = interface
+        self.messages = Messages()
         self.imports: list[str] = []  # The C library's functions, in the order of their table.
         self.exported: list[str] = []
         self.slots = [Slots(number, function) for number, function in enumerate(interface.functions)]
@@ -181,7 +185,8 @@ class Entries(ABC):
         code.call(symbol("clear_state"), model)
 
     def _check_cpu(self) -> Function:
-        code, manifest = Builder(), self.interface.manifest
+        code = Builder()
+        manifest = self.interface.manifest
         present = x86_features(code) if self.interface.architecture is X86_64 else self._other_features(code)
         for feature in manifest["features"] if present else ():
             with code.when(~present[feature]):
@@ -197,7 +202,9 @@ class Entries(ABC):
         return self.export("error", [MODEL], code)
 
     def _state_functions(self) -> Iterator[Function]:
-        code, manifest, state = Builder(), self.interface.manifest, advance(MODEL, self.state_at, U8)
+        code = Builder()
+        manifest = self.interface.manifest
+        state = advance(MODEL, self.state_at, U8)
         fill_bytes(code, state, manifest["state_bytes"])
         for entry in manifest["state"]:
             if entry["initial"] is not None:
@@ -209,7 +216,8 @@ class Entries(ABC):
         if manifest["state"]:
             yield self._guarded("reset", clear)
         if self.interface.draws_numbers:
-            code, seed = Builder(), variable("seed", U64)
+            code = Builder()
+            seed = variable("seed", U64)
             code.store(MODEL, self.own(Own.SEED), seed)
             self._start_random_numbers(code)
             yield (sow := Function("set_seed", (MODEL, seed), code.body))
@@ -232,7 +240,8 @@ class Entries(ABC):
         return self.export(name, inner.parameters, code)
 
     def _call_model(self, code: Builder, slots: Slots, entry: str) -> None:
-        status, table = code.call(symbol(self.linked(f"{entry}{slots.number}")), MODEL), f"messages{slots.number}"
+        status = code.call(symbol(self.linked(f"{entry}{slots.number}")), MODEL)
+        table = f"messages{slots.number}"
         if table not in self._constants:
             offsets = list(map(self.messages.add, slots.function.manifest["requirements"]))
             self._constants[table] = struct.pack(f"<{len(offsets)}q", *offsets)
@@ -245,7 +254,8 @@ class Entries(ABC):
                 self.fail(code, Status.OUT_OF_MEMORY, "out of memory for a tensor whose size depends on the data")
 
     def _plan(self, slots: Slots) -> Function:
-        code, function = Builder(), slots.function
+        code = Builder()
+        function = slots.function
         leave_if(code, (status := load(MODEL, self.own(Own.CPU_STATUS), INDEX)).ne(0), status)
         code.store(MODEL, 8 * self._text_at, const(0, U8))
         for n, (size, name, limits) in enumerate(
@@ -271,7 +281,8 @@ class Entries(ABC):
         return code
 
     def _run(self, slots: Slots) -> Function:
-        code, function = self._planned(slots), slots.function
+        code = self._planned(slots)
+        function = slots.function
         given = [*function.inputs, *function.results]
         pointers = {x.name: variable(f"buffer{n}", POINTER, mutable=True) for n, x in enumerate(given)}
         parameters = (MODEL, *pointers.values(), *slots.sizes)
@@ -293,7 +304,8 @@ class Entries(ABC):
         return Function(f"run{slots.number}", parameters, code.body)
 
     def _shapes(self, slots: Slots) -> Function:
-        code, results = self._planned(slots), slots.function.shaped_results
+        code = self._planned(slots)
+        results = slots.function.shaped_results
         shapes = [variable(f"shape{n}", POINTER, mutable=True) for n in range(len(results))]
         for shape, (name, y) in zip(shapes, results.items(), strict=True):
             with code.when(address(code, shape).eq(0)):

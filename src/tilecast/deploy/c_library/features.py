@@ -7,8 +7,11 @@ from tilecast.ir.kernel import Builder
 from tilecast.support.dtypes import U32
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_YMM, _ZMM = 0x06, 0xE6  # The bits of XCR0 that say that the operating system saves these registers.
-_CPUID, _XGETBV = ("cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}"), ("xgetbv", "={ax},={dx},{cx}")
+# The bits of XCR0 that say that the operating system saves these registers.
+_YMM = 0x06
+_ZMM = 0xE6
+_CPUID = ("cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}")
+_XGETBV = ("xgetbv", "={ax},={dx},{cx}")
 
 
 class _Bit(NamedTuple):

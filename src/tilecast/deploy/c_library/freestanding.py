@@ -29,9 +29,12 @@ class FreestandingEntries(Entries):
         return slots.workspace(model)[-1] + self.scratch_at + self.scratch_bytes + ALIGNMENT - 1
 
     def _init(self) -> Function:
-        code, memory, size = Builder(), variable("memory", POINTER, mutable=True), variable("size", INDEX)
+        code = Builder()
+        memory = variable("memory", POINTER, mutable=True)
+        size = variable("size", INDEX)
         start = address(code, memory)
-        skipped, workspace_at = code.let(aligned(start) - start), self.scratch_at + self.scratch_bytes
+        skipped = code.let(aligned(start) - start)
+        workspace_at = self.scratch_at + self.scratch_bytes
         leave_if(code, start.eq(0) | (size < skipped + workspace_at), 0)
         self.start(code, model := advance(memory, skipped, U8), 1)
         code.store(model, Call.WORKSPACE, advance(model, workspace_at, U8))
@@ -50,7 +53,9 @@ class FreestandingEntries(Entries):
 
 
 def _launch_in_turn() -> Function:
-    code, kernel, arguments = Builder(), variable("kernel", POINTER), variable("arguments", POINTER, mutable=True)
+    code = Builder()
+    kernel = variable("kernel", POINTER)
+    arguments = variable("arguments", POINTER, mutable=True)
     dispatch, tasks, threads = (variable(name, INDEX) for name in ("dispatch", "tasks", "threads"))
     with code.loop(tasks) as task:
         code.call(kernel, arguments, task, load(MODEL, Call.SCRATCH, POINTER))

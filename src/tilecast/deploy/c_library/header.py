@@ -40,7 +40,8 @@ def _describe(buffer: Buffer, role: str) -> str:
 
 
 def _function(interface: Interface, function: EntryFunction) -> Iterator[str]:
-    p, manifest = interface.prefix, function.manifest
+    p = interface.prefix
+    manifest = function.manifest
     rows = {x.name: _describe(x, "input, updated in place," if x.is_written else "input") for x in function.inputs}
     rows |= {y.name: _describe(y, "result") for y in function.results}
     for name, size in zip(function.sizes, manifest["sizes"], strict=True):
@@ -49,7 +50,8 @@ def _function(interface: Interface, function: EntryFunction) -> Iterator[str]:
     table = [f"{name:{max(map(len, rows))}}  {text}" for name, text in rows.items()]
     buffers = [*function.inputs, *function.results]
     pointers = [f"{'' if x.is_written else 'const '}{c_type(x.spec.dtype)} *{x.name}" for x in buffers]
-    sizes, model = [f"int64_t {name}" for name in function.sizes], f"{p}_t *model"
+    sizes = [f"int64_t {name}" for name in function.sizes]
+    model = f"{p}_t *model"
 
     def declared(prose: str, start: str, parameters: Sequence[str], table: Sequence[str] = ()) -> str:
         names = (_declaration(start + suffix, parameters) for suffix in function.suffixes)
@@ -88,7 +90,9 @@ def _lifetime(interface: Interface, static_bytes: int | None) -> Iterator[str]:
 
 
 def header(interface: Interface, static_bytes: int | None) -> str:
-    p, manifest, guard = interface.prefix, interface.manifest, f"TILECAST_{interface.prefix.upper()}_H"
+    p = interface.prefix
+    manifest = interface.manifest
+    guard = f"TILECAST_{interface.prefix.upper()}_H"
     introduction = (
         f"The model in {interface.path.name}, compiled by Tilecast for {manifest['target']}. It needs a CPU with: "
         f"{', '.join(manifest['features'])}. Tensors are dense, in row-major order, and aligned as their C type is. "

@@ -70,7 +70,8 @@ class HostedEntries(Entries):
 
     def _allocate(self) -> Function:
         """Gives an address, or 0. Large blocks are in huge pages."""
-        code, size = Builder(), variable("size", INDEX)
+        code = Builder()
+        size = variable("size", INDEX)
         leave_if(code, (size < 0) | (size >= LARGEST_TENSOR), 0)
         alignment = code.let(select(size > HUGE_PAGE, HUGE_PAGE, ALIGNMENT))
         memory = self._libc(code, "aligned_alloc", alignment, aligned(size, alignment))
@@ -81,7 +82,8 @@ class HostedEntries(Entries):
 
     def _grow(self) -> Function:
         """Replace a block with a larger one, given the words that hold its address and its capacity."""
-        code, size = Builder(), variable("size", INDEX)
+        code = Builder()
+        size = variable("size", INDEX)
         block, capacity = (variable(name, POINTER, mutable=True) for name in ("block", "capacity"))
         self._libc(code, "free", load(block, 0, INDEX))
         code.store(block, 0, memory := code.call(symbol("allocate"), size))
@@ -91,7 +93,8 @@ class HostedEntries(Entries):
 
     def _serve(self) -> Function:
         """The only request is `RESERVE`: nothing polls, and the rest are for GPUs and collectives."""
-        code, message = Builder(), load(MODEL, Call.MESSAGE, POINTER)
+        code = Builder()
+        message = load(MODEL, Call.MESSAGE, POINTER)
         growable = code.let(advance(load(MODEL, Call.LOCALS, POINTER), 2 * load(message, 1, INDEX), INDEX))
         size = maximum(load(message, 2, INDEX), load(growable, 1, INDEX) * 3 // 2)
         code.effect("return", code.call(symbol("grow"), growable, advance(growable, 1, INDEX), size))
@@ -114,8 +117,10 @@ class HostedEntries(Entries):
     def _cpu_quota(self) -> Function:
         """As `runtime.cgroups.cpu_quota` does, but it tries each of the process's groups in both versions."""
         code = Builder()
-        group, numbers = code.allocate(_LONGEST_PATH), code.allocate(24)
-        least, found = code.local(const(MOST_THREADS)), code.local(ONE)
+        group = code.allocate(_LONGEST_PATH)
+        numbers = code.allocate(24)
+        least = code.local(const(MOST_THREADS))
+        found = code.local(ONE)
         leave_if(
             code,
             (file := self._libc(code, "fopen", self._text(str(cgroups.MEMBERSHIPS)), self._text("re"))).eq(0),
@@ -148,8 +153,10 @@ class HostedEntries(Entries):
 
     def _default_threads(self) -> Function:
         """As `runtime.machine.checked_threads` does."""
-        code, system = Builder(), self.interface.architecture.system_calls
-        mask, cores = code.allocate(_MOST_CPUS // 8), code.local(ZERO)
+        code = Builder()
+        system = self.interface.architecture.system_calls
+        mask = code.allocate(_MOST_CPUS // 8)
+        cores = code.local(ZERO)
         # The C library has two functions of this name, and an import without a version may get the older.
         with code.loop(8 * self._libc(code, "syscall", system.sched_getaffinity, 0, _MOST_CPUS // 8, mask)) as cpu:
             code.assign(cores, cores + (load(mask, cpu // 8, U8) >> (cpu % 8).to(U8) & 1).to(INDEX))
@@ -160,16 +167,15 @@ class HostedEntries(Entries):
         return Function("default_threads", (), code.body)
 
     def _create(self) -> Function:
-        code, wanted = Builder(), variable("threads", I32)
+        code = Builder()
+        wanted = variable("threads", I32)
         leave_if(code, (wanted < 0) | (wanted > MOST_THREADS), 0)
         count = code.local(wanted.to(INDEX))
         with code.when(count.eq(0)):
             code.assign(count, code.call(symbol("default_threads")))
         threads = code.let(count)
-        pool_at, pool_bytes = (
-            self.scratch_at + threads * self.scratch_bytes,
-            8 * (Pool.WORKERS + threads * Worker.WORDS),
-        )
+        pool_at = self.scratch_at + threads * self.scratch_bytes
+        pool_bytes = 8 * (Pool.WORKERS + threads * Worker.WORDS)
         leave_if(code, (memory := code.call(symbol("allocate"), pool_at + pool_bytes)).eq(0), 0)
         model = code.effect("pointer", memory, returns=POINTER)
         self.start(code, model, threads)
@@ -191,7 +197,8 @@ class HostedEntries(Entries):
     def _destroy(self) -> Function:
         code = Builder()
         leave_if(code, address(code, MODEL).eq(0), 0)
-        pool, others = code.let(load(MODEL, Call.POOL, POINTER)), code.let(load(MODEL, Call.THREADS, INDEX) - 1)
+        pool = code.let(load(MODEL, Call.POOL, POINTER))
+        others = code.let(load(MODEL, Call.THREADS, INDEX) - 1)
         # A forked child has none of the threads.
         with code.when(self._libc(code, "getpid").to(I32).eq(load(MODEL, self.own(Own.PROCESS), INDEX).to(I32))):
             with code.loop(others) as n:

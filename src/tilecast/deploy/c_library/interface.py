@@ -62,7 +62,8 @@ class Buffer:
 
 class EntryFunction:
     def __init__(self, manifest: Mapping[str, Any], suffixes: list[str]) -> None:
-        self.manifest, self.suffixes = manifest, suffixes  # It goes by one name for each suffix.
+        self.manifest = manifest
+        self.suffixes = suffixes  # It goes by one name for each suffix.
         names = _Names(["model", *_RESERVED.split()])
         self.updates: dict[int, int] = dict(manifest["updates"])  # From an input to the output that is its new value.
 
@@ -80,7 +81,9 @@ class EntryFunction:
 
 class Interface:
     def __init__(self, manifest: Mapping[str, Any], path: Path, is_freestanding: bool) -> None:
-        self.manifest, self.is_freestanding, self.path = manifest, is_freestanding, path
+        self.manifest = manifest
+        self.is_freestanding = is_freestanding
+        self.path = path
         self.prefix = _identifier(path.stem, "model")
         self.architecture = ARCHITECTURES[architecture_of(manifest)]
         self.draws_numbers = any(entry["name"] == UNSEEDED_STATE for entry in manifest["state"])

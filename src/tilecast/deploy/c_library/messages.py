@@ -12,10 +12,12 @@ from tilecast.ir.expr.scalar import advance, apply, bitcast, is_nan, load, selec
 from tilecast.ir.kernel import Builder, Function, symbol
 from tilecast.support.dtypes import F64, I64, INDEX, POINTER, U8, U64
 
-_INTEGER, _FLOAT = 1, 2
+_INTEGER = 1
+_FLOAT = 2
 _LONGEST_NUMBER = 20
 _FRACTION_DIGITS = 8
-_TEXT, _END = variable("text", POINTER, mutable=True), variable("end", INDEX)
+_TEXT = variable("text", POINTER, mutable=True)
+_END = variable("end", INDEX)
 
 
 class Messages:
@@ -24,11 +26,13 @@ class Messages:
     SYMBOL = "templates"
 
     def __init__(self) -> None:
-        self.contents, self.longest = bytearray(), 0
+        self.contents = bytearray()
+        self.longest = 0
 
     def add(self, message: str) -> int:
         """Takes a format string, as a requirement has. Returns the template's offset."""
-        start, count = len(self.contents), 0
+        start = len(self.contents)
+        count = 0
         for literal, field, form, _ in string.Formatter().parse(message):
             self.contents += re.sub(r"[\x00-\x1f\x7f]", " ", literal).encode(errors="replace")
             if field is not None:
@@ -59,8 +63,11 @@ def _append(code: Builder, end: Expr, characters: str) -> None:
 
 def _append_integer() -> Function:
     """With at least `least` digits. Like the next, it returns the new end of the text."""
-    code, value, least = Builder(), variable("value", I64), variable("least", INDEX)
-    end, magnitude = code.local(_END), code.let(bitcast(abs(value), U64))
+    code = Builder()
+    value = variable("value", I64)
+    least = variable("least", INDEX)
+    end = code.local(_END)
+    magnitude = code.let(bitcast(abs(value), U64))
     with code.when(value < 0):
         _append(code, end, "-")
     digits, rest = code.local(ONE), code.local(magnitude)
@@ -76,8 +83,12 @@ def _append_integer() -> Function:
 
 
 def _append_float() -> Function:
-    code, value = Builder(), variable("value", F64)
-    end, scaled, exponent, unit = code.local(_END), code.local(abs(value)), code.local(ZERO), 10**_FRACTION_DIGITS
+    code = Builder()
+    value = variable("value", F64)
+    end = code.local(_END)
+    scaled = code.local(abs(value))
+    exponent = code.local(ZERO)
+    unit = 10**_FRACTION_DIGITS
     with code.when(value < 0):
         _append(code, end, "-")
     for condition, spelling in ((is_nan(scaled), "nan"), (scaled.eq(float("inf")), "inf"), (scaled.eq(0), "0")):
@@ -97,7 +108,9 @@ def _append_float() -> Function:
 
 
 def _fill() -> Function:
-    code, template, values = Builder(), variable("template", POINTER), variable("values", POINTER, mutable=True)
+    code = Builder()
+    template = variable("template", POINTER)
+    values = variable("values", POINTER, mutable=True)
     end, position = code.local(ZERO), code.local(ZERO)
     with code.repeat_while(load(template, position, U8).ne(0)):
         byte = code.let(load(template, position, U8))

@@ -29,7 +29,8 @@ def _across(m: AmdMachine, value: Array) -> Array:
 
 def from_other_lanes(m: AmdMachine, s: Statement, value: Array) -> tuple[Array, Array]:
     """The first operand as DPP brings it, and which lanes write their result."""
-    lane, control = np.arange(m.width), next(option for option in s.options if option in _PATTERNS)
+    lane = np.arange(m.width)
+    control = next(option for option in s.options if option in _PATTERNS)
     source = _PATTERNS[control](lane, list(map(int, re.findall(r"\d+", s.options[control]))))
     exists = (source >= 0) & (True if m.active is None else m.active[:, source])
     rows, banks = (int(s.options.get(option, "15"), 0) for option in ("row_mask", "bank_mask"))

@@ -23,13 +23,15 @@ def _lines(m: AmdMachine, text: str, kind: str, side: int, is_replicated: bool) 
 
 def _multiply(s: Statement, family: str, total: str, side_text: str, kind: str) -> Instruction:
     s.allow(*["neg_lo"] * (kind == "iu8"))
-    (target, a, b, c), side = s.operands, int(side_text)
+    target, a, b, c = s.operands
+    side = int(side_text)
     kinds = [("u8", "i8")[is_signed] for is_signed in s.flags("neg_lo")[:2]] if kind == "iu8" else [kind] * 2
 
     def execute(m: AmdMachine) -> None:
         is_replicated = m.generation == 11
         left, right = (_lines(m, text, each, side, is_replicated) for text, each in zip((a, b), kinds, strict=True))
-        lane, register = np.arange(m.width)[:, None], np.arange(len(operand(target).registers))
+        lane = np.arange(m.width)[:, None]
+        register = np.arange(len(operand(target).registers))
         if family == "mfma":
             row = 8 * (register // 4) + 4 * (lane // side) + register % 4
         else:

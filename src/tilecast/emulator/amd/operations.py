@@ -23,7 +23,8 @@ def _right(x: Array, count: Array) -> Array:
 
 
 def _permuted(a: Array, b: Array, control: Array) -> Array:
-    both, result = a.astype(U64) << 32 | b, np.zeros((1, 1), U32)
+    both = a.astype(U64) << 32 | b
+    result = np.zeros((1, 1), U32)
     for n in range(4):
         choice = (control >> 8 * n & 255).astype(U64)
         sign = (both >> 16 * (choice & 3) + 15 & 1) * 255

@@ -59,7 +59,8 @@ def _with_carry(s: Statement, name: str) -> Instruction:
 
 def _field(s: Statement, kind: str) -> Instruction:
     def execute(m: AmdMachine) -> None:
-        x, control = m.get(s.operands[1], TYPES[kind]), m.get(s.operands[2], U32)
+        x = m.get(s.operands[1], TYPES[kind])
+        control = m.get(s.operands[2], U32)
         result = bit_field(x, control % (8 * x.itemsize), control >> 16 & 127)
         m.set(s.operands[0], result)
         _set_condition(m, result != 0)
@@ -110,7 +111,9 @@ def _pack(s: Statement, low: str, high: str) -> Instruction:
 
 
 def _save_mask(s: Statement, name: str, kind: str) -> Instruction:
-    function, dtype, mask = OPERATIONS[name], TYPES[kind], "exec" if kind == "b64" else "exec_lo"
+    function = OPERATIONS[name]
+    dtype = TYPES[kind]
+    mask = "exec" if kind == "b64" else "exec_lo"
 
     def execute(m: AmdMachine) -> None:
         old = m.get(mask, dtype).copy()

@@ -21,14 +21,16 @@ TYPES: dict[str, np.dtype[Any]] = {
     **{f"f{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     "bf16": BF16,
 }
-U32, U64 = TYPES["u32"], TYPES["u64"]
+U32 = TYPES["u32"]
+U64 = TYPES["u64"]
 
 # All registers have one numbering: scalar ones, then vector ones, then accumulators.
 FIRST_VECTOR = 256
 _FILES = {"s": 0, "ttmp": 108, "v": FIRST_VECTOR, "a": 2 * FIRST_VECTOR}
 _NAMED = {"vcc": (106, 2), "vcc_lo": (106, 1), "vcc_hi": (107, 1), "m0": (124, 1), "null": (125, 1), "scc": (253, 1)}
 _NAMED |= {"exec": (126, 2), "exec_lo": (126, 1), "exec_hi": (127, 1)}
-_EXEC, _NULL = 126, 125
+_EXEC = 126
+_NULL = 125
 # What a kernel's descriptor may ask to find in its first scalar registers, with how many each takes.
 _USER_REGISTERS = {"private_segment_buffer": 4, "dispatch_ptr": 2, "queue_ptr": 2, "kernarg_segment_ptr": 2}
 _USER_REGISTERS |= {"dispatch_id": 2, "flat_scratch_init": 2, "private_segment_size": 1}
@@ -69,10 +71,12 @@ class Operand(NamedTuple):
 def operand(text: str) -> Operand:
     is_negated = bool(re.match(r"neg\(|-[^\d]", text))
     core = re.sub(r"(neg|abs|sext|lit|lit64)\(|[|)]|^-(?=\D)", "", text)
-    half, core = {".l": 0, ".h": 1}.get(core[-2:]), re.sub(r"\.[lh]$", "", core)
+    half = {".l": 0, ".h": 1}.get(core[-2:])
+    core = re.sub(r"\.[lh]$", "", core)
     first, count = _NAMED.get(core, (0, 0))
     if named := re.fullmatch(r"(s|ttmp|v|a)\[?(\d+)(?::(\d+)\])?", core):
-        first, count = _FILES[named[1]] + int(named[2]), int(named[3] or named[2]) - int(named[2]) + 1
+        first = _FILES[named[1]] + int(named[2])
+        count = int(named[3] or named[2]) - int(named[2]) + 1
     return Operand(range(first, first + count), core, half, is_negated, "|" in text or "abs(" in text, "sext(" in text)
 
 
@@ -92,18 +96,21 @@ class AmdMachine(Machine):
     lanes_diverge = False
 
     def start(self, arguments: Sequence[int | TensorMap] | bytes) -> None:
-        facts, self.generation = self.kernel.facts, self.kernel.facts["generation"]
+        facts = self.kernel.facts
+        self.generation = self.kernel.facts["generation"]
         self.registers: dict[int, Array] = {}
         self.counters = {"vm": self.copies, **{name: InFlight(self.waves, self.shared.land) for name in ("lds", "km")}}
         self._awaited: dict[int, tuple[InFlight, Array]] = {}  # The registers that a load has yet to write.
         self._held_back: list[tuple[int, Array]] | None = None
-        self._lanes, self._bits = np.zeros(self.thread.shape, bool), np.arange(self.width, dtype=U64)
+        self._lanes = np.zeros(self.thread.shape, bool)
+        self._bits = np.arange(self.width, dtype=U64)
         self._select(np.ones((self.waves, 1), bool))
         self.set_mask("exec", self.thread < self.grid.thread_count)
 
         packed = arguments if isinstance(arguments, bytes) else struct.pack(f"<{len(arguments)}q", *arguments)
         segment = np.frombuffer(packed.ljust(len(packed) + 64 - len(packed) % 64, b"\0"), np.uint8)
-        address, words = self.memory.allocate(len(segment)), []
+        address = self.memory.allocate(len(segment))
+        words = []
         self.memory.view(address, len(segment))[:] = segment
         weakref.finalize(self, self.memory.free, address)
         for name, count in _USER_REGISTERS.items():
@@ -112,7 +119,8 @@ class AmdMachine(Machine):
         preloaded = segment.view(U32)[facts.get("user_sgpr_kernarg_preload_offset", 0) :]
         words += preloaded[: facts.get("user_sgpr_kernarg_preload_length", 0)].tolist()
         known: dict[str, Any] = {f"s{n}": word for n, word in enumerate(words)}
-        block, (x, y, z) = self.coordinates(of_block=True), self.coordinates(of_block=False)
+        block = self.coordinates(of_block=True)
+        x, y, z = self.coordinates(of_block=False)
         if self.generation >= 12:
             known |= {"ttmp9": block[0], "ttmp7": block[1] | block[2] << 16}
         else:
@@ -149,7 +157,8 @@ class AmdMachine(Machine):
         if self._held_back is not None:
             self._held_back.append((number, value.copy()))
         elif number != _NULL:
-            register, is_masked = self._register(number), number >= FIRST_VECTOR and not (self._is_full or in_all_lanes)
+            register = self._register(number)
+            is_masked = number >= FIRST_VECTOR and not (self._is_full or in_all_lanes)
             register[self.rows] = np.where(self._lanes[self.rows], value, register[self.rows]) if is_masked else value
             if number in (_EXEC, _EXEC + 1):
                 self._lanes[self.rows] = self.mask("exec")
@@ -182,8 +191,10 @@ class AmdMachine(Machine):
 
     def set(self, text: str, value: Array, half: int | None = None) -> None:
         """A 16-bit value goes to one half, and leaves the other. Without a half it is extended with zeros."""
-        target, bits = operand(text), value.view(f"u{value.itemsize}")
-        first, half = target.registers[0], half if target.half is None else target.half
+        target = operand(text)
+        bits = value.view(f"u{value.itemsize}")
+        first = target.registers[0]
+        half = half if target.half is None else target.half
         if value.itemsize == 2 and half is not None:
             bits = self._register(first)[self.rows] & (0xFFFF0000 >> 16 * half) | bits.astype(U32) << 16 * half
         self.set_word(first, bits.astype(U32, copy=False))
@@ -224,5 +235,6 @@ def with_signs(value: Array, source: Operand) -> Array:
     """Negation and magnitude act on the sign bit."""
     if not (source.is_absolute or source.is_negated):
         return value
-    bits, sign = value.view(f"u{value.itemsize}"), 1 << 8 * value.itemsize - 1
+    bits = value.view(f"u{value.itemsize}")
+    sign = 1 << 8 * value.itemsize - 1
     return ((bits & sign - 1 if source.is_absolute else bits) ^ sign * source.is_negated).view(value.dtype)

@@ -20,7 +20,8 @@ class _Shape:
         name = re.sub(r"_?d16(_hi)?_?", "", suffix)
         if not re.fullmatch(r"[bui]\d+", name := _OLD_NAMES.get(name, name)):
             raise KeyError(suffix)
-        self.size, self.is_signed = int(name[1:]) // 8, name[0] == "i"
+        self.size = int(name[1:]) // 8
+        self.is_signed = name[0] == "i"
         self.half = int("d16_hi" in suffix) if "d16" in suffix else None
 
     def put(self, m: AmdMachine, target: str, data: Array) -> None:
@@ -48,7 +49,8 @@ def _count(m: AmdMachine, verb: str, target: str) -> None:
 
 
 def _scalar_load(s: Statement, suffix: str) -> Instruction:
-    shape, (target, base, offset) = _Shape(suffix), s.operands
+    shape = _Shape(suffix)
+    target, base, offset = s.operands
 
     def execute(m: AmdMachine) -> None:
         addresses = (m.get(base, U64).astype(np.int64) + m.get(offset, TYPES["i32"]) + _offset(s))[:, 0]
@@ -61,7 +63,8 @@ def _scalar_load(s: Statement, suffix: str) -> Instruction:
 
 def _global(s: Statement, verb: str, suffix: str) -> Instruction:
     s.allow("offset", *_CACHE_HINTS)
-    shape, base = _Shape(suffix), s.operands[2]
+    shape = _Shape(suffix)
+    base = s.operands[2]
     data, own = s.operands[:2] if verb == "load" else s.operands[1::-1]
 
     def execute(m: AmdMachine) -> None:
@@ -79,13 +82,15 @@ def _global(s: Statement, verb: str, suffix: str) -> Instruction:
 def _buffer(s: Statement, verb: str, suffix: str) -> Instruction:
     """Each dword is checked against the buffer's size. Beyond it a load gives zero, and a store does nothing."""
     s.allow("offset", "offen", "lds", *_CACHE_HINTS)
-    shape, (own, resource, common) = _Shape(suffix), s.operands[-3:]
+    shape = _Shape(suffix)
+    own, resource, common = s.operands[-3:]
     piece = min(shape.size, 4)
 
     def execute(m: AmdMachine) -> None:
         low, high, size = (m.word(number).astype(np.int64) for number in operand(resource).registers[:3])
         offsets = (m.get(own, U32).astype(np.int64) if "offen" in s.options else 0 * size) + _offset(s)
-        base, pieces = (low | (high & 0xFFFF) << 32) + m.get(common, U32), []
+        base = (low | (high & 0xFFFF) << 32) + m.get(common, U32)
+        pieces = []
         for start in range(0, shape.size, piece):
             is_inside = np.broadcast_to(offsets + start + piece <= size, (len(m.selected), m.width))
             chosen = is_inside if m.active is None else is_inside & m.active
@@ -118,7 +123,8 @@ def _in_lds(m: AmdMachine, addresses: Array, size: int, is_read: bool) -> Access
 def _lds(s: Statement, verb: str, pair: str | None, stride: str | None, suffix: str) -> Instruction:
     """An instruction with two addresses counts its offsets in elements, or in 64 of them."""
     s.allow("offset", "offset0", "offset1")
-    shape, is_read = _Shape(suffix), verb in ("read", "load")
+    shape = _Shape(suffix)
+    is_read = verb in ("read", "load")
     unit = shape.size * (64 if stride else 1)
     offsets = [_offset(s, f"offset{n}") * unit for n in (0, 1)] if pair else [_offset(s)]
 

@@ -20,7 +20,8 @@ _OPTIONS = ("dst_sel", "dst_unused", "src0_sel", "src1_sel", "op_sel", "clamp", 
 
 def _source(m: AmdMachine, s: Statement, position: int, text: str, dtype: DType) -> Array:
     """SDWA picks a byte or a half of an operand, and DPP takes the first from another lane."""
-    source, field = operand(text), s.options.get(f"src{position}_sel", "DWORD")
+    source = operand(text)
+    field = s.options.get(f"src{position}_sel", "DWORD")
     if field == "DWORD":
         return m.get(text, dtype, s.flags("op_sel")[position])
     whole = m.get(source.literal, TYPES["i32" if source.is_extended else "u32"])
@@ -40,7 +41,8 @@ def _store(m: AmdMachine, s: Statement, result: Array, source_count: int) -> Non
         result = np.clip(np.nan_to_num(result), 0, 1)
     if (field := s.options.get("dst_sel", "DWORD")) != "DWORD":
         start, length = _SDWA_FIELDS[field]
-        mask, bits = (2**length - 1) << start, result.view(f"u{result.itemsize}").astype(U32) << start
+        mask = (2**length - 1) << start
+        bits = result.view(f"u{result.itemsize}").astype(U32) << start
         result = bits & mask | (m.get(target, U32) & 2**32 - 1 - mask if "PRESERVE" in s.options["dst_unused"] else 0)
     # On gfx9, the 16-bit instructions of one or two operands clear the upper half.
     clears = m.generation < 10 and source_count < 3 and "op_sel" not in s.options
@@ -231,7 +233,9 @@ def _half_of(m: AmdMachine, text: str, dtype: DType, half: int) -> Array:
 def _packed(s: Statement, name: str, kind: str) -> Instruction:
     """Two at once. Options say which half of each operand goes into the low result, and which into the high one."""
     s.allow("op_sel", "op_sel_hi", "neg_lo", "neg_hi")
-    function, dtype, sources = OPERATIONS[name], TYPES[kind], s.operands[1:]
+    function = OPERATIONS[name]
+    dtype = TYPES[kind]
+    sources = s.operands[1:]
 
     def half(m: AmdMachine, picks: Sequence[int], negations: Sequence[int]) -> Array:
         values = [_half_of(m, text, dtype, pick) for text, pick in zip(sources, picks, strict=False)]
@@ -242,10 +246,8 @@ def _packed(s: Statement, name: str, kind: str) -> Instruction:
         if name == "mov":
             low, high = (_half_of(m, x, dtype, n).astype(U64) for x, n in zip(sources, s.flags("op_sel"), strict=False))
         else:
-            low, high = (
-                half(m, s.flags("op_sel"), s.flags("neg_lo")),
-                half(m, s.flags("op_sel_hi", 1), s.flags("neg_hi")),
-            )
+            low = half(m, s.flags("op_sel"), s.flags("neg_lo"))
+            high = half(m, s.flags("op_sel_hi", 1), s.flags("neg_hi"))
         m.set(s.operands[0], low | high << 8 * dtype.itemsize)
 
     return s.does(execute)

@@ -26,7 +26,8 @@ def read_ptx(text: str, name: str) -> Kernel:
     for source in entry[3].split(";"):
         source = " ".join(source.split()).lstrip("{} ")
         while label := re.match(r"([\w$]+):(?!:)[{} ]*", source):
-            kernel.labels[label[1]], source = len(kernel.instructions), source[label.end() :]
+            kernel.labels[label[1]] = len(kernel.instructions)
+            source = source[label.end() :]
         if declaration := re.match(r"\.reg \.([a-z]+)(\d*) (.*)", source):
             for register in re.findall(r"[%\w]+(?=<|,|$)", declaration[3]):
                 kernel.facts["widths"][register] = int(declaration[2] or 0) // 8

@@ -31,7 +31,8 @@ def _quotient(a: Array, b: Array) -> Array:
 
 
 def _permuted(a: Array, b: Array, control: Array) -> Array:
-    both, result = a.astype(U64) | b.astype(U64) << 32, np.zeros((1, 1), U32)
+    both = a.astype(U64) | b.astype(U64) << 32
+    result = np.zeros((1, 1), U32)
     for n in range(4):
         choice = control >> 4 * n
         byte = (both >> 8 * (choice & 7) & 255).astype(U32)
@@ -87,8 +88,11 @@ _PLAIN_MODIFIERS = {"rn", "lo", "approx", "ftz", "full", "NaN", "hi", "wide", "r
 def _operation(s: Statement) -> Instruction:
     if not _PLAIN_MODIFIERS.issuperset(s.modifiers):
         raise KeyError(s.text)
-    (typed, function), (target, *sources), pair = _OPERATIONS[s.name], s.operands, _PAIRS.get(s.modifiers[-1])
-    dtype, flushes = TYPES[pair or s.modifiers[-1]], s.has("ftz")
+    typed, function = _OPERATIONS[s.name]
+    target, *sources = s.operands
+    pair = _PAIRS.get(s.modifiers[-1])
+    dtype = TYPES[pair or s.modifiers[-1]]
+    flushes = s.has("ftz")
     types: list[Any] = [dtype if n < typed else U32 for n in range(len(sources))]
     if s.has("wide"):
         types[2:] = [_doubled(dtype)] * len(sources[2:])
@@ -110,15 +114,18 @@ def _operation(s: Statement) -> Instruction:
 def _funnel_shift(s: Statement) -> Instruction:
     def execute(m: PtxMachine) -> None:
         low, high, count = (m.get(source, U32).astype(U64) for source in s.operands[1:])
-        both, count = high << 32 | low, np.minimum(count, 32) if s.has("clamp") else count & 31
+        both = high << 32 | low
+        count = np.minimum(count, 32) if s.has("clamp") else count & 31
         m.set(s.operands[0], (both << count >> 32 if s.modifiers[0] == "l" else both >> count).astype(U32))
 
     return s.does(execute)
 
 
 def _compare(s: Statement) -> Instruction:
-    relation, pair = s.modifiers[0], _PAIRS.get(s.modifiers[-1])
-    is_unordered, dtype = len(relation) == 3 and relation[2] == "u", TYPES[pair or s.modifiers[-1]]
+    relation = s.modifiers[0]
+    pair = _PAIRS.get(s.modifiers[-1])
+    is_unordered = len(relation) == 3 and relation[2] == "u"
+    dtype = TYPES[pair or s.modifiers[-1]]
     compare = _COMPARISONS[relation[:2] if is_unordered else relation]
 
     def execute(m: PtxMachine) -> None:
@@ -129,12 +136,14 @@ def _compare(s: Statement) -> Instruction:
 
 
 def _select(s: Statement) -> Instruction:
-    (target, a, b, condition), (dtype,) = s.operands, s.types
+    target, a, b, condition = s.operands
+    (dtype,) = s.types
     return s.does(lambda m: m.set(target, np.where(m.get(condition, TYPES["pred"]), m.get(a, dtype), m.get(b, dtype))))
 
 
 def _move(s: Statement) -> Instruction:
-    (target, source), dtype = s.operands, s.types[-1]
+    target, source = s.operands
+    dtype = s.types[-1]
     count = max(len(parts(target)), len(parts(source)))
     piece = np.dtype(f"u{dtype.itemsize // count}")
     if len(parts(source)) > 1:
@@ -165,7 +174,8 @@ def _converted(x: Array, target: np.dtype[Any], s: Statement) -> Array:
 
 
 def _convert(s: Statement) -> Instruction:
-    pair, source = _PAIRS.get(s.modifiers[-2]), TYPES[s.modifiers[-1]]
+    pair = _PAIRS.get(s.modifiers[-2])
+    source = TYPES[s.modifiers[-1]]
     target = TYPES[pair or s.modifiers[-2]]
     if not {"rn", "sat", "relu", *_ROUNDINGS}.issuperset(s.modifiers[:-2]):
         raise KeyError(s.text)

@@ -96,11 +96,13 @@ def _from_descriptor(
     start, leading, stride = ((descriptor >> shift & 0x3FFF).astype(np.int64) << 4 for shift in (0, 16, 32))
     width = _SWIZZLE_WIDTHS[int(descriptor[0, 0, 0]) >> 62]
     if is_transposed:  # Only 16-bit types can be.
-        along, k = 2 * rows[:, None, ::8], np.arange(depth_bytes // 2)[:, None]
+        along = 2 * rows[:, None, ::8]
+        k = np.arange(depth_bytes // 2)[:, None]
         across, down = (stride, leading) if width == CHUNK else (leading, stride)
         offsets = along // width * across + along % width + k % 8 * width + k // 8 * down
     else:
-        row, depth = rows[:, :, None], np.arange(0, depth_bytes, CHUNK)
+        row = rows[:, :, None]
+        depth = np.arange(0, depth_bytes, CHUNK)
         offsets = row // 8 * stride + row % 8 * width + (depth // CHUNK * leading if width == CHUNK else depth)
     addresses = swizzled(start + offsets, width) + (m.rank[m.rows, :, None] << RANK_SHIFT)
     waves = np.repeat(m.selected, addresses[0].size)
@@ -116,7 +118,8 @@ def _multiply_async(s: Statement) -> Instruction:
     columns = next(int(shape[1]) for each in s.modifiers if (shape := re.fullmatch(r"m64n(\d+)k\d+", each)))
     target, a, b, *rest = s.operands
     metadata, (adds, *rest) = (rest[:2], rest[2:]) if s.has("sp") else (None, rest)
-    signs, transposed = rest[:2], [flag == "1" for flag in ["0", "0", *rest[2:]]]
+    signs = rest[:2]
+    transposed = [flag == "1" for flag in ["0", "0", *rest[2:]]]
     a_is_transposed = a[0] != "{" and transposed[-2]
 
     def execute(m: PtxMachine) -> None:
@@ -153,7 +156,8 @@ def _warpgroup(s: Statement) -> Instruction:
 
 def _move_matrices(s: Statement) -> Instruction:
     """Lanes 8i to 8i + 7 address the rows of matrix i, which is register i of all lanes."""
-    is_load, is_transposed = s.name == "ldmatrix", s.has("trans")
+    is_load = s.name == "ldmatrix"
+    is_transposed = s.has("trans")
     registers, address = s.operands if is_load else s.operands[::-1]
     count = len(parts(registers))
 

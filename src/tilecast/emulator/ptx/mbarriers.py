@@ -9,20 +9,28 @@ from tilecast.emulator.ptx.state import RANK_SHIFT, TYPES, U32, Decoder, PtxMach
 
 class MBarrier:
     def __init__(self, machine: PtxMachine, count: int, agent: int) -> None:
-        self.shared, self.count, self.agent = machine.shared, count, agent
-        self.missing, self.missing_bytes, self.phases = count, 0, 0
+        self.shared = machine.shared
+        self.count = count
+        self.agent = agent
+        self.missing = count
+        self.missing_bytes = 0
+        self.phases = 0
         self.told, self.known = (np.zeros(machine.shared.clocks.shape[1], np.int32) for _ in range(2))
         self.coming: list[tuple[Access, Array]] = []
         self.complete: list[tuple[Access, Array]] = []
 
     def change(self, arrivals: int = 0, expected_bytes: int = 0) -> None:
-        self.missing, self.missing_bytes = self.missing - arrivals, self.missing_bytes + expected_bytes
+        self.missing = self.missing - arrivals
+        self.missing_bytes = self.missing_bytes + expected_bytes
         if self.missing < 0:
             raise Fault("more threads arrive at an mbarrier than it counts")
         if not self.missing and not self.missing_bytes:
-            self.missing, self.phases = self.count, self.phases + 1
+            self.missing = self.count
+            self.phases = self.phases + 1
             self.told[self.agent] = self.phases
-            self.known, self.complete, self.coming = self.told.copy(), self.complete + self.coming, []
+            self.known = self.told.copy()
+            self.complete = self.complete + self.coming
+            self.coming = []
 
     def arrive(self, wave: int, arrivals: int, expected_bytes: int = 0) -> None:
         np.maximum(self.told, self.shared.clocks[wave], out=self.told)

@@ -20,10 +20,12 @@ TYPES: dict[str, np.dtype[Any]] = {
     "bf16": BF16,
     "pred": np.dtype(bool),
 }
-U32, U64 = TYPES["u32"], TYPES["u64"]
+U32 = TYPES["u32"]
+U64 = TYPES["u64"]
 
 # As on the hardware, a shared address holds its block's rank in the cluster, and starts past a reserved part.
-RANK_SHIFT, RESERVED_SHARED = 24, 1024
+RANK_SHIFT = 24
+RESERVED_SHARED = 1024
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,8 @@ class PtxMachine(Machine):
         """A narrow value is extended as its type says."""
         if name == "_":
             return
-        register, active = self._register(name), self.active
+        register = self._register(name)
+        active = self.active
         if value.itemsize != register.itemsize and value.dtype.kind not in "iu":
             value = value.view(f"u{value.itemsize}")
         bits = value.view(register.dtype) if value.itemsize == register.itemsize else value.astype(register.dtype)

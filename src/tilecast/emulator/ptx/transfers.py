@@ -26,7 +26,8 @@ def shared_access(m: PtxMachine, operand: str, size: int, is_read: bool, active:
 
 
 def _load(s: Statement) -> Instruction:
-    (target, source), dtype = s.operands, s.types[-1]
+    target, source = s.operands
+    dtype = s.types[-1]
     size = dtype.itemsize * len(parts(target))
 
     def from_parameter(m: PtxMachine) -> None:
@@ -60,7 +61,8 @@ def _store(s: Statement) -> Instruction:
 def _copy_async(m: PtxMachine, s: Statement) -> None:
     size = int(s.operands[2])
     lengths = gathered(m.vector(s.operands[-1], U32), m.active).view(U32)[:, 0]
-    source, data = m.access(m.address(s.operands[1]), m.active), np.zeros((len(lengths), size), np.uint8)
+    source = m.access(m.address(s.operands[1]), m.active)
+    data = np.zeros((len(lengths), size), np.uint8)
     source.refuse(
         (lengths > 0) & ((source.addresses % size != 0) | (lengths != size)), "the copy is not whole and aligned"
     )
@@ -83,10 +85,12 @@ def _boxes(
 ) -> Iterator[tuple[int, int, TensorMap, Access, Array, Access]]:
     """For each active lane: its row and lane, the map, the elements that exist, which those are, and the chunks."""
     number, *corner = parts(tensor)
-    maps, starts = m.whole(number, U64), np.broadcast_to(m.address(tile), m.present.shape)
+    maps = m.whole(number, U64)
+    starts = np.broadcast_to(m.address(tile), m.present.shape)
     corners = np.stack([m.whole(coordinate, TYPES["s32"]) for coordinate in corner], -1).astype(np.int64)
     for row, lane in np.argwhere(m.present if m.active is None else m.active):
-        described, start = m.arguments[int(maps[row, lane])], int(starts[row, lane])
+        described = m.arguments[int(maps[row, lane])]
+        start = int(starts[row, lane])
         line = described.box[0] * described.item_bytes
         if start % 128 or line % CHUNK or any(x % CHUNK for x in (described.address, *described.strides)):
             raise Fault("the tile or its tensor is not aligned as TMA needs", int(m.selected[row]), int(lane))

@@ -31,7 +31,9 @@ def run_blocks(blocks: Sequence[Block], arguments: Sequence[Any], run: RunBlock)
 
 class _Flow:
     def __init__(self, blocks: Sequence[Block], run: RunBlock) -> None:
-        labelled, self._run, self._visits = {block.label: block for block in blocks}, run, 0
+        labelled = {block.label: block for block in blocks}
+        self._run = run
+        self._visits = 0
         labels = {block: block.operations[-1].successors if block.operations else [] for block in blocks}
         if unknown := {label for each in labels.values() for label in each} - labelled.keys():
             raise InputError(f"there is no block {min(unknown)}")
@@ -50,7 +52,8 @@ class _Flow:
         if block in endings:
             return endings[block](*arguments)
         if self._reaches(self._next[block], [block], [*endings, *barred]):
-            arguments, barred = self._loop(block, arguments, endings, barred), (*barred, block)
+            arguments = self._loop(block, arguments, endings, barred)
+            barred = (*barred, block)
         return self._through(block, arguments, endings, barred)
 
     def _through(
@@ -59,7 +62,8 @@ class _Flow:
         self._visits += 1
         if self._visits > MOST_BLOCKS**2:
             raise UnsupportedError("its blocks jump in a way that is too tangled to follow")
-        operands, targets = self._run(block, arguments), self._next[block]
+        operands = self._run(block, arguments)
+        targets = self._next[block]
         if len(targets) == 1:
             return self.enter(targets[0], operands, endings, barred)
         _, first, _ = (getattr(n, "value", n) for n in block.operations[-1].attributes[SEGMENTS])

@@ -26,7 +26,8 @@ def _dynamic_constant(node: Node) -> Tensor:
 
 @CONVERTERS.of("flow.tensor.reshape", "flow.tensor.bitcast")
 def _reshape(node: Node, x: Tensor, *sizes: Tensor) -> Tensor:
-    dtype, count = node.dtype, node.type().shape.count(None)
+    dtype = node.dtype
+    count = node.type().shape.count(None)
     rows = ops.reshape(x, [-1, dtype.width // x.dtype.width] if dtype.width > x.dtype.width else [-1])
     return ops.reshape(
         rows if dtype is x.dtype else ops.reinterpret(rows, dtype), node.shape(sizes[len(sizes) - count :])
@@ -43,7 +44,8 @@ def _expect(actual: Tensor, expected: Tensor, agree: f.Formula) -> None:
     for ours, theirs in zip(planes([actual]), planes([conformed(expected, actual.shape)]), strict=True):
         is_float = "float" in ours.dtype.kind
         a, b = (ops.flatten(ops.cast(x, F64 if is_float else I64)) for x in (ours, theirs))
-        count, blank = a.shape[0], "{:float}" if is_float else "{}"
+        count = a.shape[0]
+        blank = "{:float}" if is_float else "{}"
         misses = compute([count], lambda i, a=a, b=b, count=count: f.select(agree(a[i], b[i]), count, i).to(I64))
         first = f.clamp(ops.reduce("min", misses)[()].to(INDEX), 0, count)
         shown = (bitcast(ops.padded_element(x, [first]), I64).to(INDEX) for x in (a, b))

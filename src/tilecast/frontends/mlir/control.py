@@ -86,10 +86,8 @@ def _index_switch(node: Node, chosen: Tensor) -> list[Tensor]:
 
 def _varying(blocks: Sequence[Block], first: int = 0) -> list[int]:
     """The values that a body does not simply pass on. The others, such as weights, are not carried."""
-    arguments, results = (
-        blocks[0].arguments[first:],
-        blocks[-1].operations[-1].operands if blocks[-1].operations else [],
-    )
+    arguments = blocks[0].arguments[first:]
+    results = blocks[-1].operations[-1].operands if blocks[-1].operations else []
     return [n for n, (old, new) in enumerate(zip(arguments, results, strict=True)) if old is not new]
 
 

@@ -209,7 +209,8 @@ def _reduce_precision(node: Node, x: Tensor) -> Tensor:
     )
 
     def rounded(v: Expr) -> Expr:
-        bits, dropped = bitcast(v.to(F64), U64), 52 - mantissa
+        bits = bitcast(v.to(F64), U64)
+        dropped = 52 - mantissa
         if dropped > 0:
             bits = bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1) >> dropped << dropped
         value = bitcast(bits, F64)
@@ -326,7 +327,8 @@ def _custom_call(node: Node, *operands: Tensor) -> Any:
 
 
 def _broadcasting(node: Node, *operands: Tensor) -> Tensor:
-    rank, name = max(x.rank for x in operands), node.name.removeprefix("broadcast_")
+    rank = max(x.rank for x in operands)
+    name = node.name.removeprefix("broadcast_")
     axes = node.ints("broadcast_dimensions", default=[])
     aligned = [_in_dimensions(x, axes, rank) if axes and x.rank < rank else x for x in operands]
     return (

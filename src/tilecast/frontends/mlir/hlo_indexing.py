@@ -82,10 +82,8 @@ def _gather(node: Node, x: Tensor, indices: Tensor, given: Tensor | None = None)
     names = "offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims start_index_map"
     numbers, indices = _numbers(node, "dimension_numbers", names, indices)
     lengths = ops.sizes_in(given, "the slice's sizes") if given else node.ints("slice_sizes")
-    shape, lasts = (
-        list[Expr](ops.replaced(indices.shape, numbers[-1][0])),
-        _fitting([1 if axis in numbers[1] else n for axis, n in enumerate(lengths)], x),
-    )
+    shape = list[Expr](ops.replaced(indices.shape, numbers[-1][0]))
+    lasts = _fitting([1 if axis in numbers[1] else n for axis, n in enumerate(lengths)], x)
     kept = [length for axis, length in enumerate(lengths) if axis not in numbers[1] + numbers[2]]
     for axis, length in zip(numbers[0], ops.checked_shape(kept), strict=True):
         shape.insert(axis, length)
@@ -102,10 +100,8 @@ def _gather(node: Node, x: Tensor, indices: Tensor, given: Tensor | None = None)
 
 @_OWN.of("torch_index_select")
 def _index_select(node: Node, x: Tensor, indices: Tensor) -> Tensor:
-    axis, batch = (
-        ops.normalize_axis(node.number("dim"), x.rank),
-        ops.normalize_axis(node.number("batch_dims"), indices.rank),
-    )
+    axis = ops.normalize_axis(node.number("dim"), x.rank)
+    batch = ops.normalize_axis(node.number("batch_dims"), indices.rank)
     end = axis + indices.rank - batch
     indices = conformed(indices, [*x.shape[:batch], *indices.shape[batch:]])
     return compute(
@@ -124,7 +120,8 @@ def scattered(
 
     def turn(step: Expr, *current: Tensor) -> list[Tensor]:
         at = index.unravel(step, shape)
-        olds, news = (ops.padded_element(x, place(at)) for x in current), (conformed(x, shape)[at] for x in updates)
+        olds = (ops.padded_element(x, place(at)) for x in current)
+        news = (conformed(x, shape)[at] for x in updates)
         values = combine(*olds, *news)
         return [
             ops.scatter(x, ((), lambda _: place(at)), compute([], lambda value=value: value))
@@ -137,11 +134,14 @@ def scattered(
 @_OWN.of("scatter")
 def _scatter(node: Node, *operands: Tensor) -> list[Tensor]:
     count = len(operands) // 2
-    xs, updates, x = operands[:count], operands[count + 1 :], operands[0]
+    xs = operands[:count]
+    updates = operands[count + 1 :]
+    x = operands[0]
     names = "update_window_dims inserted_window_dims input_batching_dims scatter_indices_batching_dims"
     names += " scatter_dims_to_operand_dims"
     numbers, indices = _numbers(node, "scatter_dimension_numbers", names, operands[count])
-    shape, window = updates[0].shape, iter(updates[0].shape[axis] for axis in numbers[0])
+    shape = updates[0].shape
+    window = iter(updates[0].shape[axis] for axis in numbers[0])
     outer = [extent for axis, extent in enumerate(shape) if axis not in numbers[0]]
     indices = conformed(indices, [*outer[: numbers[-1][0]], None, *outer[numbers[-1][0] :]])
     lengths = [
@@ -161,7 +161,8 @@ def _scatter(node: Node, *operands: Tensor) -> list[Tensor]:
 
 
 def sorted_by(node: Node, operands: Sequence[Tensor], axis: int) -> list[Tensor]:
-    rows, precedes = [ops.swap_axes(conformed(x, operands[0].shape), axis, -1) for x in operands], node.formulas()
+    rows = [ops.swap_axes(conformed(x, operands[0].shape), axis, -1) for x in operands]
+    precedes = node.formulas()
     order = ops.order(rows, lambda a, b: precedes(*(value for pair in zip(a, b, strict=True) for value in pair))[0])
     return [ops.swap_axes(ops.permuted(x, order), axis, -1) for x in rows]
 
@@ -223,8 +224,10 @@ def _windows(x: Tensor, fill: Expr, settings: Sequence[list[Any]]) -> Tensor:
 
 @_OWN.of("reduce_window", "dynamic_reduce_window")
 def _reduce_window(node: Node, *operands: Tensor) -> list[Tensor]:
-    count, x = len(node.operation.results), operands[0]
-    starts, settings = operands[count : 2 * count], _window_settings(node, x.rank, operands[2 * count :])
+    count = len(node.operation.results)
+    x = operands[0]
+    starts = operands[count : 2 * count]
+    settings = _window_settings(node, x.rank, operands[2 * count :])
     combine = node.formulas() if node.operation.regions else node.formulas_of(node.raw("called_computations")[0].body)
     reducer = reducer_in(combine, x.dtype) if count == 1 else None
     sizes, *steps, padding = (list(map(as_index, each)) for each in settings)
@@ -252,7 +255,8 @@ def _reduce_window(node: Node, *operands: Tensor) -> list[Tensor]:
 
 @_OWN.of("select_and_scatter")
 def _select_and_scatter(node: Node, x: Tensor, source: Tensor, start: Tensor) -> list[Tensor]:
-    keeps, settings = node.formulas(0), _window_settings(node, x.rank)
+    keeps = node.formulas(0)
+    settings = _window_settings(node, x.rank)
     positions = compute(x.shape, lambda *i: index.ravel(i, x.shape).to(I64))
     fills = [ops.as_value(0, x.dtype), ops.as_value(-1, I64)]
 

@@ -29,7 +29,8 @@ def _product(
     labels: list[list[Any]] = [[(side, axis) for axis in range(x.rank)] for side, x in enumerate((a, b))]
     shape = list(b.shape)
     for left, right in zip([*batches[0], *sums[0]], [*batches[1], *sums[1]], strict=True):
-        labels[1][right], shape[right] = labels[0][left], a.shape[left]
+        labels[1][right] = labels[0][left]
+        shape[right] = a.shape[left]
     shared = [labels[0][axis] for axis in batches[0]]
     own = [label for label in (*labels[0], *labels[1]) if (label in labels[0]) != (label in labels[1])]
     return ops.cast(
@@ -84,7 +85,8 @@ def _layouts(node: Node) -> list[list[int]]:
 @_OWN.of("convolution", "dynamic_conv")
 def _convolution(node: Node, x: Tensor, kernel: Tensor, padding: Tensor | None = None) -> Tensor:
     node.operation.attributes |= node.raw("window", default={})
-    (data_axes, kernel_axes, result_axes), count = _layouts(node), x.rank - 2
+    data_axes, kernel_axes, result_axes = _layouts(node)
+    count = x.rank - 2
     x, kernel = (_operand(ops.transpose(*pair), node.dtype) for pair in ((x, data_axes), (kernel, kernel_axes)))
     if x.dtype is not node.dtype:
         x = ops.cast(x, x.dtype.widened)
@@ -155,7 +157,8 @@ def _batch_norm_gradient(
 
 @_OWN.of("fft")
 def _fft(node: Node, x: Tensor) -> Tensor:
-    kind, lengths = node.word("fft_type", "type"), node.ints("fft_length", "length")
+    kind = node.word("fft_type", "type")
+    lengths = node.ints("fft_length", "length")
     x = ops.fft(x, -1, onesided=True) if kind == "RFFT" else x
     for axis in range(-len(lengths), -1 if "R" in kind else 0):
         x = ops.fft(x, axis, inverse=kind[0] == "I")
@@ -169,9 +172,11 @@ def _cholesky(node: Node, x: Tensor) -> Tensor:
 
 @_OWN.of("triangular_solve")
 def _triangular_solve(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    how, is_lower = node.word("transpose_a"), node.has("lower")
+    how = node.word("transpose_a")
+    is_lower = node.has("lower")
     if how != "NO_TRANSPOSE":
-        a, is_lower = matrices.adjoint(a) if how == "ADJOINT" else ops.swap_axes(a, -1, -2), not is_lower
+        a = matrices.adjoint(a) if how == "ADJOINT" else ops.swap_axes(a, -1, -2)
+        is_lower = not is_lower
     if node.has("left_side"):
         return matrices.solve_triangular(a, b, is_lower, node.has("unit_diagonal"))
     turned = matrices.solve_triangular(

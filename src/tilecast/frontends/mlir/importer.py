@@ -62,7 +62,8 @@ def import_text(text: str, path: str, dimensions: Sequence[Sequence[str | None]]
 
 class _Module:
     def __init__(self, operations: Sequence[Operation], resources: Mapping[str, str], text: str, path: str) -> None:
-        self.resources, self._file = resources, PurePath(path).name
+        self.resources = resources
+        self._file = PurePath(path).name
         self.positions: Sequence[Expr] = ()
         self._line_ends = [found.start() for found in re.finditer("\n", text)]
         self._values: dict[Value, Any] = {}
@@ -79,10 +80,8 @@ class _Module:
                     raise UnsupportedError("it cannot stand outside a function")
 
     def _declare(self, node: Node) -> None:
-        name, has_value = (
-            node.symbol("sym_name"),
-            any(getattr(x, "type", None) or isinstance(x, Number | bool) for x in node.unnamed()),
-        )
+        name = node.symbol("sym_name")
+        has_value = any(getattr(x, "type", None) or isinstance(x, Number | bool) for x in node.unnamed())
         has_value |= not {"initial_value", "value"}.isdisjoint(node.operation.attributes)
         declared = None if has_value else node.raw("type", default=None) or node.raw(TYPES)[-1]
         value = (
@@ -101,7 +100,8 @@ class _Module:
 
     @contextmanager
     def _at(self, operation: Operation) -> Iterator[None]:
-        current, line = current_recording(), bisect.bisect_left(self._line_ends, operation.place.offset) + 1
+        current = current_recording()
+        line = bisect.bisect_left(self._line_ends, operation.place.offset) + 1
         outer = current.location
         if not current.inlines:
             current.location = Location(operation.name, operation.label or operation.name, f"{self._file}:{line}")
@@ -120,20 +120,20 @@ class _Module:
             current.location = outer
 
     def program(self, name: str, dimensions: Sequence[Sequence[str | None]]) -> Program:
-        function, boundary = self.functions[name], Boundary()
+        function = self.functions[name]
+        boundary = Boundary()
 
         def argument(number: int, declared: Type) -> Any:
             if declared.name == "tuple":
                 return tuple(argument(number, member) for member in declared.members)
-            label, names = (
-                f"arg{len(boundary.inputs)}",
-                dimensions[number] if dimensions else [None] * len(declared.shape),
-            )
+            label = f"arg{len(boundary.inputs)}"
+            names = dimensions[number] if dimensions else [None] * len(declared.shape)
             shape = [
                 size(names[n] or f"{label}_dim{n}") if extent is None else extent
                 for n, extent in enumerate(declared.shape)
             ]
-            x, grid = boundary.input(label, shape, stored_type(declared)), Grid.of(declared)
+            x = boundary.input(label, shape, stored_type(declared))
+            grid = Grid.of(declared)
             return x if grid is None else grid.floats(x)
 
         def flattened(value: Any, declared: Type) -> list[Tensor]:
@@ -151,7 +151,8 @@ class _Module:
         if name not in self.functions or not self.functions[name].regions:
             raise InputError(f"the file does not define @{name}")
         function = self.functions[name]
-        results, declared = self.region(function.regions[0], *arguments), function.attributes["function_type"].results
+        results = self.region(function.regions[0], *arguments)
+        declared = function.attributes["function_type"].results
         if len(results) != len(declared):
             raise InputError(f"@{name} returns {len(results)} values, but declares {len(declared)}")
         return list(map(_as_declared, results, declared))

@@ -71,10 +71,8 @@ class _Loops:
         return cls(maps, operands, axes)
 
     def run(self, inputs: int, payload: Payload) -> list[Tensor]:
-        outs, reads = (
-            self.operands[inputs:],
-            [x[indices(self.axes)] for indices, x in zip(self.maps, self.operands, strict=True)],
-        )
+        outs = self.operands[inputs:]
+        reads = [x[indices(self.axes)] for indices, x in zip(self.maps, self.operands, strict=True)]
         places = [indices(self.axes) for indices in self.maps[inputs:]]
         summed = [axis for axis in self.axes if axis is not ZERO and axis not in places[0]]
         if any(
@@ -125,7 +123,8 @@ _COMBINERS |= {arith.max_number: "max", arith.min_number: "min"}
 
 def _as_reduction(value: Expr, total: Expr, totals: Sequence[Expr]) -> tuple[str, Expr, f.Formula] | None:
     """The reducer, the term and their formula, if `value` combines `total` with something that involves no total."""
-    wide, own = total.dtype.widened, frozenset().union(*(each.free for each in totals))
+    wide = total.dtype.widened
+    own = frozenset().union(*(each.free for each in totals))
     if total.dtype.is_complex or total.dtype.is_coded:
         return None
     top = value.to(wide).args[0].args[0] if wide is not total.dtype and value.op == "cast" else value
@@ -173,7 +172,8 @@ def _map(node: Node, *operands: Tensor) -> list[Tensor]:
 
 @CONVERTERS.of("linalg.reduce")
 def _reduce(node: Node, *operands: Tensor) -> list[Tensor]:
-    count, summed = len(operands) // 2, node.ints("dimensions")
+    count = len(operands) // 2
+    summed = node.ints("dimensions")
     maps: list[Any] = [list] * count + [lambda axes: [a for n, a in enumerate(axes) if n not in summed]] * count
     return _Loops.over(operands[0].rank, maps, operands).run(
         count, lambda axes, values: node.formulas(0, axes)(*values)
@@ -254,7 +254,9 @@ def _sliding(image: str, window: str, result: str, pooling: f.Formula | None = N
 _POOLINGS: dict[str, f.Formula] = {"sum": operator.add, "max": f.maximum, "min": f.minimum}
 _POOLINGS |= {f"{name}_unsigned": arith.unsigned(_POOLINGS[name]) for name in ("max", "min")}
 for _s in "w", "hw", "dhw":
-    _last, _first, _conv = f"n{_s}c", f"nc{_s}", f"conv_{len(_s)}d"
+    _last = f"n{_s}c"
+    _first = f"nc{_s}"
+    _conv = f"conv_{len(_s)}d"
     _LAYOUTS = [
         (_last, f"{_s}cf"),
         (_last, f"f{_s}c"),

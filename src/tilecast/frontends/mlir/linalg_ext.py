@@ -34,7 +34,9 @@ def _sort(node: Node, *operands: Tensor) -> list[Tensor]:
 
 @_OWN.of("topk", "topk_v2")
 def _top(node: Node, *operands: Tensor) -> list[Tensor]:
-    (ins, outs), axis, precedes = ins_and_outs(node, operands), node.number("dimension"), node.formulas()
+    ins, outs = ins_and_outs(node, operands)
+    axis = node.number("dimension")
+    precedes = node.formulas()
     columns = [*ins, *(_positions(ins[0], axis, like) for like in outs[len(ins) :])]
     if node.name == "topk":  # What the results hold already competes too.
         columns = [ops.concatenate(pair, axis) for pair in zip(columns, outs, strict=True)]
@@ -46,7 +48,9 @@ def _top(node: Node, *operands: Tensor) -> list[Tensor]:
 
 @_OWN.of("arg_compare")
 def _arg_compare(node: Node, x: Tensor, *operands: Tensor) -> list[Tensor]:
-    axis, wins, base = node.number("dimension"), node.formulas(), None
+    axis = node.number("dimension")
+    wins = node.formulas()
+    base = None
     if "index_base" in node.operation.attributes or node.ints("operandSegmentSizes", default=[0])[-1]:
         *rest, base = operands
         operands = tuple(rest)
@@ -67,7 +71,8 @@ def _arg_compare(node: Node, x: Tensor, *operands: Tensor) -> list[Tensor]:
 
 @_OWN.of("scan")
 def _scan(node: Node, x: Tensor, like: Tensor, start: Tensor) -> list[Tensor]:
-    axis, combine = node.number("dimension"), node.formulas()
+    axis = node.number("dimension")
+    combine = node.formulas()
     if not node.has("inclusive"):
         x = ops.concatenate([ops.unsqueeze(start, axis), ops.slice_axis(x, axis, None, -1)], axis)
     reducer = reducer_in(combine, x.dtype)
@@ -147,10 +152,12 @@ def _map_store(node: Node, values: Tensor, x: Tensor) -> Tensor:
 
 @_OWN.of("attention", "online_attention")
 def _attention(node: Node, *operands: Tensor) -> list[Tensor]:
-    (ins, outs), maps = ins_and_outs(node, operands), node.raw("indexing_maps")
+    ins, outs = ins_and_outs(node, operands)
+    maps = node.raw("indexing_maps")
     loops = [size(str(n)) for n in range(arity(maps[0]))]
     labels = [affine_map(each)(loops) for each in maps]
-    (query, key, value, scale, *mask), results = ins, labels[len(ins) :]
+    query, key, value, scale, *mask = ins
+    results = labels[len(ins) :]
     rows = [loop for loop in results[0] if loop in labels[0]]
     keys = [loop for loop in labels[1] if loop not in labels[0]]
     dots = ops.contract([query, key], labels[:2], rows + keys)

@@ -8,7 +8,8 @@ from tilecast.frontends.mlir.syntax import Number, Operation, Type
 def _function(parser: Parser, operation: Operation) -> None:
     while not parser.accept("@"):
         parser.name()  # Its linkage and calling convention.
-    name, arguments = parser.name(), parser.listed("(", ")", parser.argument)
+    name = parser.name()
+    arguments = parser.listed("(", ")", parser.argument)
     results = parser.types() if parser.accept("->") else []
     declared = Type("->", tuple(each for _, _, each in arguments), results=tuple(results))
     operation.attributes = {"sym_name": name, "function_type": declared}

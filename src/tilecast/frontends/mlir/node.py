@@ -108,7 +108,8 @@ class Node:
 
     def fields(self, *names: str) -> dict[str, Any]:
         """Those of an attribute like `#stablehlo.gather<offset_dims = [1]>`. Each is a list of numbers."""
-        reader, fields = Reader(self.raw(*names).body.removeprefix("raw"), f"'{names[0]}'"), {}
+        reader = Reader(self.raw(*names).body.removeprefix("raw"), f"'{names[0]}'")
+        fields = {}
         while reader.offset < len(reader.text):
             name, value = reader.entry()
             fields[name] = _flat(_plain(value))
@@ -159,7 +160,8 @@ class Node:
 
     def _on_elements(self, body: Body, positions: Sequence[Expr]) -> Formulas:
         def evaluate(*values: Expr) -> list[Expr]:
-            outer, self.evaluator.positions = self.evaluator.positions, positions or self.evaluator.positions
+            outer = self.evaluator.positions
+            self.evaluator.positions = positions or self.evaluator.positions
             with _inlining():
                 results = [x[()] for x in body(*map(_as_tensor, values))]
             self.evaluator.positions = outer
@@ -171,7 +173,8 @@ class Node:
 @contextmanager
 def _inlining() -> Iterator[None]:
     current = current_recording()
-    outer, current.inlines = current.inlines, True
+    outer = current.inlines
+    current.inlines = True
     try:
         yield
     finally:

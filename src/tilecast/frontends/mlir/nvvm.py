@@ -21,7 +21,8 @@ _ATTRIBUTES = {
     "ordered_metadata": "orderedMetadata",
     "kind": "kind",
 }
-_I32, _HALVES = Type("i32"), Type("vector", (Type("f16"),), (2,))
+_I32 = Type("i32")
+_HALVES = Type("vector", (Type("f16"),), (2,))
 _TOTALS = {"f16": _HALVES, "f32": Type("f32"), "s32": _I32}
 
 
@@ -35,7 +36,8 @@ def short_form(parser: Parser, operation: Operation) -> None:
         raise operation.place.error(f"'{unknown[0]}' is unknown; the known ones are {', '.join(_ATTRIBUTES)}")
     operation.attributes = {_ATTRIBUTES[name]: value for name, value in entries} | parser.optional_dictionary()
     operation.attributes["operandSegmentSizes"] = [Number(len(group), _I32) for group in groups]
-    operation.operands, declared = [value for group in groups for value in group], signature(parser)
+    operation.operands = [value for group in groups for value in group]
+    declared = signature(parser)
     if len(declared.members) != 3:
         raise operation.place.error("the signature must have one type each for A, B and C")
     for group, register in zip(groups, declared.members, strict=False):
@@ -70,7 +72,9 @@ def _groups(operation: Operation) -> list[list[Value]]:
 
 def _variant(operation: Operation, a: Value, b: Value, c: Value) -> SparseMma:
     """Narrow the table down one property at a time, so that an error can say what would have fitted."""
-    shape, fitting, chosen = _word(operation, "shape"), VARIANTS, ["mma.sp"]
+    shape = _word(operation, "shape")
+    fitting = VARIANTS
+    chosen = ["mma.sp"]
     sizes = re.fullmatch(r"m\s*=\s*(\d+)\s*,\s*n\s*=\s*(\d+)\s*,\s*k\s*=\s*(\d+)", shape or "")
     if sizes is None:
         raise operation.place.error("it needs a shape, such as <m = 16, n = 8, k = 32>")
@@ -101,7 +105,8 @@ def _variant(operation: Operation, a: Value, b: Value, c: Value) -> SparseMma:
 
 def verified(operation: Operation, gpu: Gpu) -> SparseProduct:
     a, b, c, metadata, (selector,) = _groups(operation)
-    variant, error = _variant(operation, a[0], b[0], c[0]), operation.place.error
+    variant = _variant(operation, a[0], b[0], c[0])
+    error = operation.place.error
     operands = [_HALVES if variant.a == "f16" else _I32] * variant.operand_registers
     totals = [_TOTALS[variant.total]] * variant.total_registers
     for name, group, wanted in zip(

@@ -10,7 +10,8 @@ from tilecast.frontends.mlir.reader import Reader
 from tilecast.frontends.mlir.syntax import UNKNOWN, Block, Operation, Place, Type, Value
 from tilecast.support.files import PathLike, refusing_os_errors
 
-VALUE, LABEL = re.compile(r"%[\w$.-]+(?:#\d{1,9})?", re.A), re.compile(r"\^[\w$.-]+", re.A)
+VALUE = re.compile(r"%[\w$.-]+(?:#\d{1,9})?", re.A)
+LABEL = re.compile(r"\^[\w$.-]+", re.A)
 MOST_RESULTS = 2**16
 _ALIAS = re.compile(r"[!#][\w$.]+", re.A)
 
@@ -73,7 +74,8 @@ class Parser(Reader):
         return name in self._values
 
     def value(self) -> Value:
-        place, name = self.place, self.take(VALUE, "a value")
+        place = self.place
+        name = self.take(VALUE, "a value")
         if (value := self._values.get(name.removesuffix("#0"))) is None:
             raise place.error(f"{name} is not defined")
         return value
@@ -84,7 +86,8 @@ class Parser(Reader):
         self._values[name] = value
 
     def argument(self) -> Argument:
-        place, name = self.place, self.take(VALUE, "an argument")
+        place = self.place
+        name = self.take(VALUE, "an argument")
         self.expect(":")
         declared = self.type()
         self.optional_dictionary()
@@ -123,10 +126,12 @@ class Parser(Reader):
         return self.take(VALUE, "a result"), self.integer() if self.accept(":") else 1
 
     def operation(self) -> Operation:
-        start, groups = self.place, self.separated(self._result_names) if self.sees("%") else []
+        start = self.place
+        groups = self.separated(self._result_names) if self.sees("%") else []
         if groups:
             self.expect("=")
-        place, is_generic = self.place, self.sees('"')
+        place = self.place
+        is_generic = self.sees('"')
         if self.offset == len(self.text):
             raise place.error("the file ends too early")
         operation = Operation(self.name(), place, label=groups[0][0] if groups else "")
@@ -155,7 +160,8 @@ def require_types(operation: Operation, values: Sequence[Value], declared: Seque
 
 def signature(parser: Parser) -> Type:
     parser.expect(":")
-    place, declared = parser.place, parser.type()
+    place = parser.place
+    declared = parser.type()
     if declared.name != "->":
         raise place.error("expected a function type")
     return declared

@@ -9,10 +9,12 @@ from tilecast.errors import UnsupportedError
 from tilecast.frontends.mlir.syntax import Keyword, Number, Place, Type
 
 DEEPEST_NESTING = 64
-WORD, STRING = re.compile(r"[A-Za-z_][\w$.]*", re.A), re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
+WORD = re.compile(r"[A-Za-z_][\w$.]*", re.A)
+STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
 _SPACE = re.compile(r"(?:\s+|//[^\n]*)*")
 _NUMBER = re.compile(r"-?(?:0x[0-9a-fA-F]{1,64}|\d{1,80}(?:\.\d*(?:[eE][-+]?\d+)?)?)(?!\d)", re.A)
-_SIZE, _NAMED = re.compile(r"(\d{1,18}|\?)\s*x", re.A), re.compile(r"[!#]?[A-Za-z_][\w$.]*", re.A)
+_SIZE = re.compile(r"(\d{1,18}|\?)\s*x", re.A)
+_NAMED = re.compile(r"[!#]?[A-Za-z_][\w$.]*", re.A)
 _SCALAR_TYPE = re.compile(r"[su]?i\d+|index|none|b?f\d+\w*|tf32")
 _BRACKET = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|->|>=|[<>()]')
 _ESCAPES = {b"n": b"\n", b"t": b"\t"}
@@ -20,7 +22,10 @@ _ESCAPES = {b"n": b"\n", b"t": b"\t"}
 
 class Reader:
     def __init__(self, text: str, path: str) -> None:
-        self.text, self.path, self.offset, self._depth = text, path, 0, 0
+        self.text = text
+        self.path = path
+        self.offset = 0
+        self._depth = 0
         self.aliases: dict[str, Any] = {}
         self._advance(0)
 
@@ -119,7 +124,8 @@ class Reader:
                 arguments = self.types()
                 self.expect("->")
                 return Type("->", tuple(arguments), results=tuple(self.types()))
-            place, name = self.place, self.take(_NAMED, "a type")
+            place = self.place
+            name = self.take(_NAMED, "a type")
             if isinstance(known := self.aliases.get(name), Type):
                 return known
             if name in ("tensor", "vector", "complex", "tuple", "!llvm.struct", "struct", "!llvm.func"):
@@ -173,7 +179,8 @@ class Reader:
             return Number(number.value, self.type()) if self.accept(":") else number
         if self.accept("array"):
             self.expect("<")
-            element, numbers = self.type(), self.separated(self.attribute) if self.accept(":") else []
+            element = self.type()
+            numbers = self.separated(self.attribute) if self.accept(":") else []
             self.expect(">")
             return [Number(each.value, element) if isinstance(each, Number) else each for each in numbers]
         return self._named_attribute()

@@ -13,7 +13,9 @@ from tilecast.frontends.mlir.parser import LABEL, VALUE, Argument, Parser, Short
 from tilecast.frontends.mlir.reader import WORD
 from tilecast.frontends.mlir.syntax import DYNAMIC, UNKNOWN, Keyword, Operation, Type, Value
 
-UNNAMED, TYPES, SEGMENTS = "<unnamed>", "<types>", "operandSegmentSizes"
+UNNAMED = "<unnamed>"
+TYPES = "<types>"
+SEGMENTS = "operandSegmentSizes"
 _NEXT = re.compile(
     r"""\}|\{-\#|\Z|[#!][\w$.]+\s*=|"[^"\n]*"\s*\(|(?:return|call|module|loc)\b(?!\s*=)|[a-z_]\w*\.[a-z_]
     |%[\w$.-]+(?::\d+)?(?:\s*,\s*%[\w$.-]+(?::\d+)?)*\s*=\s*["a-z_]""",
@@ -21,19 +23,23 @@ _NEXT = re.compile(
 )
 _DICTIONARY = re.compile(r'(?![\w.]*(?:return|yield)\s*\})(?:"[^"\n]*"|[\w$.]+)\s*[=,}]')
 _LAYOUTS = re.compile(r"\[[^\]]*\]\s*x\s*\[[^\]]*\]\s*->\s*\[[^\]]*\]")
-_BINDING, _DECLARATION = re.compile(r"%[\w$.-]+\s*="), re.compile(r"(%[\w$.-]+)\s*:")
+_BINDING = re.compile(r"%[\w$.-]+\s*=")
+_DECLARATION = re.compile(r"(%[\w$.-]+)\s*:")
 _ATTRIBUTE_WORDS = ("dense", "dense_resource", "true", "false", "array", "affine_map")
 
 
 class _Form:
     def __init__(self, parser: Parser, operation: Operation) -> None:
-        self.parser, self.operation, self.attributes = parser, operation, operation.attributes
+        self.parser = parser
+        self.operation = operation
+        self.attributes = operation.attributes
         self.unnamed: list[Any] = self.attributes.setdefault(UNNAMED, [])
         self.arguments: list[Argument] = []  # Of the regions, where the header declares them.
         self.last: list[Value] = []  # Operands that the generic form has at the end.
 
     def read(self) -> None:
-        parser, operation = self.parser, self.operation
+        parser = self.parser
+        operation = self.operation
         if operation.name == "scf.for":
             self._item()
         while not (parser.ahead(_NEXT) or (parser.sees("^") and not self._awaits_successor())):
@@ -44,7 +50,8 @@ class _Form:
         return len(self.operation.successors) < {"cf.br": 1, "cf.cond_br": 2}.get(self.operation.name, 0)
 
     def _part(self) -> None:
-        parser, operation = self.parser, self.operation
+        parser = self.parser
+        operation = self.operation
         if parser.accept(",") or parser.accept("="):
             return
         if parser.sees("%"):
@@ -68,7 +75,8 @@ class _Form:
             self.unnamed.append(self._item())
 
     def _clause(self, word: str) -> None:
-        parser, attributes = self.parser, self.attributes
+        parser = self.parser
+        attributes = self.attributes
         if word == "applies":
             attributes[parser.name()] = True
         elif word in ("to", "into") and TYPES in attributes:
@@ -139,7 +147,8 @@ class _Form:
         self.operation.returns(*(self.parser.types() if self.parser.sees("(") else self.parser.separated(self._type)))
 
     def _braces(self) -> None:
-        parser, start = self.parser, self.parser.offset
+        parser = self.parser
+        start = self.parser.offset
         parser.expect("{")
         is_dictionary = parser.ahead(_DICTIONARY) or (parser.sees("}") and not self.operation.name.startswith("scf."))
         parser.offset = start
@@ -164,7 +173,9 @@ def _function(parser: Parser, operation: Operation) -> None:
 
     visibility = "public" if parser.sees("@") else parser.name()
     parser.expect("@")
-    name, arguments, results = parser.name(), parser.listed("(", ")", argument), []
+    name = parser.name()
+    arguments = parser.listed("(", ")", argument)
+    results = []
     if parser.accept("->"):
         results = parser.listed("(", ")", result) if parser.sees("(") else [parser.type()]
     declared = Type("->", tuple(each for _, _, each in arguments), results=tuple(results))

@@ -61,7 +61,8 @@ def _slice(node: Node, x: Tensor, operands: Sequence[Tensor]) -> list[list[Any]]
 def _extract_slice(node: Node, x: Tensor, *operands: Tensor) -> Tensor:
     for axis, bounds in enumerate(zip(*_slice(node, x, operands), strict=True)):
         x = ops.narrow(x, axis, *bounds)
-    wanted, axis = node.type().shape, 0
+    wanted = node.type().shape
+    axis = 0
     while x.rank > len(wanted):  # Dimensions of 1 may be left out.
         if x.shape[axis] is ONE and wanted[axis : axis + 1] != (1,):
             x = ops.squeeze(x, axis)
@@ -119,7 +120,8 @@ def _tiling(node: Node, rank: int, operands: Sequence[Tensor]) -> tuple[list[int
 
 @CONVERTERS.of("linalg.pack", "tensor.pack")
 def _pack(node: Node, x: Tensor, *operands: Tensor) -> Tensor:
-    (like,), scalars = [y for y in operands if y.rank], [y for y in operands if not y.rank]
+    (like,) = [y for y in operands if y.rank]
+    scalars = [y for y in operands if not y.rank]
     fills = len(scalars) - node.ints("inner_tiles", "static_inner_tiles").count(DYNAMIC)
     order, tiles = _tiling(node, x.rank, scalars[fills:])
 

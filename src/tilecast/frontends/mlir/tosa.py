@@ -91,7 +91,8 @@ def _rows(x: Tensor, indices: Tensor) -> ops.Selection:
 
 @_OWN.of(*(f"reduce_{name}" for name in ("all", "any", "max", "min", "prod", "product", "sum")))
 def _reduce(node: Node, x: Tensor) -> Tensor:
-    name, axes = node.name.removeprefix("reduce_"), [node.number("axis")]
+    name = node.name.removeprefix("reduce_")
+    axes = [node.number("axis")]
     reducer = {"all": "min", "any": "max", "prod": "product"}.get(name, name)
     total = ops.reduce(reducer, _without_nan(node, x, x.dtype.limits[reducer == "min"]), axes, keepdims=True)
     if not _ignores_nan(node) or not x.dtype.is_float:
@@ -164,10 +165,8 @@ _OWN["apply_scale"] = lambda node, *operands: _map(
 @_OWN.of("rescale")
 def _rescale(node: Node, x: Tensor, *given: Tensor) -> Tensor:
     multiplier, shift = given[:2] or (ops.from_sizes(node.ints(name)) for name in ("multiplier", "shift"))
-    zeros, result = (
-        list(given[2:]),
-        arith.without_sign(ops.full([], 0, node.dtype)).dtype if node.has("output_unsigned") else node.dtype,
-    )
+    zeros = list(given[2:])
+    result = arith.without_sign(ops.full([], 0, node.dtype)).dtype if node.has("output_unsigned") else node.dtype
     for n in (n for n, side in enumerate(("input", "output")) if node.has(f"{side}_unsigned") and zeros):
         zeros[n] = arith.without_sign(zeros[n])
     x = arith.without_sign(x) if node.has("input_unsigned") else x
@@ -227,7 +226,8 @@ def _fully_connected(node: Node, x: Tensor, weight: Tensor, bias: Tensor) -> Ten
 
 
 def _windows(node: Node, sizes: Sequence[Any]) -> list[ops.Window]:
-    pads, dilations = node.ints("pad", "out_pad"), node.ints("dilation", default=[1] * len(sizes))
+    pads = node.ints("pad", "out_pad")
+    dilations = node.ints("dilation", default=[1] * len(sizes))
     return [
         ops.Window(*settings)
         for settings in zip(sizes, node.ints("stride"), dilations, pads[::2], pads[1::2], strict=True)
@@ -237,11 +237,13 @@ def _windows(node: Node, sizes: Sequence[Any]) -> list[ops.Window]:
 @_OWN.of("conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d")
 def _convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor, *zeros: Tensor) -> Tensor:
     x, weight = _factors(node, [x, weight], zeros, ["input_zp", "weight_zp"])
-    x, is_depthwise = ops.move_axis(x, -1, 1), "depthwise" in node.name
+    x = ops.move_axis(x, -1, 1)
+    is_depthwise = "depthwise" in node.name
     weight = (
         ops.unsqueeze(ops.move_axis(ops.flatten(weight, 2), 2, 0), 1) if is_depthwise else ops.move_axis(weight, -1, 1)
     )
-    windows, bias = _windows(node, weight.shape[2:]), ops.broadcast_to(bias, weight.shape[:1])
+    windows = _windows(node, weight.shape[2:])
+    bias = ops.broadcast_to(bias, weight.shape[:1])
     if "transpose" in node.name:
         cuts = [ops.Window(w.size, w.stride, w.dilation, -w.before, -w.after) for w in windows]
         y = ops.transposed_convolution(x, ops.swap_axes(weight, 0, 1), bias, cuts)
@@ -258,7 +260,8 @@ def _max_pool(node: Node, x: Tensor) -> Tensor:
 
 @_OWN.of("avg_pool2d")
 def _average_pool(node: Node, x: Tensor, *zeros: Tensor) -> Tensor:
-    x, windows = ops.move_axis(x, -1, 1), _windows(node, node.ints("kernel"))
+    x = ops.move_axis(x, -1, 1)
+    windows = _windows(node, node.ints("kernel"))
     if x.dtype.is_float:
         return ops.move_axis(ops.average_pool(x, windows, False), 1, -1)
     before, after = (_zero_point(node, zeros, n, name, I64) for n, name in enumerate(("input_zp", "output_zp")))
@@ -278,15 +281,18 @@ def _average_pool(node: Node, x: Tensor, *zeros: Tensor) -> Tensor:
 def _resize(node: Node, x: Tensor, *given: Tensor) -> Tensor:
     names = "scale", "offset", "border"
     scale, offset, border = (_sizes(node, each, name) for each, name in zip(given or [None] * 3, names, strict=True))
-    is_nearest, x = "NEAREST" in node.word("mode"), ops.cast(x, node.dtype.widened)
+    is_nearest = "NEAREST" in node.word("mode")
+    x = ops.cast(x, node.dtype.widened)
 
     def resized(x: Tensor, axis: int) -> Tensor:
-        (up, down), last = scale[2 * axis - 2 : 2 * axis], x.shape[axis] - 1
+        up, down = scale[2 * axis - 2 : 2 * axis]
+        last = x.shape[axis] - 1
 
         def element(*i: Expr) -> Expr:
             at = i[axis] * down + offset[axis - 1]
             low, high = (ops.padded_element(x, ops.replaced(i, axis, f.clamp(at // up + n, 0, last))) for n in range(2))
-            share, whole = (at % up).to(x.dtype), ops.as_value(up, x.dtype)
+            share = (at % up).to(x.dtype)
+            whole = ops.as_value(up, x.dtype)
             if is_nearest:
                 return f.select(2 * (at % up) >= up, high, low)
             blend: Expr = low * (whole - share) + high * share

@@ -115,10 +115,12 @@ def _numbers(tokens: Sequence[str], dtype: DType) -> Array:
 
 def array_of(attribute: Keyword, resources: Mapping[str, str]) -> Array:
     """The elements of `dense<...>` and its like. One that stands for all comes alone, with rank 0."""
-    declared, body = attribute.type, attribute.body
+    declared = attribute.type
+    body = attribute.body
     if declared is None or None in declared.shape:
         raise InputError(f"'{attribute.name}' is not a constant of a static shape")
-    dtype, count = stored_type(declared), math.prod(extent or 0 for extent in declared.shape)
+    dtype = stored_type(declared)
+    count = math.prod(extent or 0 for extent in declared.shape)
     if attribute.name == "#util.byte_pattern":
         array = np.frombuffer(bytes([int(body)]) * dtype.bytes, dtype.numpy)
     elif attribute.name == "dense_resource" or body.startswith('"'):

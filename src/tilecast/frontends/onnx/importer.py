@@ -125,13 +125,15 @@ class _Importer:
 
     def program(self, signature: Signature, is_trial: bool = False) -> Program:
         """A trial tells the signature what the model requires of its sizes."""
-        graph, opsets = self._model.graph, _opsets(self._model.opset_import)
+        graph = self._model.graph
+        opsets = _opsets(self._model.opset_import)
         with recording() as recorded:
             self._translation = Translation(recorded)
             boundary = Boundary()
             inputs = signature.inputs(boundary)
             scope: Scope = {**self._initializers(graph, self._weight), **inputs}
-            steps, seen = recorded.steps, 0
+            steps = recorded.steps
+            seen = 0
 
             def translate(node: onnx.NodeProto, scope: Scope) -> None:
                 self._translate(opsets, {}, None, results, node, scope)

@@ -37,7 +37,9 @@ def _gemm(
 
 def _windows(x: Tensor, sizes: Sequence[Size], strides: Ints, dilations: Ints, pads: Ints) -> list[ops.Window]:
     count = x.rank - 2
-    strides, dilations, pads = strides or [1] * count, dilations or [1] * count, pads or [0] * 2 * count
+    strides = strides or [1] * count
+    dilations = dilations or [1] * count
+    pads = pads or [0] * 2 * count
     if not count == len(sizes) == len(strides) == len(dilations) == len(pads) / 2:
         raise InputError(f"the kernel, strides, dilations and pads must each cover {count} spatial dimensions")
     return [ops.Window(sizes[n], strides[n], dilations[n], pads[n], pads[count + n]) for n in range(count)]
@@ -117,7 +119,8 @@ def _max_pool(
     windows = _auto_padded(x, _windows(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     if outputs == 1:
         return [ops.max_pool(x, windows)]
-    within, area = ops.max_pool_positions(x, windows, bool(storage_order)), index.product(x.shape[2:])
+    within = ops.max_pool_positions(x, windows, bool(storage_order))
+    area = index.product(x.shape[2:])
     positions = compute(within.shape, lambda *i: within[i] + (index.ravel(i[:2], x.shape[:2]) * area).to(I64))
     return [ops.max_pool(x, windows), positions]
 
@@ -161,7 +164,8 @@ def _columns_to_image(
     x: Tensor, image: Tensor, block: Tensor, dilations: Ints = None, pads: Ints = None, strides: Ints = None
 ) -> Tensor:
     ops.require_rank(x, 3, "the input")
-    space, sizes = known(image, "the image's shape"), fixed(block, "the block's shape")
+    space = known(image, "the image's shape")
+    sizes = fixed(block, "the block's shape")
     like = ops.full([x.shape[0], x.shape[1] // math.prod(sizes), *space], 0, x.dtype)
     return ops.overlap_add(x, like.shape, _windows(like, sizes, strides, dilations, pads))
 
@@ -273,7 +277,8 @@ def _local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float 
 @CONVERTERS.of("DepthToSpace")
 def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     ops.require_rank(x, 4, "the input")
-    (n, channels, height, width), b = x.shape, blocksize
+    n, channels, height, width = x.shape
+    b = blocksize
     split, order = ([b, b, -1], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([-1, b, b], [0, 1, 4, 2, 5, 3])
     blocks = ops.transpose(ops.reshape(x, [n, *split, height, width]), order)
     return ops.reshape(blocks, [n, channels // (b * b), height * b, width * b])
@@ -282,7 +287,8 @@ def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 @CONVERTERS.of("SpaceToDepth")
 def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     ops.require_rank(x, 4, "the input")
-    (n, channels, height, width), b = x.shape, blocksize
+    n, channels, height, width = x.shape
+    b = blocksize
     blocks = ops.reshape(x, [n, channels, height // b, b, width // b, b])
     order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
     return ops.reshape(ops.transpose(blocks, order), [n, channels * b * b, height // b, width // b])

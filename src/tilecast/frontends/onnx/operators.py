@@ -201,7 +201,8 @@ def _triangle(x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
 
 @CONVERTERS.of("OneHot")
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
-    axis, (classes,) = ops.normalize_axis(axis, indices.rank + 1), known(ops.cast(depth, I64), "the depth")
+    axis = ops.normalize_axis(axis, indices.rank + 1)
+    (classes,) = known(ops.cast(depth, I64), "the depth")
     off, on = (single(ops.pick(values, 0, n)) for n in range(2))
 
     def element(*i: Expr) -> Expr:
@@ -217,7 +218,8 @@ def _reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis
     ops.same_extent(lengths.shape[0], x.shape[ops.normalize_axis(batch_axis, x.rank)], "the batch and its lengths")
 
     def source(*i: Expr) -> Expr:
-        length, time = lengths[i[batch_axis]], i[time_axis].to(I64)
+        length = lengths[i[batch_axis]]
+        time = i[time_axis].to(I64)
         return f.select(time < length, length - 1 - time, time)
 
     return ops.gather(x, ops.along_axis(x, compute(x.shape, source), time_axis))
@@ -335,7 +337,8 @@ def _coordinate(axis: int, *indices: Expr) -> Expr:
 
 def _running(reducer: str, neutral: int) -> Converter:
     def convert(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        along, step = ops.normalize_axis(fixed(axis, "the axis")[0], x.rank), -1 if reverse else 1
+        along = ops.normalize_axis(fixed(axis, "the axis")[0], x.rank)
+        step = -1 if reverse else 1
         shift = [(exclusive, -exclusive) if n == along else (0, 0) for n in range(x.rank)]
         terms = ops.pad(ops.slice_axis(x, along, None, None, step), shift, fill=neutral)
         return ops.slice_axis(ops.cumulative(reducer, terms, along), along, None, None, step)

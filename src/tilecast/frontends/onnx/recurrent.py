@@ -55,7 +55,8 @@ class _Cell:
         return [self.gate(0, x, self.recurrence(hidden))]
 
     def gru_step(self, x: Tensor, hidden: Tensor) -> list[Tensor]:
-        given, fed_back = _parts(x, 3), _parts(self.recurrence(hidden), 3)
+        given = _parts(x, 3)
+        fed_back = _parts(self.recurrence(hidden), 3)
         update, reset = (self.gate(0, given[n], fed_back[n]) for n in range(2))
         if self.is_variant:
             remembered = _times(reset, fed_back[2])
@@ -126,7 +127,8 @@ def _layer(step: Callable[..., list[Tensor]], states: int, default_activations: 
         bias, lengths, *initial, peepholes = [*optional, *[None] * 5][:5]
         ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
         directions = ways[one_of(options.get("direction", "forward"), list(ways), "direction")]
-        names, each = options.get("activations") or [*default_activations] * len(directions), len(default_activations)
+        names = options.get("activations") or [*default_activations] * len(directions)
+        each = len(default_activations)
         if len(names) < each * len(directions):
             raise InputError(f"it needs {each * len(directions)} activations, but has {len(names)}")
         activations = _activations(names, options.get("activation_alpha", ()), options.get("activation_beta", ()))

@@ -18,7 +18,8 @@ from tilecast.runtime.arrays import Array
 
 def evaluate(path: Path, inputs: Mapping[str, Array], names: Sequence[str]) -> tuple[str, dict[str, Array]]:
     """Says who computed them: ONNX Runtime if it is installed and can, or else onnx's reference, which is slow."""
-    model, names = onnx.load_model_from_string(path.read_bytes()), list(dict.fromkeys(names))
+    model = onnx.load_model_from_string(path.read_bytes())
+    names = list(dict.fromkeys(names))
     declared = {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in declared)
     with suppress(Exception):  # Its exceptions have no base of their own.
@@ -33,7 +34,8 @@ def _in_onnx_runtime(model: onnx.ModelProto, path: Path, inputs: Mapping[str, Ar
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = import_module("onnxruntime")
     options = runtime.SessionOptions()
-    options.graph_optimization_level, options.log_severity_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
     )
@@ -42,7 +44,8 @@ def _in_onnx_runtime(model: onnx.ModelProto, path: Path, inputs: Mapping[str, Ar
 
 
 def _in_reference(model: onnx.ModelProto, path: Path, inputs: Mapping[str, Array], names: list[str]) -> list[Array]:
-    reader, graph = TensorReader(path, ModelFiles()), model.graph
+    reader = TensorReader(path, ModelFiles())
+    graph = model.graph
     weights = {tensor.name: reader.read(tensor) for tensor in graph.initializer}
     ordered = onnx.GraphProto(node=in_dependency_order(graph.node), input=graph.input, output=graph.output)
     graph.CopyFrom(ordered)

@@ -53,7 +53,8 @@ def _suppress(
     corners = compute(boxes.shape, corner)
 
     def add_class(step: Expr, used: Expr, found: Tensor) -> list[Expr | Tensor]:
-        image, kind = ops.read_size(step // classes), ops.read_size(step % classes)
+        image = ops.read_size(step // classes)
+        kind = ops.read_size(step % classes)
         own = ops.pick(ops.pick(scores, 0, image), 0, kind)
         is_candidate = ops.elementwise(lambda score: score > single(threshold) if threshold else score.eq(score), own)
         most_overlap = single(overlap) if overlap else const(0, boxes.dtype)

@@ -36,7 +36,8 @@ def type_of(x: Tensor | None) -> onnx.TypeProto:
 
 def _lies_beside(data: Path, model: Path) -> bool:
     """Whether `data` is in the model's folder, or is a link from there to where a model cache keeps its files."""
-    folder, target = model.parent.resolve(), Path(os.path.realpath(data))
+    folder = model.parent.resolve()
+    target = Path(os.path.realpath(data))
     if target.is_relative_to(folder):
         return True
     is_linked = Path(os.path.realpath(data.parent)).is_relative_to(folder) and data.is_symlink()
@@ -54,7 +55,8 @@ def _hub_stores(folder: Path) -> list[Path]:
 
 class TensorReader:
     def __init__(self, model_path: Path | None, files: ModelFiles) -> None:
-        self._path, self._files = model_path, files
+        self._path = model_path
+        self._files = files
         self._searched = 0
 
     def read(self, proto: onnx.TensorProto) -> NDArray[Any]:
@@ -76,7 +78,8 @@ class TensorReader:
         array = self.read(proto)
         if self._path is None or not proto.HasField("raw_data") or array.nbytes < _NEEDLE_BYTES:
             return array
-        file, wanted = self._files.map(self._path), array.reshape(-1).view(np.uint8)
+        file = self._files.map(self._path)
+        wanted = array.reshape(-1).view(np.uint8)
         start = file.base.obj.find(wanted[:_NEEDLE_BYTES].tobytes(), self._searched)  # type: ignore[union-attr]
         found = file[max(start, 0) :][: len(wanted)]
         if not np.array_equal(found, wanted):
@@ -86,7 +89,8 @@ class TensorReader:
 
     def _external(self, proto: onnx.TensorProto, needed: int) -> Bytes:
         fields = {entry.key: entry.value for entry in proto.external_data}
-        location, offset = fields.get("location", ""), int(fields.get("offset", 0))
+        location = fields.get("location", "")
+        offset = int(fields.get("offset", 0))
         if self._path is None:
             raise InputError(
                 f"tensor '{proto.name}' is stored in '{location}'; pass the model's path, so that it is found"

@@ -96,7 +96,8 @@ def _refuse_code(what: str) -> InputError:
 
 class _Reader:
     def __init__(self, archive: zipfile.ZipFile, contents: Bytes) -> None:
-        self._archive, self._contents = archive, contents
+        self._archive = archive
+        self._contents = contents
         self._files = {name.partition("/")[2]: name for name in archive.namelist()}
 
     def _read(self, name: str) -> bytes:
@@ -134,7 +135,8 @@ class _Reader:
         Assumptions(guards, samples.get(f"data/sample_inputs/{model}.pt")).attach_to(program)
         stored = weights | constants
         for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
-            x, stated = stored.get(str(spec.target)), node.meta.get("val")
+            x = stored.get(str(spec.target))
+            stated = node.meta.get("val")
             if x is not None and stated is not None and (x.dtype, x.shape) != (stated.dtype, stated.shape):
                 wanted = f"{stated.dtype}{list(stated.shape)}"
                 raise InputError(f"'{spec.target}' is {x.dtype}{list(x.shape)}, but the graph takes {wanted}")
@@ -150,11 +152,13 @@ class _Reader:
     def _tensors(self, folder: str, stem: str) -> dict[str, torch.Tensor]:
         if f"{folder}{stem}_config.json" not in self._files:
             raise _refuse_code(f"{folder} is in the older, pickled format")
-        tensors, storages = {}, {}
+        tensors = {}
+        storages = {}
         for name, entry in json.loads(self._read(f"{folder}{stem}_config.json"))["config"].items():
             if entry["use_pickle"] or not entry["path_name"].startswith(("weight_", "tensor_")):
                 raise _refuse_code(f"'{name}' is a pickled object")
-            meta, file = entry["tensor_meta"], folder + entry["path_name"]
+            meta = entry["tensor_meta"]
+            file = folder + entry["path_name"]
             dtype = serialize.deserialize_scalar_type(meta["dtype"])
             shape, strides = ([extent["as_int"] for extent in meta[key]] for key in ("sizes", "strides"))
             if file not in storages:

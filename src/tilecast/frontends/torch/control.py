@@ -119,7 +119,8 @@ def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Te
 @CONVERTERS.of("repeat_interleave")
 def _repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None, output_size: Any = None) -> Tensor:
     if repeats is None:  # Then it gives the positions, each as often as `x` says.
-        ends, length = ops.cumulative("sum", ops.cast(x, I64), 0), x.shape[0]
+        ends = ops.cumulative("sum", ops.cast(x, I64), 0)
+        length = x.shape[0]
         total = (
             ops.read_size(f.maximum(ops.padded_element(ends, [length - 1]).to(INDEX), 0))
             if output_size is None

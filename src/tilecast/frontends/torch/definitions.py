@@ -39,7 +39,8 @@ def _multi_head_attention(
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
-    projections, (uses_gelu, norms_first, epsilon) = arguments[:4], arguments[4:7]
+    projections = arguments[:4]
+    uses_gelu, norms_first, epsilon = arguments[4:7]
     first_norm, second_norm, widening, narrowing = (arguments[n : n + 2] for n in range(7, 15, 2))
     mask, mask_type, *_ = *arguments[15:], None, None
 

@@ -128,14 +128,16 @@ def _with_declared_aliases(program: ExportedProgram) -> ExportedProgram:
     with copied(program) as changed:
         for node in calls(changed):
             if _returns_operand(node):
-                node.target, node.args = aten.alias.default, node.args[:1]
+                node.target = aten.alias.default
+                node.args = node.args[:1]
             node.target = _SAFE_TWINS.get(node.target, node.target)
     return changed
 
 
 def translatable(program: ExportedProgram) -> ExportedProgram:
     """Decomposing takes seconds, so it is done only when needed."""
-    nodes, updates = list(calls(program)), buffer_updates(program)
+    nodes = list(calls(program))
+    updates = buffer_updates(program)
     has_visible_writes = any(is_in_place(n) and n not in updates and not _updates_temporary(n) for n in nodes)
     names = set(map(converter_name, nodes))
     if "_has_compatible_shallow_copy_type" in names:  # All that export records of it.

@@ -80,7 +80,8 @@ class Sizes:
     """Reads formulas in a program's sizes. `symbols` has torch's own by name, and `find_input` follows a path."""
 
     def __init__(self, symbols: Mapping[str, Expr], find_input: Callable[[Path], Tensor] | None = None) -> None:
-        self._symbols, self._find_input = symbols, find_input
+        self._symbols = symbols
+        self._find_input = find_input
 
     def of(self, number: Any) -> Expr:
         """From an int or a SymInt."""
@@ -110,7 +111,8 @@ class Sizes:
             case ast.IfExp(condition, if_true, if_false):
                 return select(self._value(condition), self._value(if_true), self._value(if_false))
             case ast.Call(ast.Name(name) | ast.Attribute(_, name), [first, *others], []):
-                function, values = _FUNCTIONS.get(name, name), list(map(self._value, (first, *others)))
+                function = _FUNCTIONS.get(name, name)
+                values = list(map(self._value, (first, *others)))
                 return reduce(lambda a, b: _apply(function, a, b), values) if others else _apply(function, *values)
         raise ValueError
 
@@ -171,7 +173,8 @@ def traced_guards(program: ExportedProgram, minds_aliases: bool = False) -> list
     Unless it `minds_aliases`, those are left out with which torch chose strides, or a view over a copy, or ruled out a
     special case such as broadcasting. They fix no size, and the converters make their own checks.
     """
-    symbols, environment = input_symbols(program).keys(), shape_environment(program)
+    symbols = input_symbols(program).keys()
+    environment = shape_environment(program)
     if not symbols:
         return []
     places = [(guard.expr, guard.sloc.framework_loc) for guard in environment.guards]

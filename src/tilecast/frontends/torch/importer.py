@@ -74,7 +74,8 @@ def _import_program(
     leaves: dict[Node, Any] = {}  # Those of the caller's arguments.
     arguments: list[Tree] = []
     symbols: dict[str, Expr] = {}
-    stored, boundary = stored_tensors(program), Boundary()
+    stored = stored_tensors(program)
+    boundary = Boundary()
     with recording() as recorded:
         translation = Translation(recorded)
         for node, spec in zip(placeholders(program), program.graph_signature.input_specs, strict=True):

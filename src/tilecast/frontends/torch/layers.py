@@ -105,7 +105,8 @@ def _batch_norm(
     _require_inference(training and mean is not None)
     if mean is None:
         others = [0, *range(2, x.rank)]
-        mean, variance = ops.mean(x, others), ops.variance(x, others)
+        mean = ops.mean(x, others)
+        variance = ops.variance(x, others)
     return ops.batch_norm(x, mean, variance, weight, bias, eps)
 
 

@@ -17,7 +17,8 @@ class _Recorder(Interpreter):
     def __init__(self, program: ExportedProgram, names: Collection[str]) -> None:
         super().__init__(program.graph_module)
         self.values: dict[str, Array] = {}
-        self._names, self.extra_traceback = set(names), False
+        self._names = set(names)
+        self.extra_traceback = False
 
     def run_node(self, n: Node) -> Any:
         value = super().run_node(n)
@@ -28,7 +29,8 @@ class _Recorder(Interpreter):
 
 def evaluate(program: ExportedProgram, inputs: Sequence[Array], names: Sequence[str]) -> tuple[str, dict[str, Array]]:
     """`program` is the one that was translated, so it calls only ops that have a converter, and none that does I/O."""
-    given, stored = (numpy_to_torch(x.copy()) for x in inputs), {**program.state_dict, **program.constants}
+    given = (numpy_to_torch(x.copy()) for x in inputs)
+    stored = {**program.state_dict, **program.constants}
 
     def argument(spec: InputSpec) -> Any:
         if spec.kind != InputKind.USER_INPUT:

@@ -115,7 +115,9 @@ def guards_of_slices(program: ExportedProgram) -> list[str]:
 
 
 def guards_for_small_sizes(program: ExportedProgram, questions: Sequence[Question], trial: Trial) -> Iterator[str]:
-    example, environment, guards = input_symbols(program), shape_environment(program), traced_guards(program)
+    example = input_symbols(program)
+    environment = shape_environment(program)
+    guards = traced_guards(program)
     least = {symbol: int(low) if (low := environment.var_to_range[symbol].lower) > 2 else 0 for symbol in example}
 
     def is_accepted(sizes: Sizes) -> bool:

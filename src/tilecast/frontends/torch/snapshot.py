@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 # A module may refer to a whole data set, or to a trainer that refers to everything.
-_MOST_MEMBERS, _DEEPEST, _LARGEST_ARRAY = 1000, 4, 2**16
+_MOST_MEMBERS = 1000
+_DEEPEST = 4
+_LARGEST_ARRAY = 2**16
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _ABSENT = object()
 

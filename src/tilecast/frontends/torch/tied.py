@@ -68,7 +68,8 @@ def _base_of(group: Tensors) -> torch.Tensor:
 
 def _with_views(program: ExportedProgram, bases: Mapping[str, str]) -> ExportedProgram:
     """The program with each of these tensors taken as a view of its base, which torch's decomposition understands."""
-    stored, signature = stored_tensors(program), program.graph_signature
+    stored = stored_tensors(program)
+    signature = program.graph_signature
     declared = {spec.target for spec in signature.output_specs}
     with copied(program) as changed:
         nodes = placeholders(changed)
@@ -76,7 +77,8 @@ def _with_views(program: ExportedProgram, bases: Mapping[str, str]) -> ExportedP
         for name in [name for name in bases if name in by_name and by_name[name].users]:
             if name in declared or bases[name] not in by_name:
                 raise UnsupportedError(f"'{name}' is a view of '{bases[name]}', but the program changes it on its own")
-            view, base = stored[name], by_name[bases[name]]
+            view = stored[name]
+            base = by_name[bases[name]]
             start = (view.data_ptr() - stored[bases[name]].data_ptr()) // view.element_size()
             arguments = base, list(view.shape), list(view.stride()), base.meta["val"].storage_offset() + start
             alias = base

@@ -35,7 +35,8 @@ class Trial:
     """Runs a module and its trace on inputs that are made from the examples, and leaves the module as it was."""
 
     def __init__(self, module: torch.nn.Module, program: ExportedProgram, examples: Any) -> None:
-        self._module, self._program = module, program
+        self._module = module
+        self._program = program
         self._leaves, self._structure = pytree.tree_flatten(examples)
         self._results: dict[Any, bool] = {}
         # A loop might never end at these sizes, and other processes would not join a collective.
@@ -143,7 +144,9 @@ class Trial:
         return _copies([*results, *own, *self._buffers()])
 
     def _run_trace(self, inputs: Sequence[Any]) -> list[Any]:
-        signature, stored, own = self._program.graph_signature, stored_tensors(self._program), _copies(inputs)
+        signature = self._program.graph_signature
+        stored = stored_tensors(self._program)
+        own = _copies(inputs)
         stored |= {name: stored[name].clone() for name in stored.keys() - set(signature.parameters)}
         given = iter(own)
         arguments = [

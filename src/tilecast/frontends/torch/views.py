@@ -65,7 +65,8 @@ def _squeeze(x: Tensor, dims: Dims = None, *, node: Node) -> Tensor:
 def _split(x: Tensor, length: Any, dim: int = 0, *, node: Node) -> list[Tensor]:
     if isinstance(length, Sequence):
         return ops.split(x, dim, length)
-    count, extent = len(node.meta["val"]), x.shape[dim]
+    count = len(node.meta["val"])
+    extent = x.shape[dim]
     fits = (extent <= count * length) & (
         (extent > (count - 1) * length) | extent.eq(0) & (as_index(length).eq(0) | (count == 1))
     )
@@ -151,7 +152,8 @@ def _scatter(
 def _index_copy(x: Tensor, dim: int, ids: Tensor, source: Tensor) -> Tensor:
     if not x.rank:
         return ops.reshape(source, [])
-    axis, ids = ops.normalize_axis(dim, x.rank), ops.flatten(ids)
+    axis = ops.normalize_axis(dim, x.rank)
+    ids = ops.flatten(ids)
     return ops.scatter(x, ops.advanced(x, [*[None] * axis, ids]), source)
 
 
@@ -159,7 +161,8 @@ def _index_copy(x: Tensor, dim: int, ids: Tensor, source: Tensor) -> Tensor:
 def _narrow(x: Tensor, dim: int, start: Any, length: Size) -> Tensor:
     axis = ops.normalize_axis(dim, x.rank)
     first = as_index(ops.sizes_in(start, "the start")[0] if isinstance(start, Tensor) else start)
-    first, extent = f.select(first < 0, first + x.shape[axis], first), x.shape[axis]
+    first = f.select(first < 0, first + x.shape[axis], first)
+    extent = x.shape[axis]
     require(
         (first >= 0) & (first + length <= extent), "{} elements from {} on do not fit into {}", length, first, extent
     )

@@ -180,20 +180,26 @@ def intern(
     node = _interned.get(key)
     if node is not None:
         return node
-    free, reads_memory, volatile, orders = _NOTHING, op in ("element", "load"), False, [_label_hash(op, spelling)]
+    free = _NOTHING
+    reads_memory = op in ("element", "load")
+    volatile = False
+    orders = [_label_hash(op, spelling)]
     for arg in args:
         free = free if arg.free <= free else free | arg.free
-        reads_memory, volatile = reads_memory or arg.reads_memory, volatile or arg.volatile
+        reads_memory = reads_memory or arg.reads_memory
+        volatile = volatile or arg.volatile
         orders.append(arg.order)
     node = Expr()
-    node.op, node.dtype, node.args, node.attr, node.terms = op, dtype, args, attr, None
+    node.op = op
+    node.dtype = dtype
+    node.args = args
+    node.attr = attr
+    node.terms = None
     node.low, node.high = bounds
     node.memo = None
-    node.reads_memory, node.volatile, node.order = (
-        reads_memory,
-        attr[1] if op == "variable" else volatile,
-        hash(tuple(orders)),
-    )
+    node.reads_memory = reads_memory
+    node.volatile = attr[1] if op == "variable" else volatile
+    node.order = hash(tuple(orders))
     node.free = _with_bindings(node, free) if op in _BINDERS else free
     with _interning:
         return _interned.setdefault(key, node)

@@ -9,7 +9,9 @@ from tilecast.ir.expr import Expr, const
 from tilecast.ir.expr.scalar import apply, bitcast, is_nan, maximum, select
 from tilecast.support.dtypes import F32, I32, U8, DType
 
-_MANTISSA, _BIAS = 23, 127  # Of f32.
+# Of f32.
+_MANTISSA = 23
+_BIAS = 127
 
 
 def _code(value: float, dtype: DType) -> int:
@@ -18,7 +20,8 @@ def _code(value: float, dtype: DType) -> int:
 
 def decode(x: Expr) -> Expr:
     """As an f32 or an i32."""
-    dtype, values = x.dtype, np.arange(256, dtype=np.uint8).view(x.dtype.numpy).astype(np.float32)
+    dtype = x.dtype
+    values = np.arange(256, dtype=np.uint8).view(x.dtype.numpy).astype(np.float32)
     if x.op == "const":
         return const(values[x.attr], F32 if dtype.kind == "coded float" else I32)
     code = bitcast(x, U8).to(I32)
@@ -44,8 +47,10 @@ def encode(x: Expr, dtype: DType) -> Expr:
         if x.dtype.is_float:  # Out of range, the result is not defined. This is that of ml_dtypes.
             x = select((x > dtype.limits[0] - 1) & (x < dtype.limits[1] + 1), x, 0)
         return bitcast((x.to(I32) & int(dtype.limits[1] - dtype.limits[0])).to(U8), dtype)
-    form, wide = ml_dtypes.finfo(dtype.numpy), x.to(F32)
-    bits, dropped = bitcast(abs(wide), I32), _MANTISSA - form.nmant
+    form = ml_dtypes.finfo(dtype.numpy)
+    wide = x.to(F32)
+    bits = bitcast(abs(wide), I32)
+    dropped = _MANTISSA - form.nmant
     if not form.nmant:  # Ties go up, and what is not a positive number within range is NaN.
         exponent = select(wide < 1.5 * float(form.tiny), 0, maximum(bits + (1 << dropped - 1) >> dropped, 1))
         return bitcast(select((wide > 0) & (exponent < 255), exponent, 255).to(U8), dtype)

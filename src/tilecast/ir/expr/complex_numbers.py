@@ -20,7 +20,8 @@ def partwise(change: Callable[..., Expr], *values: Expr) -> Expr:
 
 
 def hypotenuse(a: Expr, b: Expr) -> Expr:
-    small, large = scalar.minimum(abs(a), abs(b)), scalar.maximum(abs(a), abs(b))
+    small = scalar.minimum(abs(a), abs(b))
+    large = scalar.maximum(abs(a), abs(b))
     ratio = scalar.select(small.eq(large), 1, small / large)  # Squares of the parts themselves could overflow.
     return large * scalar.apply("sqrt", 1 + ratio * ratio)
 
@@ -34,7 +35,8 @@ def _quotient(a: Expr, b: Expr, c: Expr, d: Expr) -> Expr:
 
 
 def apply(op: str, *values: Expr) -> Expr:
-    (a, b), (c, d) = parts(values[0]), parts(values[-1])
+    a, b = parts(values[0])
+    c, d = parts(values[-1])
     match op:
         case "add" | "sub" | "neg":
             return partwise(lambda *reals: scalar.apply(op, *reals), *values)

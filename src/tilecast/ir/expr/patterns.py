@@ -9,7 +9,9 @@ from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.support.dtypes import DType
 
 # Of 4-bit weights: how many a word holds, how many share a scale, and the code of 0.
-NIBBLES, NIBBLE_GROUP, NIBBLE_ZERO = 8, 32, 8
+NIBBLES = 8
+NIBBLE_GROUP = 32
+NIBBLE_ZERO = 8
 
 
 def without_casts(value: Expr) -> Expr:
@@ -96,7 +98,8 @@ class AttentionParts:
 
     @classmethod
     def of(cls, axes: Collection[Expr], attention: Expr) -> "AttentionParts | None":
-        (score, value), (keys,) = operands_of(attention), axes_of(attention)
+        score, value = operands_of(attention)
+        (keys,) = axes_of(attention)
         dots = find(score, "reduce")
         pair = factors(dots[0]) if len(dots) == 1 else None
         if pair is None or (keys in pair[0].free) == (keys in pair[1].free):

@@ -67,7 +67,8 @@ def _by_parts(reducer: str, reduction: Callable[..., Expr], values: Sequence[Exp
 def reduce(reducer: str, extents: Sequence[Size], term: Callable[..., Expr]) -> Expr:
     """Reduce `term(*indices)` over all indices below `extents`."""
     indices = [ZERO if as_index(extent) is ONE else fresh_axis(extent) for extent in extents]
-    value, axes = term(*indices), [position for position in indices if position is not ZERO]
+    value = term(*indices)
+    axes = [position for position in indices if position is not ZERO]
     if any(axis.extent is ZERO for axis in axes):
         return REDUCERS[reducer].start(value.dtype)
     return bind(reducer, [value], axes) if axes else value
@@ -102,7 +103,8 @@ def unrolled(node: Expr, longest: int = 16) -> Expr:
     """A short reduction written out term by term. Anything else is returned as it is."""
     if node.op != "reduce" or reducer_of(node) not in REDUCERS or not 0 < (extent_of(node).value or 0) <= longest:
         return node
-    axes, (term,) = axes_of(node), operands_of(node)
+    axes = axes_of(node)
+    (term,) = operands_of(node)
     points = itertools.product(*(range(axis.extent.value) for axis in axes))
     terms = (substitute(term, dict(zip(axes, point, strict=True))) for point in points)
     return functools.reduce(REDUCERS[reducer_of(node)].step, terms)

@@ -133,7 +133,8 @@ class State(Tensor):
 
     def __init__(self, name: str, shape: Sequence[Size], dtype: DType, initial: Constant | None) -> None:
         super().__init__(shape, dtype)
-        self.name, self.initial = name, initial
+        self.name = name
+        self.initial = initial
 
 
 class Complex(Tensor):
@@ -153,7 +154,8 @@ class Constant(Tensor):
     def __init__(self, array: NDArray[Any], names: Sequence[str] = ()) -> None:
         """One with names is a parameter that stays outside the module, so no code may depend on its values."""
         super().__init__(array.shape, dtypes.from_numpy_name(array.dtype.name))
-        self.array, self.names = array, names
+        self.array = array
+        self.names = names
 
     @cached_property
     def _is_uniform(self) -> bool:
@@ -299,7 +301,8 @@ class Graph:
         def current(value: Any) -> Any:
             return redirect(value, find(value, "element")) if isinstance(value, Expr) else new.get(value, value)
 
-        steps, updates = (step.map(current) for step in self.steps), ((x, current(y)) for x, y in self.updates)
+        steps = (step.map(current) for step in self.steps)
+        updates = ((x, current(y)) for x, y in self.updates)
         return replace(self, outputs=tuple(map(current, self.outputs)), steps=tuple(steps), updates=tuple(updates))
 
 
@@ -354,8 +357,10 @@ def attributed_to(locations: Sequence[Location]) -> Iterator[None]:
 
 def compute(shape: Sequence[Size], formula: Callable[..., Expr]) -> Tensor:
     """The tensor whose element at `*indices` is `formula(*indices)`."""
-    current, body = current_recording(), formula(*positions_for(shape))
-    locations, parts = [current.location] if current.location else [], body.args if body.dtype.is_complex else [body]
+    current = current_recording()
+    body = formula(*positions_for(shape))
+    locations = [current.location] if current.location else []
+    parts = body.args if body.dtype.is_complex else [body]
     tensors = [inlined(shape, part) if current.inlines else Compute(shape, part, locations) for part in parts]
     return Complex(*tensors) if body.dtype.is_complex else tensors[0]
 

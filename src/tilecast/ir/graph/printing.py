@@ -20,7 +20,8 @@ def show_graph(graph: Graph) -> str:
             sources = ", ".join(repr(location.node) for location in tensor.locations)
             lines.append(f"{head} = {show_expression(tensor.body, names)}  # {sources}")
         else:
-            kind, name = type(tensor).__name__.lower(), getattr(tensor, "name", None)
+            kind = type(tensor).__name__.lower()
+            name = getattr(tensor, "name", None)
             lines.append(f"{head} = {kind} {name!r}" if name else f"{head} = {kind}")
 
     def show(values: Iterable[Expr | Tensor]) -> str:

@@ -189,7 +189,8 @@ class Builder:
 
     @contextmanager
     def _nested(self) -> Iterator[Block]:
-        outer, self.body = self.body, []
+        outer = self.body
+        self.body = []
         yield self.body
         self.body = outer
 

@@ -37,7 +37,8 @@ from tilecast.tiles.vectors import Step, block_length, evaluate, prefetch, vecto
 Bindings = dict[Expr, Expr]
 
 # Masks add -inf or the least float. A score below the first number has no weight beside one above the second.
-MASKED_SCORE, LIVE_SCORE = -1e30, -1e29
+MASKED_SCORE = -1e30
+LIVE_SCORE = -1e29
 _DOT = variable("dot", F32)
 
 
@@ -101,7 +102,10 @@ class AttentionKernel(CpuKernel):
         attention = anchor_of(nest.value)
         parts = None if attention is None else AttentionParts.of(nest.axes, attention)
         assert attention is not None and parts is not None
-        self.attention, self.parts, self.keys, self.width = attention, parts, parts.keys, cpu.lanes(F32)
+        self.attention = attention
+        self.parts = parts
+        self.keys = parts.keys
+        self.width = cpu.lanes(F32)
         self.queries, self.batch = parts.queries_and_batch(nest.axes)
         depth = axis("depth", extent_of(parts.dot))
         key, query = (substitute(x, flattened(axes_of(parts.dot), depth)) for x in (parts.key, parts.query))
@@ -146,7 +150,8 @@ class AttentionKernel(CpuKernel):
 
     def _prefetch_start(self, code: Builder, at: Bindings, query_block: Expr) -> None:
         """Rows lie too far apart for the hardware to guess: ask for the queries, the first keys and the result."""
-        s, depth = self.schedule, self.dot.depth
+        s = self.schedule
+        depth = self.dot.depth
         result = load(
             RESULT, substitute(self.nest.offset, flattened(self.parts.depth, self.column)), self.nest.value.dtype
         )
@@ -158,11 +163,14 @@ class AttentionKernel(CpuKernel):
             self._prefetch_key(code, at, key)
 
     def emit(self, code: Builder, task: Expr) -> None:
-        s, depth = self.schedule, self.dot.depth
+        s = self.schedule
+        depth = self.dot.depth
         *batch, query_block = map(code.bounded, index.unravel(task, self.counts), self.counts)
-        at, first_query = dict(zip(self.batch, batch, strict=True)), query_block * s.block_queries
+        at = dict(zip(self.batch, batch, strict=True))
+        first_query = query_block * s.block_queries
         queries = self._array(depth.extent.value, self.dot.vector.dtype)
-        scores, results = self._array(s.block_keys + s.tile_rows), self._array(self.column.extent.value)
+        scores = self._array(s.block_keys + s.tile_rows)
+        results = self._array(self.column.extent.value)
         self._prefetch_start(code, at, query_block)
         queries.fill(
             code,
@@ -212,10 +220,8 @@ class AttentionKernel(CpuKernel):
             vector = all_of(condition | is_spare for condition, is_spare in zip(conditions, spare, strict=True))
             return reduce_lanes("min", code.local(vector, lane(self.width)))
 
-        hidden, key = (
-            code.local(for_all_queries([peak > LIVE_SCORE for peak in peaks]) & (block.first > 0)),
-            code.local(ZERO),
-        )
+        hidden = code.local(for_all_queries([peak > LIVE_SCORE for peak in peaks]) & (block.first > 0))
+        key = code.local(ZERO)
         with code.repeat_while(hidden & (key < block.count)):
             code.assign(
                 hidden,
@@ -241,7 +247,8 @@ class AttentionKernel(CpuKernel):
         return reduce_lanes("min", finite)
 
     def _multiply_keys(self, code: Builder, block: _Block, queries: _Rows) -> None:
-        height, depth = self.schedule.tile_rows, self.dot.depth
+        height = self.schedule.tile_rows
+        depth = self.dot.depth
         with code.loop(index.ceildiv(block.count, height)) as n:
             for rows in tile_rows(code, block.first + n * height, self.keys.extent, height):
                 tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, self.dot.step)
@@ -292,7 +299,8 @@ class AttentionKernel(CpuKernel):
     def _store_results(
         self, code: Builder, at: Bindings, query_block: Expr, results: _Rows, totals: list[Expr]
     ) -> None:
-        reducer, block = reducer_of(self.attention), self.schedule.block_queries
+        reducer = reducer_of(self.attention)
+        block = self.schedule.block_queries
         inverses = [code.let(1 / total) for total in totals]
         with code.loop(self.column.extent) as row:
             for lanes, total, inverse in zip(self.lanes, totals, inverses, strict=True):

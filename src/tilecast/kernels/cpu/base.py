@@ -18,7 +18,8 @@ THREADS = size("#threads", 1)
 # Handing work to another core and hearing back takes about as long as this many operations in vectors.
 SMALLEST_SHARED_WORK = 2**17
 
-_ARGUMENTS, _TASK = variable("arguments", POINTER), variable("task", INDEX)
+_ARGUMENTS = variable("arguments", POINTER)
+_TASK = variable("task", INDEX)
 _SCRATCH = variable("scratch", POINTER, mutable=True)
 
 
@@ -27,7 +28,8 @@ class CpuKernel(Kernel):
 
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         super().__init__(nest, cpu)
-        self.cpu, self.scratch_bytes = cpu, 0  # `function` counts the bytes.
+        self.cpu = cpu
+        self.scratch_bytes = 0  # `function` counts the bytes.
 
     @abstractmethod
     def emit(self, code: Builder, task: Expr) -> None: ...
@@ -50,7 +52,8 @@ class CpuKernel(Kernel):
         return pointer
 
     def function(self, name: str) -> Function:
-        code, self.scratch_bytes = Builder(), 0
+        code = Builder()
+        self.scratch_bytes = 0
         code.body += [Assign(p, load(_ARGUMENTS, n, p.dtype)) for n, p in enumerate(self.parameters)]
         task = axis("task", self.tasks)
         code.assign(task, _TASK)

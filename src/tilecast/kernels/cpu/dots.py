@@ -19,7 +19,9 @@ from tilecast.targets.cpu import Cpu
 from tilecast.tiles.totals import Span, Total, runs
 from tilecast.tiles.vectors import block_length, evaluate, prefetch, vector_steps
 
-MOST_ROWS, TASK_ELEMENTS, LONGEST_PREFETCHED = 8, 2**14, 256
+MOST_ROWS = 8
+TASK_ELEMENTS = 2**14
+LONGEST_PREFETCHED = 256
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class DotKernel(CpuKernel):
         self.reasons = ["there are few rows, and the other operand lies along the sum, so it is read as it lies"]
 
     def emit(self, code: Builder, task: Expr) -> None:
-        c, width = self.c, self.schedule.lanes
+        c = self.c
+        width = self.schedule.lanes
         batch, run = index.unravel(task, [c.batch.extent, self.runs])
         with code.loop(block_length(self.blocks, run, self.schedule.blocks)) as number:
             first = code.let((run * self.schedule.blocks + number) * width)
@@ -64,7 +67,8 @@ class DotKernel(CpuKernel):
                 code.store(RESULT, substitute(c.offset, at), evaluate(c.epilogue, at, is_real), is_real)
 
     def _dots(self, code: Builder, at: dict[Expr, Expr], columns: list[Expr]) -> Expr:
-        c, width = self.c, self.schedule.lanes
+        c = self.c
+        width = self.schedule.lanes
         if c.depth.extent.high <= LONGEST_RUN * width:
             return self._dots_of_run(code, at, columns, Span(ZERO, c.depth.extent))
         total = Total(code, REDUCERS["sum"], c.total.dtype, lane(width), c.depth.extent.high)
@@ -73,7 +77,8 @@ class DotKernel(CpuKernel):
         return code.let(total.value())
 
     def _dots_of_run(self, code: Builder, at: dict[Expr, Expr], columns: list[Expr], run: Span) -> Expr:
-        c, width = self.c, self.schedule.lanes
+        c = self.c
+        width = self.schedule.lanes
         accumulators = [code.local(const(0, c.total.dtype), lane(width)) for _ in columns]
         for (step,) in vector_steps(code, run.length, width, start=run.start):
             here = at | {c.depth: step.position}

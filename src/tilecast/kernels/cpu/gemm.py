@@ -62,7 +62,9 @@ class GemmKernel(CpuKernel):
         self.product = product = (
             Product(c.left, c.right, c.depth) if nest.laid_out else Product.of(cpu, c.left, c.right, c.depth)
         )
-        self.depth, self.left, self.right = product.depth, product.number, product.vector
+        self.depth = product.depth
+        self.left = product.number
+        self.right = product.vector
         self.is_packed = without_casts(self.right).op == "load" if nest.laid_out else self.is_packable(self.right)
         self.candidates = gemm_schedules(c, product, cpu, self.is_packed, cpu.panel if nest.laid_out else None)
         self.schedule = s = choose(self)
@@ -92,8 +94,10 @@ class GemmKernel(CpuKernel):
         A thread with a group of its own keeps its rows in its own cache from one dispatch to the next, but reads
         all the weights; so groups have a least size. Parts only make tasks finer.
         """
-        c, s = self.c, self.schedule
-        most_tiles, batch = s.block_rows // s.tile_rows, maximum(c.batch.extent, 1)
+        c = self.c
+        s = self.schedule
+        most_tiles = s.block_rows // s.tile_rows
+        batch = maximum(c.batch.extent, 1)
         sharers = clamp(c.m.extent // s.group_rows, 1, index.ceildiv(THREADS, batch))
         self.groups = index.ceildiv(self.tiles, sharers * most_tiles) * sharers
         tasks = (TASKS_PER_THREAD if self.is_packed else 1) * THREADS  # Otherwise each part repeats the copying.
@@ -101,12 +105,15 @@ class GemmKernel(CpuKernel):
         self.parts = clamp(self.tiles // self.groups, 1, wanted)
 
     def _pack_constants(self) -> None:
-        c, left, right = self.c, without_casts(self.left), without_casts(self.right)
+        c = self.c
+        left = without_casts(self.left)
+        right = without_casts(self.right)
         if self.is_packable(left) and stride_of(left, self.depth) is not ONE:
             axes = [a for a in (c.batch, c.m, c.taps, self.depth) if a in left.free]
             self.left = substitute(self.left, {left: self.pack(left, axes)})
         if self.is_packed:
-            self.panel, self.column = axis("panel", self.panels), axis("column", self.schedule.tile_columns)
+            self.panel = axis("panel", self.panels)
+            self.column = axis("column", self.schedule.tile_columns)
             n = self.panel * self.column.extent + self.column
             axes = [*([c.batch] if c.batch in right.free else []), self.panel, c.taps, self.depth, self.column]
             in_panels = substitute(right, {c.n: n})
@@ -116,10 +123,13 @@ class GemmKernel(CpuKernel):
         return [self.left, self.right, self.c.epilogue, self.c.taps.extent, self.depth.extent]
 
     def emit(self, code: Builder, task: Expr) -> None:
-        c, s = self.c, self.schedule
+        c = self.c
+        s = self.schedule
         batch, group, panel, part = index.unravel(task, [c.batch.extent, self.groups, self.panels, self.parts])
-        batch, panel = code.bounded(batch, c.batch.extent), code.bounded(panel, self.panels)
-        row_block, row_blocks = code.let(group * self.parts + part), code.let(self.groups * self.parts)
+        batch = code.bounded(batch, c.batch.extent)
+        panel = code.bounded(panel, self.panels)
+        row_block = code.let(group * self.parts + part)
+        row_blocks = code.let(self.groups * self.parts)
         first_tile = code.let(self.tiles * row_block // row_blocks)
         tiles = code.let(self.tiles * (row_block + 1) // row_blocks - first_tile)
         tap_blocks = maximum(index.ceildiv(c.taps.extent, s.block_taps), 1)
@@ -175,7 +185,8 @@ class GemmKernel(CpuKernel):
         return advance(pointer, substitute(offset, at | {self.column: ZERO}), self.right.dtype)
 
     def _right_at(self, block: _Block, tap: Expr, k: Expr, column: Expr) -> Expr:
-        c, n = self.c, block.panel * self.schedule.tile_columns + column
+        c = self.c
+        n = block.panel * self.schedule.tile_columns + column
         at = {c.batch: block.batch, c.taps: block.first_tap + tap, self.depth: block.start + k, c.n: n}
         return masked(substitute(self.right, at), TRUE if self.nest.laid_out else n < c.n.extent)  # Panels are padded.
 
@@ -195,13 +206,16 @@ class GemmKernel(CpuKernel):
         self, code: Builder, block: _Block, tile: Expr, rows: list[Expr], right: Expr | None, sums: Expr
     ) -> None:
         """Add one block's products to a tile's `sums`."""
-        c, s, lanes = self.c, self.schedule, lane(self.width)
+        c = self.c
+        s = self.schedule
+        lanes = lane(self.width)
         columns = [first + lanes for first in range(0, s.tile_columns, self.width)]
 
         # Each block starts from zero, so that its terms are not rounded to the last place of all before it.
         registers = RegisterTile(code, lanes, len(rows), len(columns), c.total.dtype, self.product.step)
         # The task's tiles divide the next block between them, and each step asks for a line or a few of it.
-        steps, step_bytes = block.taps * block.depth, s.tile_columns * self.right.dtype.bytes
+        steps = block.taps * block.depth
+        step_bytes = s.tile_columns * self.right.dtype.bytes
         lines = math.ceil(step_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch
         pace = code.let(minimum(index.ceildiv(step_bytes, block.tiles), lines * CACHE_LINE))
         with code.loop(block.taps) as tap:
@@ -238,7 +252,8 @@ class GemmKernel(CpuKernel):
 
     def _left_run(self, code: Builder, at: dict[Expr, Expr]) -> Expr:
         """One row of the left operand as a function of depth. In a convolution's padding, it is a row of zeros."""
-        depth, left = self.depth, substitute(self.left, at)
+        depth = self.depth
+        left = substitute(self.left, at)
         read = without_casts(left)
         if read.op != "load" or read.args[2] is TRUE or depth in read.args[2].free or stride_of(read, depth) is not ONE:
             return left
@@ -248,7 +263,8 @@ class GemmKernel(CpuKernel):
 
     def _prefetch_for_epilogue(self, code: Builder, block: _Block, first_row: Expr) -> None:
         """A residual, and the lines that the results go to, arrive while the tile is being multiplied."""
-        c, s = self.c, self.schedule
+        c = self.c
+        s = self.schedule
         reads = [read for read in find(c.epilogue, "load") if c.m in read.free]
         with code.loop(minimum(s.tile_rows, c.m.extent - first_row)) as row:
             at = {c.batch: block.batch, c.m: first_row + row, c.n: block.panel * s.tile_columns + c.n}
@@ -256,7 +272,8 @@ class GemmKernel(CpuKernel):
                 prefetch(code, substitute(read, at), c.n, s.tile_columns)
 
     def _epilogue(self, code: Builder, block: _Block, first_row: Expr, sums: Expr) -> None:
-        c, s = self.c, self.schedule
+        c = self.c
+        s = self.schedule
         unroll = s.tile_columns // self.width if cost(c.epilogue) < LONGEST_UNROLLED_EPILOGUE else 1
         for at, place, mask in self._results(code, block, first_row, unroll):
             at[c.total] = code.let(load(sums, place, c.total.dtype))
@@ -266,7 +283,8 @@ class GemmKernel(CpuKernel):
         self, code: Builder, block: _Block, first_row: Expr, unroll: int
     ) -> Iterator[tuple[dict[Expr, Expr], Expr, Expr]]:
         """For each vector of a tile, in loops that this opens: its point, its place in the sums, and its real lanes."""
-        c, s = self.c, self.schedule
+        c = self.c
+        s = self.schedule
         count = block_length(c.n.extent, block.panel, s.tile_columns)
         with code.loop(minimum(s.tile_rows, c.m.extent - first_row)) as row:
             for steps in vector_steps(code, count, self.width, unroll):

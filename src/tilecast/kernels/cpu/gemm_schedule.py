@@ -13,7 +13,8 @@ from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product
 from tilecast.tiles.cpu.registers import UNROLL, TileShape, ranked_shapes
 
-FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 256, 512
+FEWEST_BLOCK_ROWS = 256
+MOST_BLOCK_ROWS = 512
 GROUP_ROWS = 48
 LONGEST_RUN = ZEROS_BYTES // 8  # A run of the left operand may have to be read from the zeros.
 
@@ -34,7 +35,8 @@ def gemm_schedules(
     c: Contraction, product: Product, cpu: Cpu, is_packed: bool, panel: int | None
 ) -> list[GemmSchedule]:
     """The schedule that should be best, and then others that a tuner may try. A `panel` fixes the tiles' width."""
-    read, width = without_casts(product.number), cpu.lanes(c.total.dtype)
+    read = without_casts(product.number)
+    width = cpu.lanes(c.total.dtype)
     step = stride_of(read, c.m)
     # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
     is_regular = step is not None and read.args[2] is TRUE and (step.value or 0) * read.dtype.bytes % 4096
@@ -56,7 +58,8 @@ def gemm_schedules(
 def _blocked(
     c: Contraction, product: Product, cpu: Cpu, is_packed: bool, shape: TileShape, block_bytes: int
 ) -> GemmSchedule:
-    item, run = c.total.dtype.bytes, product.depth.extent
+    item = c.total.dtype.bytes
+    run = product.depth.extent
     columns = shape.vectors * cpu.lanes(c.total.dtype)
     longest = min(block_bytes // (columns * item), LONGEST_RUN)
     depth = _even_block(run, longest)
@@ -77,7 +80,8 @@ def _blocked(
 
 def _even_block(extent: Expr, longest: int) -> int:
     """The length of the fewest near-equal blocks that cover `extent`. One that divides it is worth a few more."""
-    longest, whole = max(longest, 1), int(extent.value or 0)
+    longest = max(longest, 1)
+    whole = int(extent.value or 0)
     if not whole:
         return longest
     fewest = math.ceil(whole / longest)

@@ -14,9 +14,13 @@ from tilecast.ir.nest import LoopNest, extents, is_streamed, stride_of
 from tilecast.kernels.rows import Reduction, Rows
 
 TASK_COST = 2**16  # Scalar operations: a few microseconds, against some 50 ns to claim a task.
-GATHER_COST, ACROSS_LANES_COST, SCAN_COST = 16, 8, 12  # In vector instructions.
+# In vector instructions.
+GATHER_COST = 16
+ACROSS_LANES_COST = 8
+SCAN_COST = 12
 INDEPENDENT_ACCUMULATORS = 4  # Hides the latency of an addition.
-LONGEST_UNROLLED, MOST_UNROLLED_POINTS = 9, 36
+LONGEST_UNROLLED = 9
+MOST_UNROLLED_POINTS = 36
 TRANSPOSED_BLOCK = 64
 
 
@@ -44,7 +48,8 @@ class LoopScheduler:
 
     def choose(self) -> tuple[LoopSchedule, list[str]]:
         """The schedule and the reasons for it."""
-        axes, rows = self.nest.axes, self.rows
+        axes = self.nest.axes
+        rows = self.rows
         if (transposable := self.transposable()) is not None:
             schedule = LoopSchedule(self.width, len(axes) - 1, TRANSPOSED_BLOCK, axes.index(transposable[1]))
             return schedule, ["an operand lies across the result, so it is transposed in registers"]
@@ -91,7 +96,8 @@ class LoopScheduler:
         return instructions * math.ceil(extent / self.width) / extent
 
     def _row_instructions(self, across: Expr | None) -> float:
-        rows, total = self.rows, 0.0
+        rows = self.rows
+        total = 0.0
         for reduction in rows.reductions:
             along = self.best_axis(reduction) if across is None else across
             total += estimate(reduction.extent) * self._instructions(reduction.term, along)

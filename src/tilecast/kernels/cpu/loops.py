@@ -26,7 +26,8 @@ from tilecast.tiles.totals import Span, Total, runs, span_loops
 from tilecast.tiles.vectors import Step, block_length, evaluate, nested_loops, vector_steps
 
 # In instructions. Below the first, a loop's own overhead shows; from the second on, latency hides behind the work.
-LIGHT, HEAVY = 8, 16
+LIGHT = 8
+HEAVY = 16
 
 Bindings = dict[Expr, Expr]
 Point = tuple[Bindings, Expr]  # With the mask of its real lanes.
@@ -37,7 +38,8 @@ class LoopKernel(CpuKernel):
 
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         super().__init__(nest, cpu)
-        self.width, self.rows = cpu.lanes(F32), Rows.of(nest)
+        self.width = cpu.lanes(F32)
+        self.rows = Rows.of(nest)
         self.scheduler = LoopScheduler(nest, self.rows, self.width, self.is_worth_packing)
         self.schedule, self.reasons = self.scheduler.choose()
         self.across = None if self.schedule.across is None else nest.axes[self.schedule.across]
@@ -136,7 +138,8 @@ class LoopKernel(CpuKernel):
                 self._store(code, total.value(), at | inner, mask)
 
     def _emit_along(self, code: Builder, at: Bindings) -> None:
-        value, inner = self.rows.value, self.rows.inner
+        value = self.rows.value
+        inner = self.rows.inner
         for reduction in self.rows.reductions:
             kept = self._term_worth_keeping(reduction) if value is self.rows.value else None
             at[reduction.result] = self._reduce_along(code, reduction, at, keeps_terms=kept is not None)
@@ -155,7 +158,9 @@ class LoopKernel(CpuKernel):
 
     def _scan_along(self, code: Builder, at: Bindings) -> None:
         """Within a vector, each shift doubles the span that a lane covers."""
-        (term, along), reducer, width = self.rows.value.args, REDUCERS[self.rows.value.attr], self.width
+        term, along = self.rows.value.args
+        reducer = REDUCERS[self.rows.value.attr]
+        width = self.width
         start = reducer.start(term.dtype)
         total = Total(code, reducer, term.dtype, lane(width), along.extent.high / width)
         with runs(code, [total], [along.extent], LONGEST_RUN * width) as (run,):
@@ -178,7 +183,8 @@ class LoopKernel(CpuKernel):
         return term if cost(term) > LIGHT and term in walk(rows.value) else None
 
     def _reduce_along(self, code: Builder, reduction: Reduction, at: Bindings, keeps_terms: bool) -> Expr:
-        reducer, along = REDUCERS[reduction.reducer], self.scheduler.best_axis(reduction)
+        reducer = REDUCERS[reduction.reducer]
+        along = self.scheduler.best_axis(reduction)
         start = reducer.start(reduction.term.dtype)
         wanted = INDEPENDENT_ACCUMULATORS if cost(reduction.term) < HEAVY else 2
         count = int(min(wanted, max(along.extent.high / self.width, 1)))

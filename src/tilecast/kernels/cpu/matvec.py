@@ -22,7 +22,8 @@ from tilecast.targets.cpu import Cpu
 from tilecast.tiles.totals import Total, runs
 from tilecast.tiles.vectors import CACHE_LINE, evaluate, vector_steps
 
-MOST_ROWS, LONGEST_SUM = 3, 2**16
+MOST_ROWS = 3
+LONGEST_SUM = 2**16
 INDEPENDENT_ACCUMULATORS = 8  # Two multiply-adds a cycle, which take four.
 TASK_BYTES = 2**20
 PREFETCH_BYTES = 4096
@@ -45,9 +46,12 @@ class MatvecKernel(CpuKernel):
     def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction) -> None:
         super().__init__(nest, cpu)
         self.c = c = contraction
-        self.width, self.rows, self.depth = cpu.lanes(F32), c.m.extent.value, c.depth.extent.value
+        self.width = cpu.lanes(F32)
+        self.rows = c.m.extent.value
+        self.depth = c.depth.extent.value
         self.weights, *self.scales = sorted(find(c.right, "load"), key=lambda read: read.dtype is not U32)
-        self.vectors, self.panels = cpu.panel // self.width, index.ceildiv(c.n.extent, cpu.panel)
+        self.vectors = cpu.panel // self.width
+        self.panels = index.ceildiv(c.n.extent, cpu.panel)
         accumulators = min(INDEPENDENT_ACCUMULATORS, cpu.registers // 4)
         self.schedule = MatvecSchedule(cpu.panel, max(accumulators // (self.rows * self.vectors), 1), PREFETCH_BYTES)
         size = c.n.extent * self.depth * self.weights.dtype.bytes // (NIBBLES if self.scales else 1)
@@ -56,7 +60,8 @@ class MatvecKernel(CpuKernel):
         self.reasons = [f"with {self.rows} rows, the weights are streamed once, and widened in registers"]
 
     def emit(self, code: Builder, task: Expr) -> None:
-        c, panel_width = self.c, self.schedule.panel
+        c = self.c
+        panel_width = self.schedule.panel
         data, offsets = self._stage_data(code)
         first = code.let(self.panels * task // self.tasks)
         with code.loop(self.panels * (task + 1) // self.tasks - first) as number:
@@ -64,7 +69,8 @@ class MatvecKernel(CpuKernel):
             columns = [start + vector * self.width + lane(self.width) for vector in range(self.vectors)]
             totals = self._sum_nibbles(code, columns, data, offsets) if self.scales else self._sum(code, columns, data)
             for (row, vector), total in totals.items():
-                at, is_real = {c.batch: ZERO, c.m: const(row), c.n: columns[vector]}, columns[vector] < c.n.extent
+                at = {c.batch: ZERO, c.m: const(row), c.n: columns[vector]}
+                is_real = columns[vector] < c.n.extent
                 value = evaluate(c.epilogue, at | {c.total: code.let(total)}, is_real)
                 code.store(RESULT, substitute(c.offset, at), value, is_real)
 
@@ -97,7 +103,8 @@ class MatvecKernel(CpuKernel):
             code.effect("prefetch", advance(advance(pointer, offset, read.dtype), ahead + line, I8))
 
     def _sum(self, code: Builder, columns: list[Expr], data: Expr) -> dict[tuple[int, int], Expr]:
-        c, s = self.c, self.schedule
+        c = self.c
+        s = self.schedule
         accumulators = {
             place: [Total(code, REDUCERS["sum"], F32, lane(self.width), self.depth / s.chains) for _ in range(s.chains)]
             for place in self._places()
@@ -123,7 +130,9 @@ class MatvecKernel(CpuKernel):
     def _sum_nibbles(
         self, code: Builder, columns: list[Expr], data: Expr, offsets: Expr
     ) -> dict[tuple[int, int], Expr]:
-        c, s, groups = self.c, self.schedule, self.depth // NIBBLE_GROUP
+        c = self.c
+        s = self.schedule
+        groups = self.depth // NIBBLE_GROUP
         totals = {place: code.local(const(0, F32), lane(self.width)) for place in self._places()}
         with code.loop(groups) as group:
             first = group * NIBBLE_GROUP
@@ -136,7 +145,8 @@ class MatvecKernel(CpuKernel):
                 words = (substitute(self.weights, {c.n: column, c.depth: first + k}) for column in columns)
                 codes = [code.let((w & 15 << shift if shift < 28 else w >> shift).to(I32).to(F32)) for w in words]
                 for row, vector in totals:
-                    number, chain = load(data, row * self.depth + first + k, F32), (row, vector, k % min(s.chains, 2))
+                    number = load(data, row * self.depth + first + k, F32)
+                    chain = (row, vector, k % min(s.chains, 2))
                     start = accumulators.get(
                         chain, load(offsets, row * groups + group, F32) if not k else const(0, F32)
                     )

@@ -16,7 +16,8 @@ from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.vectors import block_length, evaluate, nested_loops, vector_steps
 
-SMALLEST_RANGE, SPARE_PLACES = 2**14, 64
+SMALLEST_RANGE = 2**14
+SPARE_PLACES = 64
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,13 @@ class ScatterKernel(CpuKernel):
         self.tasks = index.ceildiv(nest.size, self.length)
 
     def emit(self, code: Builder, task: Expr) -> None:
-        first, count = code.let(task * self.length), code.let(block_length(self.nest.size, task, self.length))
+        first = code.let(task * self.length)
+        count = code.let(block_length(self.nest.size, task, self.length))
         for (step,) in vector_steps(code, 0 if self.nest.is_in_place else count, self.cpu.lanes(F32), start=first):
             value = evaluate(self.base, flattened(self.nest.axes, step.position), step.mask)
             code.store(RESULT, step.position, value, step.mask)
-        result, combine = self.result_so_far(code), SCATTERS[reducer_of(self.nest.value)]
+        result = self.result_so_far(code)
+        combine = SCATTERS[reducer_of(self.nest.value)]
 
         def apply(at: dict[Expr, Expr], array: Expr, position: Expr, mask: Expr = TRUE) -> None:
             old = load(array, position, self.base.dtype, mask)

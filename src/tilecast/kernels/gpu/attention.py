@@ -37,7 +37,8 @@ _TOTAL = variable("total", F32)
 def _value_layout(atom: MatrixAtom) -> Layout | None:
     """B's layout with k in the order in which accumulators hold it, or None if they cannot serve as A."""
     weights = atom.c.extended(along(1, max(atom.shape[2] // atom.shape[1], 1), atom.shape[1]))
-    ours, theirs = (*weights.element, *weights.lane), (*atom.a.element, *atom.a.lane)
+    ours = (*weights.element, *weights.lane)
+    theirs = (*atom.a.element, *atom.a.lane)
     if not atom.intrinsic or len(ours) != len(theirs) or any(a[0] != b[0] for a, b in zip(ours, theirs, strict=True)):
         return None
     order = dict(zip(theirs, ours, strict=True))
@@ -58,13 +59,13 @@ class AttentionKernel(StagedKernel):
         attention = anchor_of(nest.value)
         parts = None if attention is None else AttentionParts.of(nest.axes, attention)
         assert attention is not None and parts is not None
-        self.reducer, self.keys = reducer_of(attention), parts.keys
+        self.reducer = reducer_of(attention)
+        self.keys = parts.keys
         self.queries, self.batch = parts.queries_and_batch(nest.axes)
-        self.depth, self.column = (
-            axis("depth", extent_of(parts.dot)),
-            axis("column", index.product(extents(parts.depth))),
-        )
-        summed, columns = flattened(axes_of(parts.dot), self.depth), flattened(parts.depth, self.column)
+        self.depth = axis("depth", extent_of(parts.dot))
+        self.column = axis("column", index.product(extents(parts.depth)))
+        summed = flattened(axes_of(parts.dot), self.depth)
+        columns = flattened(parts.depth, self.column)
         self.operands = [substitute(x, summed | columns) for x in (parts.query, parts.key, parts.value)]
         self.score = Score.of(substitute(parts.score, {parts.dot: DOT}))
         value, offset = (substitute(x, {**columns, attention: _TOTAL}) for x in (nest.value, nest.offset))
@@ -75,11 +76,13 @@ class AttentionKernel(StagedKernel):
         self._atoms = {atom.name: atom for atom in (*direct, *matrix_atoms(gpu, F32, F32), multiply_adds(gpu, F32))}
         self.candidates = next(found for atom in self._atoms.values() if (found := self._schedules(atom)))
         self.schedule = s = choose(self)
-        self.atom, self.resident = self._atoms[s.instruction], s.resident
+        self.atom = self._atoms[s.instruction]
+        self.resident = s.resident
         self.set_waves(s.waves)
         self.block, self.step, windows = self._windows(s)
         self.counts = [*extents(self.batch), self.block.extent]
-        count, self.skips = index.product(self.counts), self.steps({self.block: self.block}) is not self.step.extent
+        count = index.product(self.counts)
+        self.skips = self.steps({self.block: self.block}) is not self.step.extent
         # Under a causal mask a long job and a short one make a pair, and pairs are all alike.
         self.pairs = self.skips and self.atom.is_async and estimate(count) >= FEWEST_PAIRED * gpu.units * s.resident
         self.jobs = Jobs(count, self.step, self._place, self.steps, 1 + self.pairs)
@@ -107,8 +110,10 @@ class AttentionKernel(StagedKernel):
         )
 
     def _schedules(self, atom: MatrixAtom) -> list[AttentionSchedule]:
-        gpu, item = self.gpu, atom.operand.bytes
-        depth, columns = _padded(self.depth.extent.value), _padded(self.column.extent.value)
+        gpu = self.gpu
+        item = atom.operand.bytes
+        depth = _padded(self.depth.extent.value)
+        columns = _padded(self.column.extent.value)
         queries, keys = (max(estimate(a.extent), 1) for a in (self.queries, self.keys))
         heads = estimate(index.product(extents(self.batch)))
         is_causal = any(True for _ in self.score.visible_keys(self.queries, self.keys, ZERO))
@@ -149,7 +154,9 @@ class AttentionKernel(StagedKernel):
                     yield AttentionSchedule(atom.name, 64 * groups, block_keys, 4 * groups, 2, resident, takes_turns)
 
     def _stage_operands(self, windows: Sequence[Window]) -> None:
-        s, atom, (query, key, value) = self.schedule, self.atom, windows
+        s = self.schedule
+        atom = self.atom
+        query, key, value = windows
         value_layout = _value_layout(atom)
         layouts = paired(atom.b, atom, s.block_keys), paired(value_layout or atom.b, atom, value.shape[0])
         self.channels = [
@@ -179,7 +186,8 @@ class AttentionKernel(StagedKernel):
         return dict(zip(self.batch, batch, strict=True)) | {self.block: last_first}
 
     def steps(self, at: Bindings) -> Expr:
-        s, steps = self.schedule, self.step.extent
+        s = self.schedule
+        steps = self.step.extent
         for visible in self.score.visible_keys(self.queries, self.keys, (at[self.block] + 1) * s.block_queries - 1):
             steps = clamp(index.ceildiv(substitute(visible, at), s.block_keys), 1, steps)
         return steps

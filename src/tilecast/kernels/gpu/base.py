@@ -42,7 +42,8 @@ class GpuKernel(Kernel):
 
     def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
         super().__init__(nest, gpu)
-        self.gpu, self.shared_bytes = gpu, 0
+        self.gpu = gpu
+        self.shared_bytes = 0
         self.tensor_maps: dict[Expr, TensorMap] = {}
 
     @abstractmethod

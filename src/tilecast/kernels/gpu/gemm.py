@@ -74,16 +74,20 @@ class GemmKernel(StagedKernel):
     ) -> None:
         """`sparse` is the operand that is known to be 2:4, if one is."""
         super().__init__(nest, gpu)
-        self._contraction, self.is_sparse = contraction, sparse is not None
+        self._contraction = contraction
+        self.is_sparse = sparse is not None
         self._atoms = {atom.name: atom for atom in atoms_for(gpu, contraction, self.is_sparse)}
         self._is_left_sparse = sparse is without_casts(contraction.left)
         self._facts: dict[tuple[object, ...], tuple[str, int]] = {}
         self.candidates = list(itertools.islice(self.feasible_schedules(), CANDIDATES))
         self.schedule = s = choose(self)
         self.tiling = tiling = self._tile(s)
-        self.atom, self.c = tiling.atom, tiling.c
+        self.atom = tiling.atom
+        self.c = tiling.c
         self.set_waves(s.waves)
-        self.cluster, self.resident, self.is_persistent = s.cluster_m * s.cluster_n, s.resident, self.atom.is_async
+        self.cluster = s.cluster_m * s.cluster_n
+        self.resident = s.resident
+        self.is_persistent = self.atom.is_async
         self._stage_operands()
         counts = extents([self.c.batch, *tiling.tiles])
         self.tasks = index.product(counts)
@@ -112,8 +116,11 @@ class GemmKernel(StagedKernel):
         return replace(s, stages=min(s.stages, PLAIN_STAGES)) if self._occupancy_refusal(s) else replace(s, dma=True)
 
     def _tile(self, s: GemmSchedule) -> _Tiling:
-        c, atom = self._contraction.swapped() if s.is_swapped else self._contraction, self._atoms[s.instruction]
-        step, tiles, windows = axis("step", steps_over(c.depth.extent, s.tile_k)), [], []
+        c = self._contraction.swapped() if s.is_swapped else self._contraction
+        atom = self._atoms[s.instruction]
+        step = axis("step", steps_over(c.depth.extent, s.tile_k))
+        tiles = []
+        windows = []
         for value, own, length, cluster in (
             (c.left, c.m, s.tile_m, s.cluster_m),
             (c.right, c.n, s.tile_n, s.cluster_n),
@@ -125,7 +132,9 @@ class GemmKernel(StagedKernel):
 
     def _addend_window(self, tiling: _Tiling, s: GemmSchedule) -> Window | None:
         """None unless TMA can bring it."""
-        c, (m_tile, n_tile), addend = tiling.c, tiling.tiles, epilogue_of(tiling.c).addend
+        c = tiling.c
+        m_tile, n_tile = tiling.tiles
+        addend = epilogue_of(tiling.c).addend
         assert addend is not None
         window = Window.onto(addend, (c.m, m_tile * s.tile_m, s.tile_m), (c.n, n_tile * s.tile_n, s.tile_n))
         return window if window.tensor_map(SharedTile(window.shape, addend.dtype)) else None
@@ -145,18 +154,21 @@ class GemmKernel(StagedKernel):
 
     def _registers_needed(self, s: GemmSchedule, is_direct: bool) -> int:
         """Without asynchronous instructions. `is_direct` says that tiles which can bypass the registers do."""
-        atom, threads = self._atoms[s.instruction], s.waves * self.gpu.wave
+        atom = self._atoms[s.instruction]
+        threads = s.waves * self.gpu.wave
         words = max(atom.operand.bytes / 4, 0.25 if atom.intrinsic else 1)
         fragments = s.tile_m // s.waves_m // atom.shape[0] * atom.a.count + 2 * atom.b.count
         needed = accumulators(self.gpu, atom, s) + 2 * fragments * words + SPARE_REGISTERS - 16
         for side, length in enumerate((s.tile_m, s.tile_n)):
-            (_, run), count = self._copy_facts(s, side), length * s.tile_k / threads
+            _, run = self._copy_facts(s, side)
+            count = length * s.tile_k / threads
             accesses = count * atom.operand.bytes / max(run, atom.operand.bytes)
             needed += 2 * accesses + (0 if is_direct and run >= 4 else max(count * words, accesses) + 8)
         return int(needed)
 
     def _is_feasible(self, s: GemmSchedule) -> bool:
-        gpu, atom = self.gpu, self._atoms[s.instruction]
+        gpu = self.gpu
+        atom = self._atoms[s.instruction]
         if not atom.is_async:
             is_direct = gpu.has("async_copy") or s.dma
             budget = min(gpu.thread_registers if s.dma else 256, gpu.unit_registers // (s.waves * gpu.wave))
@@ -192,7 +204,10 @@ class GemmKernel(StagedKernel):
         return Window(self.pack(window.element, axes), window.axes, {})
 
     def _stage_operands(self) -> None:
-        s, atom, (left, right), tiles = self.schedule, self.atom, self.tiling.windows, self.tiling.tiles
+        s = self.schedule
+        atom = self.atom
+        left, right = self.tiling.windows
+        tiles = self.tiling.tiles
         operands = [(right, paired(atom.b, atom, s.tile_n // s.waves_n), 1)]
         if self.is_sparse:
             operands += [(sparsity.compressed(left), atom.a, 0), (sparsity.metadata(left, atom), None, 0)]  # type: ignore[list-item]
@@ -230,13 +245,15 @@ class GemmKernel(StagedKernel):
         return [self.c.epilogue, self.c.depth.extent, *windows]
 
     def _place(self, code: Builder, job: Expr, rank: Expr) -> Bindings:
-        s, (m_tile, n_tile) = self.schedule, self.tiling.tiles
+        s = self.schedule
+        m_tile, n_tile = self.tiling.tiles
         down, across = m_tile.extent // s.cluster_m, n_tile.extent // s.cluster_n
         band = max(BAND_ROWS // (s.tile_m * s.cluster_m), 1)
         batch, within = map(
             code.bounded, index.unravel(job, [self.c.batch.extent, down * across]), (self.c.batch.extent, down * across)
         )
-        first, rest = within // (band * across) * band, within % (band * across)
+        first = within // (band * across) * band
+        rest = within % (band * across)
         height = minimum(down - first, band)
         row, column = first + rest % height, rest // height
         return {
@@ -247,7 +264,8 @@ class GemmKernel(StagedKernel):
 
     def _steps(self, code: Builder) -> Iterator[Expr]:
         """Each step, in loops that this opens."""
-        steps, lap = self.tiling.step.extent, self.schedule.stages
+        steps = self.tiling.step.extent
+        lap = self.schedule.stages
         if self.accumulators <= MOST_ORDINARY_ACCUMULATORS:
             with code.loop(steps) as step:
                 yield step
@@ -260,7 +278,9 @@ class GemmKernel(StagedKernel):
         yield steps - 1  # The sums must leave a loop for more products, or LLVM copies them out in every step.
 
     def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
-        s, code, (channel, *addends) = self.schedule, threads.code, self.channels
+        s = self.schedule
+        code = threads.code
+        channel, *addends = self.channels
         wave_tile = WaveTile(threads, self.atom, (s.tile_m, s.tile_n), s.waves_m)
         corner = [at[tile] * length for tile, length in zip(self.tiling.tiles, (s.tile_m, s.tile_n), strict=True)]
         spare = self.thread_registers - self.accumulators - EPILOGUE_REGISTERS

@@ -17,9 +17,12 @@ from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP
 
 WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # Of an asynchronous instruction.
 DEEPEST_RING = 12
-DIRECT_STAGES, PLAIN_STAGES = 3, 2  # Where all waves copy: for tiles that bypass the registers, and for the others.
+# Where all waves copy: for tiles that bypass the registers, and for the others.
+DIRECT_STAGES = 3
+PLAIN_STAGES = 2
 # Bytes a cycle into one compute unit: at most, and when all of them read at once.
-UNIT_BANDWIDTH, SHARED_BANDWIDTH = 56, 38
+UNIT_BANDWIDTH = 56
+SHARED_BANDWIDTH = 38
 LATENCY = 1100  # Cycles from asking for a tile to having it.
 UNALIGNED_STORE = 12  # Instructions for each element.
 JOB_CYCLES = 1200  # To fill the ring and to drain it.
@@ -68,7 +71,8 @@ def _depths(atom: MatrixAtom, depth: int, *sizes: int) -> list[int]:
 
 
 def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) -> Iterator[GemmSchedule]:
-    depth, addend = estimate(c.depth.extent), epilogue_of(c).addend
+    depth = estimate(c.depth.extent)
+    addend = epilogue_of(c).addend
     for m, n, resident in itertools.product((64, 128, 192, 256), WIDTHS, (1, 2)):
         is_large = m * n >= 128 * 128
         clusters = [(1, 1), (2, 1), (1, 2)] if is_large and depth > 256 else [(1, 1)]
@@ -91,7 +95,8 @@ def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) 
 
 
 def _synchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, stages: int) -> Iterator[GemmSchedule]:
-    depth, sides = estimate(c.depth.extent), (8, 16, 32, 64, 128, 256)
+    depth = estimate(c.depth.extent)
+    sides = (8, 16, 32, 64, 128, 256)
     for m, n in itertools.product(sides, sides):
         most = min(m // atom.shape[0] * (n // atom.shape[1]), 8 if gpu.wave == 32 and m * n >= 128 * 128 else 4)
         splits = [(w, most // w) for w in (1, 2, 4, 8) if w <= most]
@@ -131,8 +136,10 @@ def _cycles(gpu: Gpu, atom: MatrixAtom, problem: _Problem, s: GemmSchedule) -> f
     tiles = (
         math.ceil(m / (s.tile_m * s.cluster_m)) * s.cluster_m * math.ceil(n / (s.tile_n * s.cluster_n)) * s.cluster_n
     )
-    rounds, busy = math.ceil(batch * tiles / gpu.units), min(batch * tiles / gpu.units, 1)
-    item, sparsity = atom.operand.bytes, 2 if atom.metadata else 1
+    rounds = math.ceil(batch * tiles / gpu.units)
+    busy = min(batch * tiles / gpu.units, 1)
+    item = atom.operand.bytes
+    sparsity = 2 if atom.metadata else 1
     rate = gpu.products_per_cycle * 2 / item * sparsity if atom.intrinsic else 128 / max(item // 4, 1)
     arithmetic = s.tile_m * s.tile_n * s.tile_k / rate * max(4 / s.waves, 1)
     left, right = s.tile_m * s.tile_k * item / sparsity, s.tile_n * s.tile_k * item

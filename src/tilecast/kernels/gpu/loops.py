@@ -24,10 +24,12 @@ from tilecast.tiles.gpu.shared import WIDEST_ACCESS
 from tilecast.tiles.gpu.threads import Bindings, across_lanes, await_grid_dependency, exchanged
 from tilecast.tiles.totals import Total, runs
 
-BLOCK_THREADS, LARGEST_TEAM = 128, 1024
+BLOCK_THREADS = 128
+LARGEST_TEAM = 1024
 BUSY_THREADS = 512  # Of a compute unit. With fewer, rows are shared out among more threads.
 LONGEST_UNROLLED = 8  # A row this short for each thread stays in registers from one pass to the next.
-UNROLL, HEAVY = 4, 64
+UNROLL = 4
+HEAVY = 64
 SECTOR = 32  # Bytes: the least that memory transfers.
 
 Point = tuple[Bindings, Expr]  # With whether it is real.
@@ -137,12 +139,15 @@ class LoopKernel(GpuKernel):
         if read is not None and self.across is not None and stride_of(read, self.across) not in (ZERO, ONE):
             for a in self.rows.outer:
                 if stride_of(read, a) is ONE and estimate(a.extent) * read.dtype.bytes >= SECTOR:
-                    self.down, self.blocks[a] = a, min(SECTOR // read.dtype.bytes, 16)
+                    self.down = a
+                    self.blocks[a] = min(SECTOR // read.dtype.bytes, 16)
 
     def _team(self, lanes: int) -> int:
-        rows, gpu = self.rows, self.gpu
+        rows = self.rows
+        gpu = self.gpu
         lengths = [estimate(index.product(extents(axes))) for axes in (rows.inner, *(r.axes for r in rows.reductions))]
-        points, wanted = max(estimate(index.product(self.counts)), 1), gpu.units * BUSY_THREADS
+        points = max(estimate(index.product(self.counts)), 1)
+        wanted = gpu.units * BUSY_THREADS
         if rows.is_scan:
             return 1 if self.across is not None else min(gpu.wave, _power_of_two_above(max(lengths)))
         if self.across is not None:
@@ -155,7 +160,8 @@ class LoopKernel(GpuKernel):
         return [self.rows.value, *(part for r in self.rows.reductions for part in (r.term, *extents(r.axes)))]
 
     def emit(self, code: Builder, block: Expr, thread: Expr) -> None:
-        s, total = self.schedule, index.product(self.counts)
+        s = self.schedule
+        total = index.product(self.counts)
         member = thread // self.team_step % s.team
         number = block * (self.threads // s.team) + (
             thread // s.team if self.across is None else thread % self.team_step
@@ -187,7 +193,8 @@ class LoopKernel(GpuKernel):
 
     def _points(self, code: Builder, axes: Sequence[Expr], member: Expr, *totals: Total) -> Iterator[list[Point]]:
         """This member's share of the points of `axes`, a few at a time, perhaps in loops that this opens."""
-        team, width = self.schedule.team, self.schedule.lanes if self.across is None and axes else 1
+        team = self.schedule.team
+        width = self.schedule.lanes if self.across is None and axes else 1
         counts = [*extents(axes[:-1]), *(a.extent // width for a in axes[-1:])]
         total = index.product(counts)
 
@@ -208,7 +215,8 @@ class LoopKernel(GpuKernel):
             yield [point((run.start + group) * unroll + n) for n in range(unroll)]
 
     def _reduce(self, code: Builder, reduction: Reduction, at: Bindings, thread: Expr, member: Expr) -> Expr:
-        s, reducer = self.schedule, REDUCERS[reduction.reducer]
+        s = self.schedule
+        reducer = REDUCERS[reduction.reducer]
         start = reducer.start(reduction.term.dtype)
         running = self._total(code, reducer, start.dtype, reduction.extent)
         for points in self._points(code, _in_memory_order(reduction), member, running):
@@ -228,8 +236,10 @@ class LoopKernel(GpuKernel):
     def _across_waves(
         self, code: Builder, value: Expr, reducer: Reducer, start: int, thread: Expr, distances: Sequence[int]
     ) -> Expr:
-        width, mbarrier = 1 if self.across is None else self.schedule.lanes, advance(SHARED, start, U8)
-        nearest, span = max(distances[0], self.gpu.wave), 2 * distances[-1]
+        width = 1 if self.across is None else self.schedule.lanes
+        mbarrier = advance(SHARED, start, U8)
+        nearest = max(distances[0], self.gpu.wave)
+        span = 2 * distances[-1]
         code.store(mbarrier, thread * width + lanes_for(width), value)
         code.effect("barrier")
         first = thread // span * span + thread % nearest
@@ -241,7 +251,8 @@ class LoopKernel(GpuKernel):
 
     def _scan(self, code: Builder, at: Bindings, member: Expr, is_real: Expr) -> None:
         """Within a team, each exchange doubles the span of both a member's prefix and the whole's total."""
-        term, reducer = self.rows.value.args[0], REDUCERS[self.rows.value.attr]
+        term = self.rows.value.args[0]
+        reducer = REDUCERS[self.rows.value.attr]
         start = reducer.start(term.dtype)
         so_far = self._total(code, reducer, term.dtype, self.rows.inner[0].extent)
         for points in self._points(code, self.rows.inner, member, so_far):

@@ -60,10 +60,16 @@ class OnlineSoftmax:
     """One block of queries against all of its keys."""
 
     def __init__(self, plan: Plan, ring: Ring, threads: Threads, at: Bindings, first_query: Expr, steps: Expr) -> None:
-        self.plan, self.ring, self.threads, self.at, self.code = plan, ring, threads, at, threads.code
-        s, atom = plan.schedule, plan.atom
+        self.plan = plan
+        self.ring = ring
+        self.threads = threads
+        self.at = at
+        self.code = threads.code
+        s = plan.schedule
+        atom = plan.atom
         self.query_channel, self.key_channel, self.value_channel = plan.channels
-        self.first_query, self.steps = first_query, steps
+        self.first_query = first_query
+        self.steps = steps
         self.scores = WaveTile(threads, atom, (s.block_queries, s.block_keys), s.waves)
         self.results = WaveTile(threads, atom, (s.block_queries, plan.columns), s.waves)
         self.rows = sorted({atom.c.of_element(n)[0] for n in range(atom.c.count)})  # Those of one lane.
@@ -99,9 +105,13 @@ class OnlineSoftmax:
 
         The wait for those products stands at the top of the loop, or the assembler would move it before the softmax.
         """
-        code, ring, s = self.code, self.ring, self.plan.schedule
-        group, groups = self.threads.wave // WAVES_OF_A_GROUP, s.waves // WAVES_OF_A_GROUP
-        pair, takes_turns = 2 * WAVES_OF_A_GROUP * self.threads.gpu.wave, TRUE if s.takes_turns else FALSE
+        code = self.code
+        ring = self.ring
+        s = self.plan.schedule
+        group = self.threads.wave // WAVES_OF_A_GROUP
+        groups = s.waves // WAVES_OF_A_GROUP
+        pair = 2 * WAVES_OF_A_GROUP * self.threads.gpu.wave
+        takes_turns = TRUE if s.takes_turns else FALSE
         value_stage = code.local(ZERO)
 
         def finish_scores(key_stage: Expr, step: Expr, in_flight: int) -> None:
@@ -148,7 +158,8 @@ class OnlineSoftmax:
 
     def _change_scores(self, formula: Expr, step: Expr, *aliases: Expr) -> None:
         """Replace each score by a formula of it and its place. Nothing is read beyond the edges."""
-        plan, changed = self.plan, []
+        plan = self.plan
+        changed = []
         for run in self.scores.runs(0):
             query = self.first_query + run.row
             key = step * plan.schedule.block_keys + run.column + lanes_for(run.width)
@@ -164,7 +175,9 @@ class OnlineSoftmax:
         return rearranged(parts * (run.width // len(parts)))
 
     def _mask(self, step: Expr) -> None:
-        plan, score, s = self.plan, self.plan.score, self.plan.schedule
+        plan = self.plan
+        score = self.plan.score
+        s = self.plan.schedule
         if score.value is not DOT:
             self._change_scores(score.value, step)
         starts = {plan.queries: (self.first_query, s.block_queries), plan.keys: (step * s.block_keys, s.block_keys)}
@@ -182,7 +195,8 @@ class OnlineSoftmax:
 
     def _softmax(self, step: Expr) -> None:
         """Turn the scores into weights, and note by how much earlier ones have decayed."""
-        code, factor = self.code, self.plan.score.scale * math.log2(math.e)
+        code = self.code
+        factor = self.plan.score.scale * math.log2(math.e)
         self._mask(step)
         scores = [elements(code.let(total)) for total in self.scores.all_accumulators]
         by_row = [
@@ -225,7 +239,9 @@ class OnlineSoftmax:
             self.code.assign(total, total * self._by_element(factors))
 
     def _weights(self) -> Staged | Fragments:
-        code, atom, accumulators = self.code, self.plan.atom, self.scores.all_accumulators
+        code = self.code
+        atom = self.plan.atom
+        accumulators = self.scores.all_accumulators
         if (staged := self.plan.weights) is None:
             count = atom.a.count // atom.c.count
             rounded = [words(total.to(atom.operand)) for total in accumulators]
@@ -237,7 +253,8 @@ class OnlineSoftmax:
         return staged
 
     def _normalise(self) -> None:
-        code, plan = self.code, self.plan
+        code = self.code
+        plan = self.plan
         totals = elements(across_lanes(code, rearranged(self.totals), Expr.__add__, self.neighbours))
         is_empty = plan.keys.extent.eq(0)
         zeroing = [total.eq(0) if plan.reducer == SOFTMAX_ZERO_IF_MASKED else is_empty for total in totals]

@@ -17,7 +17,8 @@ from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.threads import await_grid_dependency
 from tilecast.tiles.vectors import block_length, nested_loops
 
-THREADS, BLOCKS_OF_A_UNIT = 256, 4
+THREADS = 256
+BLOCKS_OF_A_UNIT = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class ScatterKernel(GpuKernel):
         self.loops = list(axes_of(nest.value))
         moves_runs = bool(self.loops) and index.stride(self.position, self.loops[-1]) is ONE
         self.run = {self.loops.pop()} if moves_runs else set()
-        self.threads, self.schedule = THREADS, ScatterSchedule(THREADS, nest.is_in_place)
+        self.threads = THREADS
+        self.schedule = ScatterSchedule(THREADS, nest.is_in_place)
         self.reasons = ["the updates are contiguous runs" if moves_runs else "each update has an index of its own"]
         self.reasons += ["nothing reads the old values again, so they are updated in place"] * nest.is_in_place
         self.length = maximum(index.ceildiv(nest.size, THREADS * BLOCKS_OF_A_UNIT * gpu.units), 1) * THREADS
@@ -41,10 +43,8 @@ class ScatterKernel(GpuKernel):
 
     def emit(self, code: Builder, block: Expr, thread: Expr) -> None:
         first = code.let(block * self.length)
-        end, result = (
-            code.let(first + block_length(self.nest.size, block, self.length)),
-            variable("own", POINTER, None, True),
-        )
+        end = code.let(first + block_length(self.nest.size, block, self.length))
+        result = variable("own", POINTER, None, True)
         code.assign(result, RESULT)
         await_grid_dependency(code, self.gpu)
         with code.loop(0 if self.nest.is_in_place else index.ceildiv(end - first - thread, THREADS)) as n:

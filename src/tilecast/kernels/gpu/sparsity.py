@@ -41,15 +41,19 @@ def is_two_of_four(read: Expr, stored: Array | None, others: Sequence[Expr], dep
     is_plain = all(node.op in ("poly", "floordiv", "mod", "const", "axis") for node in walk(offset))
     if stored is None or mask is not TRUE or not is_plain or not all(a.extent.value for a in (*others, depth)):
         return False
-    shape, length = [a.extent.value for a in others], depth.extent.value
-    first, count, total = 0, 1, int(np.prod(shape))  # Dense weights give themselves away in their first row.
+    shape = [a.extent.value for a in others]
+    length = depth.extent.value
+    first = 0
+    count = 1  # Dense weights give themselves away in their first row.
+    total = int(np.prod(shape))
     while first < total:
         rows = np.unravel_index(np.arange(first, min(first + count, total))[:, None], shape or [1])
         places = _evaluated(offset, {**dict(zip(others, rows, strict=False)), depth: np.arange(length)[None]})
         kept = np.pad(stored[np.broadcast_to(places, (len(rows[0]), length))] != 0, ((0, 0), (0, -length % 4)))
         if np.bitwise_count(kept.view(np.uint32)).max() > 2:
             return False
-        first, count = first + count, max(_ELEMENTS_AT_ONCE // length, 1)
+        first = first + count
+        count = max(_ELEMENTS_AT_ONCE // length, 1)
     return True
 
 
@@ -77,13 +81,15 @@ def stays_two_of_four(read: Expr, weights: Tensor, others: Sequence[Expr], depth
 def _kept(window: Window, row: Expr, group: Expr, choices: Sequence[Any] | None = None) -> tuple[Expr, Expr]:
     """The two values of a group that are stored, or else the `choices` at their positions."""
     four = [substitute(window.element, dict(zip(window.axes, (row, 4 * group + n), strict=True))) for n in range(4)]
-    is_set, (a, b, c, d) = [value.ne(0) for value in four], choices or four
+    is_set = [value.ne(0) for value in four]
+    a, b, c, d = choices or four
     second = select(is_set[0] & is_set[1], b, select((is_set[0] | is_set[1]) & is_set[2], c, d))
     return select(is_set[0], a, select(is_set[1], b, c)), second
 
 
 def compressed(window: Window) -> Window:
-    row, pair = window.axes[0], axis("tile1", window.shape[1] // 2)
+    row = window.axes[0]
+    pair = axis("tile1", window.shape[1] // 2)
     return Window(select((pair % 2).eq(0), *_kept(window, row, pair // 2)), (row, pair), {})
 
 
@@ -91,12 +97,14 @@ def metadata(window: Window, atom: MatrixAtom) -> Window:
     """Each row has a word for each lane. It serves 16 rows of weights over `METADATA_DEPTH` columns."""
     assert atom.metadata is not None
     along_k = window.shape[1] // METADATA_DEPTH
-    line, lane = axis("tile0", window.shape[0] // 16 * along_k), axis("tile1", 32)
+    line = axis("tile0", window.shape[0] // 16 * along_k)
+    lane = axis("tile1", 32)
     own_row, own_group = atom.metadata.of_lane(lane)
     word = const(0, U32)
     for nibble in range(atom.metadata.count):
         down, across = atom.metadata.of_element(nibble)
-        row, group = line // along_k * 16 + own_row + down, line % along_k * (METADATA_DEPTH // 4) + own_group + across
+        row = line // along_k * 16 + own_row + down
+        group = line % along_k * (METADATA_DEPTH // 4) + own_group + across
         low, high = _kept(window, row, group, [const(n, U32) for n in range(4)])
         word |= (low | high << 2) << 4 * nibble
     return Window(word, (line, lane), {})

@@ -73,7 +73,8 @@ class StagedKernel(GpuKernel):
         tile = SharedTile(window.shape, window.value.dtype).with_hardware_swizzle()
         described = window.tensor_map(tile)
         assert described is not None
-        start, is_constant = self.reserve(stages * tile.footprint), described.pointer in self.nest.constants
+        start = self.reserve(stages * tile.footprint)
+        is_constant = described.pointer in self.nest.constants
         return Copy(window, tile, start, "tma", 0, is_constant, (self.describe(described), described))
 
     def stage(
@@ -122,7 +123,8 @@ class StagedKernel(GpuKernel):
         if window.value.dtype.bytes == 2 and window.shape[1] >= 16:
             tile = SharedTile(window.shape, window.value.dtype, window.widest_run(0) > window.widest_run(1))
             room = shared_room(self.gpu, self.resident) - self.shared_bytes
-            pieces, tile = pieces_down * columns // window.shape[1], tile.with_hardware_swizzle()
+            pieces = pieces_down * columns // window.shape[1]
+            tile = tile.with_hardware_swizzle()
             slots = [n for n in range(1, pieces + 1) if pieces % n == 0 and groups * n * tile.footprint <= room]
             if slots:
                 described = window.tensor_map(tile)

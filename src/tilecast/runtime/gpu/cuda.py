@@ -13,8 +13,10 @@ from tilecast.runtime.gpu.device import Device, KernelCode, Launch, Measurement,
 from tilecast.runtime.machine import address_of, bytes_at
 from tilecast.support.launch import TensorMap
 
-_Result, _Attribute = driver.CUresult, driver.CUdevice_attribute
-_SUCCESS, _NOT_CAPTURING = _Result.CUDA_SUCCESS, driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+_Result = driver.CUresult
+_Attribute = driver.CUdevice_attribute
+_SUCCESS = _Result.CUDA_SUCCESS
+_NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _ADVICE = {
     _Result.CUDA_ERROR_NO_DEVICE: "there is no NVIDIA GPU",
     _Result.CUDA_ERROR_OUT_OF_MEMORY: "the GPU is out of memory",
@@ -64,8 +66,12 @@ def _parameters(launch: Launch) -> Parameters:
 
 
 def _with_geometry(record: Any, launch: Launch) -> Any:
-    record.gridDimX, record.gridDimY, record.gridDimZ = launch.blocks, 1, 1
-    record.blockDimX, record.blockDimY, record.blockDimZ = launch.code.threads, 1, 1
+    record.gridDimX = launch.blocks
+    record.gridDimY = 1
+    record.gridDimZ = 1
+    record.blockDimX = launch.code.threads
+    record.blockDimY = 1
+    record.blockDimZ = 1
     record.sharedMemBytes = launch.code.shared_bytes
     return record
 
@@ -77,7 +83,8 @@ class CudaDevice(Device):
             _checked(driver.cuDeviceGetAttribute, getattr(_Attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
-        self.number, self.chip = number, f"sm_{major}{minor}"
+        self.number = number
+        self.chip = f"sm_{major}{minor}"
         most_shared = _Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         self._shared_bytes = _checked(driver.cuDeviceGetAttribute, most_shared, device)
         self.name = _checked(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
@@ -126,7 +133,8 @@ class CudaDevice(Device):
                 f"{code.name} needs {code.shared_bytes} bytes of shared memory, but this {self.chip} has "
                 f"{self._shared_bytes}; compile the model for it, with target='cuda'"
             )
-        log, option = bytearray(_ERROR_LOG_BYTES), driver.CUjit_option
+        log = bytearray(_ERROR_LOG_BYTES)
+        option = driver.CUjit_option
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         try:
             handle = _checked(driver.cuModuleLoadDataEx, code.assembly + b"\0", 2, options, [log, len(log)])
@@ -149,13 +157,15 @@ class CudaDevice(Device):
         driver.cuModuleUnload(module)
 
     def launch(self, launch: Launch, stream: int) -> None:
-        config, parameters = _with_geometry(driver.CUlaunchConfig(), launch), _parameters(launch)
+        config = _with_geometry(driver.CUlaunchConfig(), launch)
+        parameters = _parameters(launch)
         config.hStream = stream
         if launch.code.starts_early:
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+            config.attrs = [early]
+            config.numAttrs = 1
         _checked(driver.cuLaunchKernelEx, config, launch.loaded[0], parameters.address, 0)
 
     def replay(self, launches: list[Launch]) -> Replay:
@@ -200,8 +210,10 @@ class _Graph:
         self._runnable = device.own(_checked(driver.cuGraphInstantiate, graph, 0), driver.cuGraphExecDestroy)
 
     def update(self, number: int, launch: Launch) -> None:
-        node, parameters = _with_geometry(driver.CUDA_KERNEL_NODE_PARAMS(), launch), _parameters(launch)
-        node.func, node.kernelParams = launch.loaded[0], parameters.address
+        node = _with_geometry(driver.CUDA_KERNEL_NODE_PARAMS(), launch)
+        parameters = _parameters(launch)
+        node.func = launch.loaded[0]
+        node.kernelParams = parameters.address
         _checked(driver.cuGraphExecKernelNodeSetParams, self._runnable.handle, self._nodes[number], node)
 
     def run(self, stream: int) -> None:

@@ -65,7 +65,8 @@ class Replay:
     """Launches that are run again and again, with some of them changed in between."""
 
     def __init__(self, device: "Device", launches: list[Launch]) -> None:
-        self.device, self.launches = device, launches
+        self.device = device
+        self.launches = launches
 
     def update(self, changed: Iterable[tuple[int, Launch]]) -> None:
         for number, launch in changed:

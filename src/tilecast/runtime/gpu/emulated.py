@@ -15,10 +15,12 @@ def _bytes_of(array: Array) -> Array:
 
 
 class EmulatedDevice(Device):
-    name, units = "emulator", 12  # Few enough that blocks loop over their tasks, as they do on large problems.
+    name = "emulator"
+    units = 12  # Few enough that blocks loop over their tasks, as they do on large problems.
 
     def __init__(self, chip: str) -> None:
-        self.chip, self.memory = chip, GlobalMemory()
+        self.chip = chip
+        self.memory = GlobalMemory()
 
     def allocate(self, size: int) -> Owned:
         return Owned(self.memory.allocate(size), self.memory.free)

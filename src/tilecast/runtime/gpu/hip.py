@@ -45,7 +45,9 @@ _SIGNATURES = {
 }
 _NOT_READY = 600
 _ADVICE = {2: "the GPU is out of memory", 100: "there is no AMD GPU"}
-_TO_DEVICE, _TO_HOST, _COMPUTE_UNITS = 1, 2, 63
+_TO_DEVICE = 1
+_TO_HOST = 2
+_COMPUTE_UNITS = 63
 _MAPPED_AND_COHERENT = 0x40000002
 _PROPERTIES_BYTES = 8192  # Several times what any version of the record takes.
 
@@ -89,13 +91,15 @@ def open_device(number: int) -> Device:
 
 class HipDevice(Device):
     def __init__(self, library: _Library, number: int) -> None:
-        self._hip, self.number = library, number
+        self._hip = library
+        self.number = number
         name, properties = (ctypes.create_string_buffer(_PROPERTIES_BYTES) for _ in range(2))
         library.call("hipDeviceGetName", name, len(name), number)
         library.call("hipGetDeviceProperties", properties, number)
         # The record's layout differs between versions of ROCm, but one of its strings is always the chip.
         chip = re.search(rb"gfx[0-9a-f]{3,}(?=[:\0])", properties.raw)
-        self.name, self.chip = name.value.decode(), chip[0].decode() if chip else "chip that HIP does not name"
+        self.name = name.value.decode()
+        self.chip = chip[0].decode() if chip else "chip that HIP does not name"
         self.units = library.result(c_int, "hipDeviceGetAttribute", _COMPUTE_UNITS, number)
         if re.fullmatch(r"gfx\w{4}", self.chip):  # From gfx10 on HIP counts workgroup processors, of two units each.
             self.units *= 2
@@ -134,7 +138,8 @@ class HipDevice(Device):
         self._hip.raw.hipModuleUnload(module)
 
     def launch(self, launch: Launch, stream: int) -> None:
-        geometry, parameters = (launch.blocks, 1, 1, launch.code.threads, 1, 1), Parameters(launch.words)
+        geometry = (launch.blocks, 1, 1, launch.code.threads, 1, 1)
+        parameters = Parameters(launch.words)
         self._hip.call("hipModuleLaunchKernel", launch.loaded[0], *geometry, 0, stream, parameters.address, None)
 
     def is_capturing(self, stream: int) -> bool:

@@ -28,7 +28,8 @@ class GpuShared(Shared):
         self, archive: Archive, threads: int | None, restructures: Mapping[str, Restructure | None], device: str | None
     ) -> None:
         super().__init__(archive, threads, restructures)
-        self._driver, self._device = archive.manifest["gpu"]["driver"], device
+        self._driver = archive.manifest["gpu"]["driver"]
+        self._device = device
         number = device_number(self._driver, device)
         self.device = "emulator" if number is None else f"{self._driver}:{number}"
 
@@ -81,14 +82,17 @@ class GpuModule(Module):
         given = [self._operand(value, number) for number, value in enumerate(tensors)]
         key = tuple([(x.shape, x.dtype) for x in given])
         plan = self._plans.get(key) or self._make_plan(key, list(map(_likeness, given)))
-        program, like = self._program, next((x for x in given if type(x) is not np.ndarray), None)
+        program = self._program
+        like = next((x for x in given if type(x) is not np.ndarray), None)
         try:
             operands = list(map(_as_kernels_read_it, given))
             results = _empty_results(plan, like)
         except (MemoryError, ValueError, RuntimeError) as error:
             raise DeviceError(f"out of memory: {error}") from None
         stream = 0 if like is None else sys.modules["torch"].cuda.current_stream(like.device).cuda_stream
-        device, queue, addresses = program.device, program.queue(stream), []
+        device = program.device
+        queue = program.queue(stream)
+        addresses = []
         with queue.lock, device.current(), program.turn(stream):
             for number, x in enumerate(operands + results):
                 if type(x) is not np.ndarray:
@@ -116,7 +120,8 @@ class GpuModule(Module):
         measured: list[list[Measurement]] = [outcome for _, _, outcome in calls]
         durations = np.array([[math.ceil(1e9 * each.seconds) for each in run] for run in measured], np.int64)
         ends = durations.cumsum().reshape(durations.shape)
-        stamps, derived_sizes = np.stack([ends - durations, ends], -1), calls[0][1].derived_sizes
+        stamps = np.stack([ends - durations, ends], -1)
+        derived_sizes = calls[0][1].derived_sizes
         spans = (
             Span.of(entry, derived_sizes, stamps[:, n], each.bank_conflicts)
             for n, (entry, each) in enumerate(zip(self._manifest["dispatches"], measured[0], strict=True))

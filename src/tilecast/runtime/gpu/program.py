@@ -100,7 +100,8 @@ class Residence:
             raise DeviceError(
                 f"the module was compiled for {archive.manifest['target']}, but this GPU is a {device.chip}"
             )
-        self.device, self.state_stream = device, 0  # That of the last call to use the state.
+        self.device = device
+        self.state_stream = 0  # That of the last call to use the state.
         with device.current():
             sizes = ZEROS_BYTES, len(archive.weights), archive.manifest["state_bytes"]
             self.zeros, self.weights, self.state_memory = map(device.allocate, sizes)
@@ -126,11 +127,11 @@ class Program:
 
     def __init__(self, archive: Archive, residence: Residence, host: HostCode) -> None:
         self.device = device = residence.device
-        self._residence, self._host, self._manifest = residence, host, archive.manifest
-        self._launches, self._check_result_words = (
-            archive.manifest["gpu"]["launches"],
-            archive.manifest["verdict_words"],
-        )
+        self._residence = residence
+        self._host = host
+        self._manifest = archive.manifest
+        self._launches = archive.manifest["gpu"]["launches"]
+        self._check_result_words = archive.manifest["verdict_words"]
 
         def load(code: KernelCode) -> tuple[KernelCode, Any]:
             with device.current():
@@ -143,7 +144,8 @@ class Program:
     @contextmanager
     def turn(self, stream: int) -> Iterator[None]:
         """Calls that use the state run one after another, whatever their streams."""
-        residence, uses_state = self._residence, self._manifest["uses_state"]
+        residence = self._residence
+        uses_state = self._manifest["uses_state"]
         with residence.state.lock if uses_state else nullcontext():
             if uses_state and stream != residence.state_stream:
                 self.device.synchronize(residence.state_stream)
@@ -158,7 +160,9 @@ class Program:
             memory, contents = self.device.allocate_mapped(8 * self._check_result_words)
             queue.check_result = memory, contents.view(np.int64)
         check_result = [queue.check_result[0].handle] if queue.check_result else []
-        zeros, weights, state = self._residence.zeros, self._residence.weights, self._residence.state_memory
+        zeros = self._residence.zeros
+        weights = self._residence.weights
+        state = self._residence.state_memory
         workspace = queue.buffer(Region.WORKSPACE, plan.workspace_bytes)
         return [0, zeros.handle, weights.handle, workspace, *inputs, *check_result, *outputs, state.handle]
 
@@ -184,7 +188,9 @@ class Program:
             )
             start = address(described["place"])
             if not all(extents):  # Drivers refuse an empty tensor, and one zero reads the same.
-                start, extents, strides = bases[Region.ZEROS], (1,) * len(extents), (16,) * len(strides)
+                start = bases[Region.ZEROS]
+                extents = (1,) * len(extents)
+                strides = (16,) * len(strides)
             box = tuple(described["box"]) + (1,) * (len(extents) - 2)
             return TensorMap(start, described["item_bytes"], extents, strides, box, described["is_swizzled"])
 
@@ -210,7 +216,8 @@ class Program:
 
     def run(self, queue: Queue, plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         """Put a call on the queue. It waits only for the check of its data, which is usually the first launch."""
-        bases, recording = self._bases(queue, plan, inputs, outputs), queue.recordings.get(plan)
+        bases = self._bases(queue, plan, inputs, outputs)
+        recording = queue.recordings.get(plan)
         if "run" in self._host.entries:
             return self._follow_host(queue, plan, bases, lambda _, launch: self.device.launch(launch, queue.stream))
         if recording is None:
@@ -235,7 +242,8 @@ class Program:
         self, queue: Queue, plan: Plan, bases: Sequence[int], start: Callable[[int, Launch], None]
     ) -> None:
         """Let the host program say what to launch, one dispatch at a time."""
-        device, stream = self.device, queue.stream
+        device = self.device
+        stream = queue.stream
 
         def allocate(size: int) -> tuple[Owned, int]:
             device.synchronize(stream)  # The memory that this replaces may be in use.
@@ -259,7 +267,8 @@ class Program:
         ):
             context.words[word] = bases[region]
         context.words[Call.ARGUMENTS :] = [*bases[Region.ARGUMENTS : Region.STATE], *plan.sizes, *plan.derived_sizes]
-        status, context.services = self._host.entries["run"](context.address), {}
+        status = self._host.entries["run"](context.address)
+        context.services = {}
         if status:
             raise context.failure(status)
 

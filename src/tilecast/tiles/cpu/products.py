@@ -33,7 +33,8 @@ class Product:
         atom = find_atom(cpu, reads[0].dtype, reads[1].dtype, number.dtype)
         if atom is None or stride_of(reads[0], depth) is not ONE or depth in reads[0].args[2].free:
             return cls(number, vector, depth)
-        (pointer, offset, mask), group = reads[0].args, const(atom.group)
+        pointer, offset, mask = reads[0].args
+        group = const(atom.group)
         steps, start = (index.exact_quotient(x, group) for x in (depth.extent, offset - depth))
         if steps is None or start is None:
             return cls(number, vector, depth)

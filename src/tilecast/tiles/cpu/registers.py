@@ -18,7 +18,10 @@ from tilecast.targets.cpu import Cpu
 UNROLL = 2
 
 # What recent x86 cores sustain in a cycle, and how long a multiply-add takes.
-MULTIPLY_ADDS, LOADS, L2_BYTES, LATENCY = 2, 2, 24, 4
+MULTIPLY_ADDS = 2
+LOADS = 2
+L2_BYTES = 24
+LATENCY = 4
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,8 @@ class RegisterTile:
         dtype: DType,
         step: Callable[[Expr, Expr, Expr], Expr],
     ) -> None:
-        self._code, self._step = code, step
+        self._code = code
+        self._step = step
         self.accumulators = [[code.local(const(0, dtype), lanes) for _ in range(vectors)] for _ in range(rows)]
 
     def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr]) -> None:

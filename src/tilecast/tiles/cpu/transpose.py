@@ -27,7 +27,8 @@ def for_each_vector(code: Builder, width: int, rows: Size, columns: Size, source
 
 def _transposing(code: Builder, width: int, rows: Expr, columns: Expr, source: Source, sink: Sink) -> None:
     """Go through a square on the stack, so that `source` and `sink` are each emitted once."""
-    lanes, dtype = lane(width), source(fresh_axis(rows), fresh_axis(columns)).dtype
+    lanes = lane(width)
+    dtype = source(fresh_axis(rows), fresh_axis(columns)).dtype
     square = code.allocate(width * width * dtype.bytes)
     with code.loop(index.ceildiv(columns, width)) as across, code.loop(index.ceildiv(rows, width)) as down:
         height, length = block_length(rows, down, width), block_length(columns, across, width)

@@ -46,9 +46,13 @@ class Copy:
 
     def begin(self, threads: Threads, at: Bindings, stage: Size, is_wanted: Expr = TRUE) -> Callable[[], None]:
         """Start to copy with all of `threads`. Returns what must be emitted later, before the barrier."""
-        code, staged, lanes, stores = threads.code, self.staged(stage), lanes_for(self.width), []
+        code = threads.code
+        staged = self.staged(stage)
+        lanes = lanes_for(self.width)
+        stores = []
         for wave_base, own in self._offsets(threads):
-            offset, is_inside = wave_base + own, wave_base + own < self.tile.size
+            offset = wave_base + own
+            is_inside = wave_base + own < self.tile.size
             if self.method == "registers":
                 value = masked(self._source(at, wave_base, own, lanes), is_inside & is_wanted)
                 stores.append((offset + lanes, code.let(value), is_inside))
@@ -59,7 +63,8 @@ class Copy:
                 continue
             pointer, position, mask = source.args if source.op == "load" else (*self._nothing(), ~TRUE)
             with code.when(is_inside):
-                address, size = advance(pointer, position, source.dtype), self.width * source.dtype.bytes
+                address = advance(pointer, position, source.dtype)
+                size = self.width * source.dtype.bytes
                 code.effect("copy_async", staged.address(offset), address, mask & is_wanted, detail=size)
 
         def finish() -> None:
@@ -80,13 +85,15 @@ class Copy:
         common = index.from_terms({m: c for m, c in terms if m and not any(atom.free & moving for atom in m)})
         if (position - common).low < 0:
             common = ZERO
-        base, own = advance(pointer, common, source.dtype), (position - common) * source.dtype.bytes
+        base = advance(pointer, common, source.dtype)
+        own = (position - common) * source.dtype.bytes
         threads.code.effect("transfer", destination, base, is_wanted, own, mask, detail=self.width * source.dtype.bytes)
 
     def request(self, code: Builder, at: Bindings, stage: Size, mbarrier: Expr, rank: Expr) -> None:
         """Have TMA do it, from one thread. Blocks that want the same tile each fetch some rows for all."""
         assert self.tensor_map is not None
-        tile, (parameter, described) = self.tile, self.tensor_map
+        tile = self.tile
+        parameter, described = self.tensor_map
         parts = tile.rows // described.box[1]
         first_row = rank * described.box[1] if parts > 1 else ZERO
         code.effect("mbarrier_expect", mbarrier, detail=tile.size * tile.dtype.bytes)
@@ -100,6 +107,7 @@ class Copy:
 
 def transfer_width(window: Window, tile: SharedTile, threads: int) -> int:
     """The elements of a DMA transfer: 16 bytes or 4, such that all waves make equally many. 0 if neither will do."""
-    run, item = window.widest_run(not tile.is_transposed), tile.dtype.bytes
+    run = window.widest_run(not tile.is_transposed)
+    item = tile.dtype.bytes
     widths = (size // item for size in (WIDEST_ACCESS, 4))
     return next((width for width in widths if width <= run and tile.size % (threads * width) == 0), 0)

@@ -41,9 +41,13 @@ def paired(layout: Layout, atom: MatrixAtom, columns: int) -> Layout:
 
 class WaveTile:
     def __init__(self, threads: Threads, atom: MatrixAtom, shape: Point, waves_down: int) -> None:
-        self.threads, self.code, self.atom, self.waves_down = threads, threads.code, atom, waves_down
+        self.threads = threads
+        self.code = threads.code
+        self.atom = atom
+        self.waves_down = waves_down
         self.columns = shape[1] // (threads.waves // waves_down)
-        self.wave_row, self.first_column = threads.wave % waves_down, threads.wave // waves_down * self.columns
+        self.wave_row = threads.wave % waves_down
+        self.first_column = threads.wave // waves_down * self.columns
         self.accumulators = [
             [self.code.local(const(0, atom.total), lane(atom.c.count)) for _ in range(self.columns // atom.shape[1])]
             for _ in range(shape[0] // (waves_down * atom.shape[0]))
@@ -67,7 +71,9 @@ class WaveTile:
         return next(width for width in (16, 8, 4, 2, 1) if set(along(1, width)) <= set(self.atom.c.element))
 
     def runs(self, i: int, columns: range | None = None) -> Iterator[Run]:
-        layout, step, width = self.atom.c, self.atom.shape[1], self.run_width
+        layout = self.atom.c
+        step = self.atom.shape[1]
+        width = self.run_width
         row, column = layout.of_lane(self.threads.lane)
         for start, first in itertools.product((columns or range(self.columns))[::step], range(0, layout.count, width)):
             down, across = layout.of_element(first)
@@ -107,7 +113,8 @@ class WaveTile:
             self.code.assign(total, const(0, total.dtype))
         if self.atom.intrinsic:
             # Fragments that are large, or that are gathered element by element, leave no room to load ahead.
-            item, reads = self.atom.operand.bytes, plan_reads(self.threads.gpu, right.tile, self.atom.b)
+            item = self.atom.operand.bytes
+            reads = plan_reads(self.threads.gpu, right.tile, self.atom.b)
             is_hungry = self.atom.b.count * item > 16 or reads.run * item < 4
             for step in steps:
                 operands: Iterable[tuple[Expr, Expr, Expr, int]] = self._operands(left, right, right_layout, step)
@@ -157,7 +164,9 @@ class WaveTile:
     def _multiply_async(
         self, left: Staged | Fragments, right: Staged, kept: list[list[list[Expr]]], adds: bool
     ) -> None:
-        code, atom, calls = self.code, self.atom, []
+        code = self.code
+        atom = self.atom
+        calls = []
         for step, i in itertools.product(range(len(kept)), range(len(self.accumulators))):
             b, right_form = self._described(right, (self.first_column, step * atom.shape[2]))
             a, left_form = (
@@ -180,7 +189,9 @@ class WaveTile:
 
 
 def _multiply_adds(a: Expr, b: Expr, total: Expr) -> Expr:
-    lefts, rights, accumulators = elements(a), elements(b), elements(total)
+    lefts = elements(a)
+    rights = elements(b)
+    accumulators = elements(total)
     for k, row, column in itertools.product(range(4), repeat=3):
         accumulators[4 * row + column] = multiply_add(
             lefts[4 * row + k], rights[4 * column + k], accumulators[4 * row + column]

@@ -84,8 +84,13 @@ class Results:
         addend: Expr | None = None,
     ) -> None:
         """`spare` is how many registers may hold what is fetched ahead. `addend` is a read that comes by the ring."""
-        self.wave_tile, self.code, self.epilogue, self.staging = wave_tile, wave_tile.code, epilogue, staging
-        self.at, self.corner, self.addend = at, corner, addend
+        self.wave_tile = wave_tile
+        self.code = wave_tile.code
+        self.epilogue = epilogue
+        self.staging = staging
+        self.at = at
+        self.corner = corner
+        self.addend = addend
         width = (
             piece_columns(wave_tile.columns)
             if staging
@@ -153,12 +158,17 @@ class Results:
                 self._send(self.staging, number, values)
 
     def _send(self, staging: OutputStaging, number: int, values: Sequence[Expr]) -> None:
-        code, wave_tile, threads, (i, columns) = self.code, self.wave_tile, self.wave_tile.threads, self.pieces[number]
-        group, wave = threads.wave // WAVES_OF_A_GROUP, threads.wave % WAVES_OF_A_GROUP
+        code = self.code
+        wave_tile = self.wave_tile
+        threads = self.wave_tile.threads
+        i, columns = self.pieces[number]
+        group = threads.wave // WAVES_OF_A_GROUP
+        wave = threads.wave % WAVES_OF_A_GROUP
         slot = Staged(
             staging.tile, (group * staging.slots + number % staging.slots) * staging.tile.footprint + staging.start
         )
-        is_leader, members = (wave + threads.lane).eq(0), WAVES_OF_A_GROUP * threads.gpu.wave
+        is_leader = (wave + threads.lane).eq(0)
+        members = WAVES_OF_A_GROUP * threads.gpu.wave
         pairs = [code.let(words(value)) for value in values]
         with code.when(is_leader if staging.tensor_map else FALSE):
             code.effect("await_store_reads", detail=staging.slots - 1)
@@ -176,7 +186,8 @@ class Results:
         if staging.tensor_map is None:
             self._store_rows(staging.window, slot, at, wave * threads.gpu.wave + threads.lane, members)
             return
-        (parameter, described), at = staging.tensor_map, at | dict.fromkeys(staging.window.axes, ZERO)
+        parameter, described = staging.tensor_map
+        at = at | dict.fromkeys(staging.window.axes, ZERO)
         with code.when(is_leader):
             coordinates = [substitute(dimension.coordinate, at) for dimension in described.dimensions]
             code.effect("store_tile", slot.pointer, parameter, *coordinates)
@@ -184,7 +195,8 @@ class Results:
 
     def _store_rows(self, window: Window, slot: Staged, at: Bindings, member: Expr, members: int) -> None:
         """Neighbouring threads store neighbouring elements, so that few sectors are written in part."""
-        code, tile = self.code, slot.tile
+        code = self.code
+        tile = slot.tile
         with code.loop(tile.size // (members * STORES_AT_ONCE)) as turn:
             numbers = ((turn * STORES_AT_ONCE + n) * members + member for n in range(STORES_AT_ONCE))
             points = [tile.oriented((number // tile.columns, number % tile.columns)) for number in numbers]

@@ -43,7 +43,10 @@ Work = Callable[[Threads, Bindings], None]
 
 class Ring(ABC):
     def __init__(self, threads: Threads, channels: Sequence[Channel], jobs: Jobs) -> None:
-        self.threads, self.code, self.channels, self.jobs = threads, threads.code, channels, jobs
+        self.threads = threads
+        self.code = threads.code
+        self.channels = channels
+        self.jobs = jobs
 
     @abstractmethod
     def run(self, block: Expr, work: Work) -> None: ...
@@ -63,8 +66,10 @@ class BarrierRing(Ring):
     """
 
     def run(self, block: Expr, work: Work) -> None:
-        code, self._streams = self.code, [channel for channel in self.channels if not channel.is_per_job]
-        self._at, self._stages = self.jobs.place(code, block, ZERO), self._streams[0].stages
+        code = self.code
+        self._streams = [channel for channel in self.channels if not channel.is_per_job]
+        self._at = self.jobs.place(code, block, ZERO)
+        self._stages = self._streams[0].stages
         self._methods = {copy.method for channel in self.channels for copy in channel.copies}
         await_grid_dependency(code, self.threads.gpu)
         once = [channel for channel in self.channels if channel.is_per_job]
@@ -73,7 +78,8 @@ class BarrierRing(Ring):
             unfinished += self._begin(self._streams, const(step), const(step))
         for finish in unfinished:
             finish()
-        self._stage, self._vacant = code.local(ZERO), code.local(const(self._stages - 1))
+        self._stage = code.local(ZERO)
+        self._vacant = code.local(const(self._stages - 1))
         work(self.threads, self._at)
         self._await(0)  # Those past the last step are still on their way to memory that the block is about to give up.
 
@@ -96,7 +102,8 @@ class BarrierRing(Ring):
             self.code.effect("await_transfers", detail=steps_in_flight * transfers)
 
     def acquire(self, channel: Channel, step: Expr = ZERO) -> Expr:
-        code, stages = self.code, self._stages
+        code = self.code
+        stages = self._stages
         if channel.is_per_job or channel is self._streams[0]:
             self._await(max(stages - 2, 0) + channel.is_per_job)
             code.effect("barrier")
@@ -124,8 +131,10 @@ class _Cursor:
     """A place in a channel: the stage, and the parity of the lap."""
 
     def __init__(self, code: Builder, stages: int, parity: int) -> None:
-        self.code, self.stages = code, stages
-        self.stage, self.parity = code.local(ZERO), code.local(const(parity))
+        self.code = code
+        self.stages = stages
+        self.stage = code.local(ZERO)
+        self.parity = code.local(const(parity))
 
     def wait(self, mbarriers: Expr) -> Expr:
         code = self.code
@@ -156,15 +165,19 @@ class MBarrierRing(Ring):
         registers: tuple[int, int] | None,
     ) -> None:
         super().__init__(threads, channels, jobs)
-        self.cluster, self.registers = cluster, registers  # Those of a producer and of a consumer.
-        self.full, self.empty = {}, {}
+        self.cluster = cluster
+        self.registers = registers  # Those of a producer and of a consumer.
+        self.full = {}
+        self.empty = {}
         for n, channel in enumerate(channels):
             self.full[channel] = advance(SHARED, (start + mbarrier_bytes(channels[:n])) // U64.bytes, U64)
             self.empty[channel] = advance(self.full[channel], channel.stages, U64)
 
     def run(self, block: Expr, work: Work) -> None:
-        code, threads = self.code, self.threads
-        self._first, self._rank = block // self.cluster, block % self.cluster
+        code = self.code
+        threads = self.threads
+        self._first = block // self.cluster
+        self._rank = block % self.cluster
         self._stride = code.effect("blocks", returns=INDEX) // self.cluster
         self._open_mbarriers()
         with code.when(threads.wave < WAVES_OF_A_GROUP):
@@ -183,7 +196,8 @@ class MBarrierRing(Ring):
             self._leave()
 
     def _open_mbarriers(self) -> None:
-        code, threads = self.code, self.threads
+        code = self.code
+        threads = self.threads
         with code.when(threads.number.eq(0)):
             for channel in self.channels:
                 by_engine = [copy.tensor_map[0] for copy in channel.copies if copy.tensor_map]
@@ -207,7 +221,8 @@ class MBarrierRing(Ring):
             self.code.effect("cluster_wait")
 
     def _for_each_job(self, body: Callable[[Bindings], None]) -> None:
-        code, number = self.code, self.code.local(self._first * self.jobs.together)
+        code = self.code
+        number = self.code.local(self._first * self.jobs.together)
         with code.repeat_while(number < self.jobs.count):
             body(self.jobs.place(code, code.bounded(number, self.jobs.count), self._rank))
             others = (self._stride - 1) * self.jobs.together
@@ -225,14 +240,16 @@ class MBarrierRing(Ring):
                 self._feed(producers, [pair], TRUE)
 
     def _feed(self, producers: Threads, pairs: Sequence[tuple[Channel, Copy]], is_leader: Expr) -> None:
-        code, cursors = self.code, {channel: _Cursor(self.code, channel.stages, 1) for channel, _ in pairs}
+        code = self.code
+        cursors = {channel: _Cursor(self.code, channel.stages, 1) for channel, _ in pairs}
         if not all(copy.is_constant for _, copy in pairs):
             await_grid_dependency(code, producers.gpu)
 
         def fill(at: Bindings, is_per_job: bool) -> None:
             for channel in (channel for channel in cursors if channel.is_per_job == is_per_job):
                 stage = cursors[channel].wait(self.empty[channel])
-                mbarrier, copies = advance(self.full[channel], stage, U64), [c for own, c in pairs if own is channel]
+                mbarrier = advance(self.full[channel], stage, U64)
+                copies = [c for own, c in pairs if own is channel]
                 for copy in copies:
                     if copy.tensor_map is None:
                         copy.begin(producers, at, stage)
@@ -260,7 +277,8 @@ class MBarrierRing(Ring):
         return stage
 
     def release(self, channel: Channel, stage: Expr) -> None:
-        lane, mbarrier = self.threads.lane, advance(self.empty[channel], stage, U64)
+        lane = self.threads.lane
+        mbarrier = advance(self.empty[channel], stage, U64)
         with self.code.when(lane < self.cluster):
             if self.cluster > 1:
                 self.code.effect("mbarrier_arrive_in", mbarrier, lane)

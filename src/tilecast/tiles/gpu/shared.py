@@ -22,7 +22,9 @@ from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, Point, Swizzle, XorSwizzle, along, combine, repeated
 from tilecast.tiles.gpu.threads import Threads
 
-WIDEST_PANEL, WIDEST_ACCESS = 128, 16  # Bytes.
+# Bytes.
+WIDEST_PANEL = 128
+WIDEST_ACCESS = 16
 TILE_ALIGNMENT = 1024  # The period of the hardware's widest swizzle.
 
 
@@ -98,7 +100,8 @@ class Reads:
 
 
 def plan_reads(gpu: Gpu, tile: SharedTile, layout: Layout) -> Reads:
-    item, contiguous = tile.dtype.bytes, int(not tile.is_transposed)
+    item = tile.dtype.bytes
+    contiguous = int(not tile.is_transposed)
     word = along(1, max(4 // item, 1))
     is_8x8 = layout.element[: len(word)] == word and layout.lane == (*along(1, 4, 4 // item), *along(0, 8))
     if gpu.has("ldmatrix") and is_8x8 and (item == 2 or not tile.is_transposed):
@@ -127,7 +130,8 @@ def conflicts(gpu: Gpu, tile: SharedTile, layout: Layout) -> int:
 @lru_cache(1024)
 def with_derived_swizzle(gpu: Gpu, tile: SharedTile, layout: Layout) -> SharedTile:
     """No group is narrower than a copy's widest access, which must stay in one piece."""
-    least, powers = WIDEST_ACCESS // tile.dtype.bytes, [1 << n for n in range(5)]
+    least = WIDEST_ACCESS // tile.dtype.bytes
+    powers = [1 << n for n in range(5)]
     family = [
         XorSwizzle(least * access * groups, least * access, per_phase=phase)
         for groups, access, phase in itertools.product(powers[:0:-1], powers[:4], powers)
@@ -164,7 +168,9 @@ class Staged:
         return reads, list(map(self.tile.offset, points))
 
     def fragment(self, threads: Threads, layout: Layout, corner: Sequence[Any], as_words: bool) -> Expr:
-        code, dtype, (reads, offsets) = threads.code, self.tile.dtype, self.offsets(threads, layout, corner)
+        code = threads.code
+        dtype = self.tile.dtype
+        reads, offsets = self.offsets(threads, layout, corner)
         if reads.kind != "plain":
             count = (1 << len(reads.delivered)) * dtype.bytes // 4
             name = "load_matrices" if reads.kind == "matrices" else "load_transposed"

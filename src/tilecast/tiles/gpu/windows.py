@@ -12,7 +12,8 @@ from tilecast.ir.kernel import lanes_for, width_of
 from tilecast.support.dtypes import DType
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS, SharedTile
 
-MOST_MAP_DIMENSIONS, LARGEST_BOX = 5, 256
+MOST_MAP_DIMENSIONS = 5
+LARGEST_BOX = 256
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Window:
         """How many elements one aligned access can take along a dimension, or 0 if they are not neighbours."""
         if without_casts(self.value).op == "decoded":  # Its words run along the sum.
             return dimension and min(WIDEST_ACCESS // self.value.dtype.bytes, NIBBLES, self.axes[1].extent.value)
-        along, item = self.axes[dimension], find(self.element, "load")[-1].dtype.bytes
+        along = self.axes[dimension]
+        item = find(self.element, "load")[-1].dtype.bytes
         width = min(WIDEST_ACCESS // item, along.extent.value)
         while width > 1:
             lanes = lanes_for(width)
@@ -88,7 +90,8 @@ class Window:
             atom = moving[0] if moving else ONE
             fixed = index.product(factor for factor in monomial if factor is not atom)
             strides[atom] = strides.get(atom, ZERO) + coefficient * fixed
-        offset, unit = strides.pop(ONE, ZERO), const(WIDEST_ACCESS // tile.dtype.bytes)
+        offset = strides.pop(ONE, ZERO)
+        unit = const(WIDEST_ACCESS // tile.dtype.bytes)
         dimensions = {}
         for atom, stride in strides.items():
             last = index.extreme(atom, 1)

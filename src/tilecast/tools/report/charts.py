@@ -11,8 +11,12 @@ from tilecast.runtime.profile import Span
 from tilecast.tools.report.markup import Content, tag
 from tilecast.tools.report.roofs import Roofs
 
-_WIDTH, _LEFT, _RIGHT = 720, 100, 700
-_LANE, _ROOFLINE_TOP, _ROOFLINE_BOTTOM = 22, 12, 280
+_WIDTH = 720
+_LEFT = 100
+_RIGHT = 700
+_LANE = 22
+_ROOFLINE_TOP = 12
+_ROOFLINE_BOTTOM = 280
 _COLOURS = ("#2f6fd0", "#e07b1a", "#1a9a77", "#c4438f", "#7b5cd6", "#a08a10", "#2aa3c4", "#d1483c", "#7a8594")
 
 Scale = Callable[[float], float]
@@ -58,13 +62,15 @@ def timeline(spans: Sequence[Span], colours: dict[str, str]) -> Element:
     lengths = stamps.max((0, 2)) - stamps.min((0, 2))
     run = stamps[:, np.argsort(lengths)[len(lengths) // 2]]
     milliseconds = (run - run.min()) / 1e6
-    total, bottom = max(float(milliseconds.max()), 1e-6), _LANE * len(colours)
+    total = max(float(milliseconds.max()), 1e-6)
+    bottom = _LANE * len(colours)
     pixels = (_RIGHT - _LEFT) / total
     step = next(s for n in (1, 2, 5, 10) if total / (s := n * 10 ** math.floor(math.log10(total / 8))) <= 8)
     lanes = {category: _LANE * n for n, category in enumerate(colours)}
 
     def bar(span: Span, start: float, end: float) -> Element:
-        category, width = category_of(span), max((end - start) * pixels - 0.5, 1.0)
+        category = category_of(span)
+        width = max((end - start) * pixels - 0.5, 1.0)
         place = {"x": _LEFT + start * pixels, "y": lanes[category] + 3, "width": width, "height": _LANE - 6}
         return _mark(span, tag("rect", fill=colours[category], **place))
 
@@ -91,7 +97,8 @@ def roofline(spans: Sequence[Span], colours: dict[str, str], roofs: Roofs | None
     ridge = [(roofs.flops / roofs.bytes, roofs.flops / 1e9)] if roofs else []
     x, columns = _logarithmic([point[0] for point in points + ridge], _LEFT, _RIGHT)
     y, rows = _logarithmic([point[1] for point in points + ridge], _ROOFLINE_BOTTOM, _ROOFLINE_TOP)
-    longest, outline = max(span.seconds for span in spans), []
+    longest = max(span.seconds for span in spans)
+    outline = []
     for intensity, peak in ridge:
         first = max(columns[0], intensity * rows[0] / peak)
         corners = (first, peak * first / intensity), (intensity, peak), (columns[-1], peak)

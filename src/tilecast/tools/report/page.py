@@ -28,7 +28,8 @@ def render(
         tag("title", f"{title}: profile"),
         verbatim("style", style),
     )
-    colours, total = charts.colours_of(profile.spans), max(profile.seconds, 1e-9)
+    colours = charts.colours_of(profile.spans)
+    total = max(profile.seconds, 1e-9)
     overview = tag(
         "main",
         tag("h1", title),
