@@ -71,7 +71,8 @@ def _show_bytes(count: int | str) -> str:
 
 def print_summary(module: Module) -> None:
     lines = [f"target     {module.target}"]
-    lines += [f"function   {module.name}, of {', '.join(module.functions)}"] * (len(module.functions) > 1)
+    if len(module.functions) > 1:
+        lines.append(f"function   {module.name}, of {', '.join(module.functions)}")
     lines += [f"input      {spec.name}: {spec}" for spec in module.inputs]
     lines += [f"output     {spec.name}: {spec}" for spec in module.outputs]
     lines += [f"weights    {_show_bytes(module.weight_bytes)}", f"workspace  {_show_bytes(module.workspace_bytes)}"]

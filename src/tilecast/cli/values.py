@@ -165,7 +165,12 @@ def difference(actual: Array, expected: Array, tolerance: float | None, scale: f
         return f"it is {actual.dtype}{list(actual.shape)}, but {expected.dtype}{list(expected.shape)} was expected"
     agrees = actual == expected
     if (dtype := dtypes.from_numpy_name(actual.dtype.name)).is_complex or "float" in dtype.kind:
-        slack = tolerance if tolerance is not None else 1e-4 if actual.itemsize >= 4 else 1e-2
+        if tolerance is not None:
+            slack = tolerance
+        elif actual.itemsize >= 4:
+            slack = 1e-4
+        else:
+            slack = 1e-2
         wide = np.complex128 if dtype.is_complex else np.float64
         agrees = np.isclose(actual.astype(wide), expected.astype(wide), slack, slack * scale, equal_nan=True)
     if agrees.all():

@@ -25,7 +25,12 @@ def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
 
 def high_product(a: Array, b: Array) -> Array:
     """The upper half of the product of integers."""
-    wide = object if a.itemsize == 8 else np.int64 if a.dtype.kind == "i" else np.uint64
+    if a.itemsize == 8:
+        wide = object
+    elif a.dtype.kind == "i":
+        wide = np.int64
+    else:
+        wide = np.uint64
     return np.asarray(a.astype(wide) * b.astype(wide) >> 8 * a.itemsize).astype(a.dtype)
 
 

@@ -76,7 +76,8 @@ class Boundary:
     def input(self, name: str, shape: Sequence[Size], dtype: DType) -> Tensor:
         if dtype.is_complex:
             self._complex.add(len(self.inputs))
-        self.inputs.append(Input(name, [*shape, *[2] * dtype.is_complex], dtype.real))
+        real_shape = [*shape, 2] if dtype.is_complex else shape
+        self.inputs.append(Input(name, real_shape, dtype.real))
         return ops.as_complex(self.inputs[-1]) if dtype.is_complex else self.inputs[-1]
 
     def program(

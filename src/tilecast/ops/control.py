@@ -258,7 +258,12 @@ def scan(
         return has_turns & truth(goes_on(*values[:kept]))
 
     def turn(step: Expr, *values: Tensor) -> list[Value]:
-        time = step if length is None else maximum(length - 1 - step, 0) if backwards else step
+        if length is None:
+            time = step
+        elif backwards:
+            time = maximum(length - 1 - step, 0)
+        else:
+            time = step
         results = body(time, *values[:kept])
         stacks = list(values[kept:])
         if stacks and grows:

@@ -173,7 +173,11 @@ def _broadcast_extent(a: Expr, b: Expr) -> Expr:
             require(cut.eq(whole), "dimensions of {} and {} cannot be broadcast together", a, b)
             return whole
     require(a.eq(b) | a.eq(1) | b.eq(1), "dimensions of {} and {} cannot be broadcast together", a, b)
-    return a if a.eq(1) is FALSE else b if b.eq(1) is FALSE else settled(select(a.eq(1), b, a))
+    if a.eq(1) is FALSE:
+        return a
+    if b.eq(1) is FALSE:
+        return b
+    return settled(select(a.eq(1), b, a))
 
 
 def _is_cut_from(cut: Expr, whole: Expr) -> bool:

@@ -87,7 +87,12 @@ class _Quantized:
     def stored_as(self, dtype: DType) -> "_Quantized":
         """The same numbers in the other signedness, if need be: integers and zero both move by 128."""
         source = self.integers.attr
-        shift = 0 if dtype is self.integers.dtype else 128 if dtype is U8 else -128
+        if dtype is self.integers.dtype:
+            shift = 0
+        elif dtype is U8:
+            shift = 128
+        else:
+            shift = -128
         moved = compute(source.shape, lambda *i: (source[i].to(I32) + shift).to(dtype)) if shift else source
         return _Quantized(moved[self.integers.args[:-1]], self.zero + shift, self.scale)
 

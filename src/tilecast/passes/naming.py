@@ -95,7 +95,12 @@ def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -
         return Description("contract", extents([*axes, *axes_of(anchor)]), types, flops)
     sides = sorted(filter(None, (roles.left, roles.right)), key=lambda side: split.index(side[0]))
     ranges = [index.product(extents(group)) for group in filter(None, (roles.batch, *sides))]
-    category = "matvec" if len(sides) < 2 else "batch_matmul" if roles.batch else "matmul"
+    if len(sides) < 2:
+        category = "matvec"
+    elif roles.batch:
+        category = "batch_matmul"
+    else:
+        category = "matmul"
     return Description(category, [*ranges, extent_of(anchor)], types, flops)
 
 

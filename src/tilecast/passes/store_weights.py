@@ -38,7 +38,13 @@ def store_weights(graph: Graph, target: Target, bits: int | None) -> Graph:
         if matrix is None or (bits is None and is_native):
             return tensor.with_body(body)
         in_nibbles = bits == 4 and matrix.depth.extent.value % NIBBLE_GROUP == 0
-        weight, scale = matrix.in_nibbles() if in_nibbles else matrix.in_bytes() if bits else matrix.unchanged()
+        scale: Expr | float
+        if in_nibbles:
+            weight, scale = matrix.in_nibbles()
+        elif bits:
+            weight, scale = matrix.in_bytes()
+        else:
+            weight, scale = matrix.unchanged()
         if weight.op != "element" or (bits and not isinstance(target, Cpu)):  # Tensor cores want operands of one type.
             operand = F32 if isinstance(target, Cpu) else operands.data.dtype
             weight = decoded(weight.to(F32).to(operand), BY_NAME["i4" if in_nibbles else "i8"])

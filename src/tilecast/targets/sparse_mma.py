@@ -49,11 +49,21 @@ class SparseMma:
 
     @property
     def least_chip(self) -> str:
-        return "sm_120a" if self.kind else "sm_89" if self.a in _EIGHT_BIT_FLOATS else "sm_80"
+        if self.kind:
+            return "sm_120a"
+        if self.a in _EIGHT_BIT_FLOATS:
+            return "sm_89"
+        return "sm_80"
 
     @property
     def least_ptx(self) -> str:
-        return "8.7" if self.kind else "8.5" if self.is_ordered else "8.4" if self.a in _EIGHT_BIT_FLOATS else "7.1"
+        if self.kind:
+            return "8.7"
+        if self.is_ordered:
+            return "8.5"
+        if self.a in _EIGHT_BIT_FLOATS:
+            return "8.4"
+        return "7.1"
 
     def runs_on(self, chip: str) -> bool:
         if self.kind:

@@ -45,7 +45,7 @@ class AmdgpuEmitter(GpuEmitter):
         self.out.stack_space = 5
         function = self.function
         body = self._body()
-        preload = " inreg" * self.gpu.has("preload")
+        preload = " inreg" if self.gpu.has("preload") else ""
         parameters = [f"{self._parameter_type(p)}{preload} %p{n}" for n, p in enumerate(function.parameters)]
         attributes = {
             "uniform-work-group-size": "true",

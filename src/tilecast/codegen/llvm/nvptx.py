@@ -90,8 +90,10 @@ class NvptxEmitter(GpuEmitter):
             for n, parameter in enumerate(function.parameters)
         ]
         attributes = [f'"nvvm.reqntid"="{function.threads}"']
-        attributes += [f'"nvvm.minctasm"="{function.resident}"'] * (function.resident > 0)
-        attributes += [f'"nvvm.cluster_dim"="{function.cluster},1,1"'] * (function.cluster > 1)
+        if function.resident > 0:
+            attributes.append(f'"nvvm.minctasm"="{function.resident}"')
+        if function.cluster > 1:
+            attributes.append(f'"nvvm.cluster_dim"="{function.cluster},1,1"')
         lines = [
             f'target triple = "{TRIPLE}"',
             "@shared = external addrspace(3) global [0 x i8], align 1024",
@@ -236,7 +238,8 @@ class NvptxEmitter(GpuEmitter):
         if metadata:
             operands += [f"${len(totals) + len(inputs)}", str(_selector(atom, step))]
         operands.append(str(int(adds)))
-        operands += ["1", "1"] * atom.total.is_float
+        if atom.total.is_float:
+            operands += ["1", "1"]
         if atom.operand.bits == 16:
             operands += [str(int(each.is_transposed)) for each in descriptors if each is not None]
         shape = f"m64n{2 * len(totals)}k{atom.shape[2]}"

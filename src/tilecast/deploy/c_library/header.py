@@ -35,7 +35,12 @@ def _declaration(start: str, parameters: Sequence[str]) -> str:
 def _describe(buffer: Buffer, role: str) -> str:
     dtype = buffer.spec.dtype
     is_native = dtype.is_integer or not c_type(dtype).startswith("uint")
-    form = ", as real and imaginary parts" if dtype.is_complex else "" if is_native else ", as its bits"
+    if dtype.is_complex:
+        form = ", as real and imaginary parts"
+    elif is_native:
+        form = ""
+    else:
+        form = ", as its bits"
     return f"{role} '{buffer.spec.name}': {buffer.spec}{form}"
 
 

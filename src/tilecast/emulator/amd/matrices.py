@@ -22,7 +22,7 @@ def _lines(m: AmdMachine, text: str, kind: str, side: int, is_replicated: bool) 
 
 
 def _multiply(s: Statement, family: str, total: str, side_text: str, kind: str) -> Instruction:
-    s.allow(*["neg_lo"] * (kind == "iu8"))
+    s.allow(*(["neg_lo"] if kind == "iu8" else []))
     target, a, b, c = s.operands
     side = int(side_text)
     kinds = [("u8", "i8")[is_signed] for is_signed in s.flags("neg_lo")[:2]] if kind == "iu8" else [kind] * 2

@@ -30,7 +30,12 @@ def _numbers(data: Array, kind: str) -> Array:
         nibbles = np.stack([raw & 15, raw >> 4], -1).reshape(*raw.shape[:-1], -1).astype(np.float64)
         return np.where((nibbles >= 8) & (kind == "s4"), nibbles - 16, nibbles)
     if kind in _BYTE_FLOATS:  # A narrower one lies in bits 0 to 5 of its byte, or 2 to 5.
-        bits = raw >> 2 & 15 if kind == "e2m1" else raw & 63 if kind in ("e3m2", "e2m3") else raw
+        if kind == "e2m1":
+            bits = raw >> 2 & 15
+        elif kind in ("e3m2", "e2m3"):
+            bits = raw & 63
+        else:
+            bits = raw
         return np.asarray(bits.view(_BYTE_FLOATS[kind]).astype(np.float64))
     values = (raw.view(U32) & 0xFFFFE000).view(np.float32) if kind == "tf32" else raw.view(TYPES[kind])
     return values.astype(np.float64)
@@ -54,7 +59,12 @@ def _expanded(kept: Array, kind: str, words: Array, selector: int, is_ordered: b
     run = 4 if kind in ("f16", "bf16", "tf32") else 8
     codes = lanes.reshape(waves, 8, -1, 2, run).transpose(0, 3, 1, 2, 4).reshape(waves, 16, chunks)
     first, second = codes & 3, codes >> 2
-    is_illegal = ~np.isin(codes, (4, 14)) if kind == "tf32" else first >= second if is_ordered else first == second
+    if kind == "tf32":
+        is_illegal = ~np.isin(codes, (4, 14))
+    elif is_ordered:
+        is_illegal = first >= second
+    else:
+        is_illegal = first == second
     if is_illegal.any():
         raise Fault("the metadata has a nibble that names no legal pair of places")
     places = (first // 2)[..., None] if kind == "tf32" else np.stack([first, second], -1)

@@ -137,7 +137,11 @@ _FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une u
 
 def _predicate(node: Node, names: Sequence[str]) -> str:
     given = node.number("predicate", default=next(iter(node.unnamed()), None))
-    return given.name if isinstance(given, Keyword) else str(given).lower() if isinstance(given, bool) else names[given]
+    if isinstance(given, Keyword):
+        return given.name
+    if isinstance(given, bool):
+        return str(given).lower()
+    return names[int(given)]
 
 
 @CONVERTERS.of("arith.cmpi")
@@ -178,10 +182,14 @@ def _converted(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _conversion(is_signed: bool) -> Converter:
-    return lambda node, x: _converted(
-        ops.elementwise(_signed, x) if is_signed and x.dtype is BOOL else x if is_signed else without_sign(x),
-        node.dtype,
-    )
+    def convert(node: Node, x: Tensor) -> Tensor:
+        if not is_signed:
+            x = without_sign(x)
+        elif x.dtype is BOOL:
+            x = ops.elementwise(_signed, x)
+        return _converted(x, node.dtype)
+
+    return convert
 
 
 CONVERTERS.of(*(f"arith.{x}" for x in ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index_cast")))(

@@ -179,7 +179,12 @@ class _Module:
                 if _TERMINATOR.fullmatch(operation.name):
                     return operands
                 made = self._converted(operation, operands)
-                results = made if isinstance(made, list) else [] if made is None else [made]
+                if isinstance(made, list):
+                    results = made
+                elif made is None:
+                    results = []
+                else:
+                    results = [made]
                 if len(results) < len(operation.results):
                     raise InputError(f"it has {len(results)} results, but {len(operation.results)} are declared")
                 self._values |= {

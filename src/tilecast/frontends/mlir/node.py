@@ -190,8 +190,10 @@ def reducer_in(combine: Formulas, dtype: DType) -> str | None:
     a, b = (variable(name, dtype.real).to(dtype) for name in "ab")
     (result,) = combine(a, b)
     spelled = (name for name, formula in _COMBINERS.items() if result in (formula(a, b), formula(b, a)))
-    reducer = "replace" if result is b else next(spelled, None) if not dtype.is_coded else None
-    return reducer if reducer in ("sum", "replace") or not dtype.is_complex else None
+    if result is b:
+        return "replace"
+    reducer = None if dtype.is_coded else next(spelled, None)
+    return reducer if reducer == "sum" or not dtype.is_complex else None
 
 
 def mapped(formula: f.Formula, *operands: Tensor, broadcasts: bool = False) -> Tensor:

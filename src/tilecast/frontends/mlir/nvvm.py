@@ -57,7 +57,11 @@ def _word(operation: Operation, name: str) -> str | None:
     value = operation.attributes.get(name)
     if value is not None and not isinstance(value, Keyword | Type):
         raise operation.place.error(f"{name} must be a keyword")
-    return (value.body or value.name) if isinstance(value, Keyword) else value.name if value else None
+    if isinstance(value, Keyword):
+        return value.body or value.name
+    if value:
+        return value.name
+    return None
 
 
 def _groups(operation: Operation) -> list[list[Value]]:

@@ -148,13 +148,12 @@ class Reader:
             shape.append(None if size[0] == "?" else int(size[:-1]))
         if self.sees("*"):
             raise self.place.error("a tensor's rank must be known", UnsupportedError)
-        members = (
-            []
-            if name == "tuple" and self.sees(">")
-            else self.separated(self.type)
-            if name == "tuple"
-            else [self.type()]
-        )
+        if name == "tuple" and self.sees(">"):
+            members = []
+        elif name == "tuple":
+            members = self.separated(self.type)
+        else:
+            members = [self.type()]
         if name == "tensor" and self.accept(","):
             self.attribute()  # Its encoding, such as the bounds of dynamic dimensions.
         return Type(name, tuple(members), tuple(shape))

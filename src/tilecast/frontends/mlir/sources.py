@@ -49,13 +49,11 @@ def import_exported(exported: Any) -> Model:
             return {"list" if isinstance(value, list) else "tuple": list(map(tree, value))}
         if value is not None and not isinstance(value, _Leaf):
             raise UnsupportedError(f"a {type(value).__name__} cannot be an argument; use tuples, lists and dicts")
-        return (
-            {"constant": None}
-            if value is None
-            else {"unused": None}
-            if value.position is None
-            else {"tensor": value.position}
-        )
+        if value is None:
+            return {"constant": None}
+        if value.position is None:
+            return {"unused": None}
+        return {"tensor": value.position}
 
     positional, named = exported.in_tree.unflatten(
         [_Leaf(kept.index(n) if n in kept else None) for n in range(len(exported.in_avals))]

@@ -44,7 +44,12 @@ def _stft(
     x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, onesided: int = 1
 ) -> Tensor:
     x = ops.unsqueeze(x, -1) if x.rank == 2 else x  # ONNX Runtime takes it as real.
-    points = known(length, "the length")[0] if length else window.shape[0] if window else x.shape[1]
+    if length:
+        points = known(length, "the length")[0]
+    elif window:
+        points = window.shape[0]
+    else:
+        points = x.shape[1]
     frames = ops.sliding_windows(_signal(x), 1, points, known(step, "the step")[0])
     if window is not None:
         frames = ops.elementwise(lambda sample, weight: sample * weight.to(sample.dtype), frames, window)

@@ -28,7 +28,11 @@ CONVERTERS = Converters(
 @CONVERTERS.of("item", "_local_scalar_dense")
 def _item(x: Tensor) -> Expr:
     value = ops.evaluated(ops.reshape(x, [])[()])
-    return ops.read_size(value.to(INDEX)) if x.dtype.is_integer else value if x.dtype is BOOL else value.to(F64)
+    if x.dtype.is_integer:
+        return ops.read_size(value.to(INDEX))
+    if x.dtype is BOOL:
+        return value
+    return value.to(F64)
 
 
 def _as_tensors(values: Sequence[Any]) -> list[Tensor]:

@@ -18,7 +18,12 @@ CONVERTERS = Converters()
 def _on_numbers(formula: f.Formula, as_floats: bool = False) -> Converter:
     def convert(*numbers: Any) -> Expr:
         kinds = {x.dtype if isinstance(x, Expr) else F64 if isinstance(x, float) else None for x in numbers} - {None}
-        dtype = F64 if as_floats or F64 in kinds else BOOL if kinds == {BOOL} else INDEX
+        if as_floats or F64 in kinds:
+            dtype = F64
+        elif kinds == {BOOL}:
+            dtype = BOOL
+        else:
+            dtype = INDEX
         return formula(*(ops.as_value(x, dtype) for x in numbers))
 
     return convert

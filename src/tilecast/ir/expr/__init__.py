@@ -175,7 +175,12 @@ def intern(
     """The one node with these fields. It does not normalise: that is for `index` and `scalar`."""
     # Floats are keyed by their spelling, which tells the two zeros apart and makes NaN equal itself.
     # Operands are keyed by address, or the table would keep a dead expression's operands alive.
-    spelling = attr.hex() if type(attr) is float else attr.serial if op == "element" else attr
+    if type(attr) is float:
+        spelling = attr.hex()
+    elif op == "element":
+        spelling = attr.serial
+    else:
+        spelling = attr
     key = (op, dtype, spelling, *map(id, args))
     node = _interned.get(key)
     if node is not None:

@@ -29,7 +29,7 @@ def show_graph(graph: Graph) -> str:
 
     for step in graph.steps:
         parts = {
-            "": show([step.condition] * (step.condition is not TRUE)),
+            "": "" if step.condition is TRUE else show([step.condition]),
             "with ": show(step.values),
             "into ": show(step.targets),
         }

@@ -78,15 +78,18 @@ class GemmKernel(CpuKernel):
         self._pack_constants()
         self.reasons = [
             f"{product.instruction} on tiles of {s.tile_rows} by {s.tile_columns} takes the fewest cycles",
-            "the vector operand is constant, so it is packed at compile time"
-            if self.is_packed
-            else "one tile takes all rows, so the vector operand is read where it lies"
-            if self.reads_in_place
-            else "the weights have 4 bits, so each task decodes its blocks into cache"
-            if nest.laid_out
-            else "the vector operand is not known in advance, so each task copies its blocks into cache",
+            self._reason_for_reads(),
             f"threads take rows of their own if each gets {s.group_rows}, and otherwise share out the columns",
         ]
+
+    def _reason_for_reads(self) -> str:
+        if self.is_packed:
+            return "the vector operand is constant, so it is packed at compile time"
+        if self.reads_in_place:
+            return "one tile takes all rows, so the vector operand is read where it lies"
+        if self.nest.laid_out:
+            return "the weights have 4 bits, so each task decodes its blocks into cache"
+        return "the vector operand is not known in advance, so each task copies its blocks into cache"
 
     def _divide_rows(self) -> None:
         """Tasks run in the order (group of rows, panel, part of the group).
@@ -149,13 +152,12 @@ class GemmKernel(CpuKernel):
                 depth=block_length(self.depth.extent, depth_block, s.block_depth),
             )
             is_last = tap_block.eq(tap_blocks - 1) & depth_block.eq(depth_blocks - 1)
-            right = (
-                self._packed_block(block)
-                if self.is_packed
-                else None
-                if self.reads_in_place
-                else self._copy_block(code, block)
-            )
+            if self.is_packed:
+                right = self._packed_block(block)
+            elif self.reads_in_place:
+                right = None
+            else:
+                right = self._copy_block(code, block)
             with code.loop(tiles) as tile:
                 first_row = code.bounded(first_tile + tile, self.tiles) * s.tile_rows
                 own = sums if is_one_block else advance(sums, tile * s.tile_rows * s.tile_columns, c.total.dtype)

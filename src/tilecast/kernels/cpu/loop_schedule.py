@@ -63,7 +63,8 @@ class LoopScheduler:
         piece = rows.row_cost * index.product(extents(unrolled) if rows.reductions else ())
         chunk = max(TASK_COST // max(estimate(piece), 1) // group, 1) * group
         reasons = [f"lanes run across an axis of {across.extent}, which takes the fewest instructions"]
-        reasons += ["neighbouring results are computed together, since they share their loads"] * bool(unrolled)
+        if unrolled:
+            reasons.append("neighbouring results are computed together, since they share their loads")
         return LoopSchedule(self.width, axes.index(across), chunk, None, tuple(map(axes.index, unrolled))), reasons
 
     def best_axis(self, reduction: Reduction) -> Expr:
@@ -90,7 +91,8 @@ class LoopScheduler:
         """For each element, when lanes run along this axis."""
         may_pack = along in self.rows.outer
         strides = [ONE if may_pack and self.can_pack(x) else stride_of(x, along) for x in find(value, "load")]
-        strides += [index.stride(self.nest.offset, along)] * is_stored
+        if is_stored:
+            strides.append(index.stride(self.nest.offset, along))
         instructions = cost(value) + sum(1 if stride in (ZERO, ONE) else GATHER_COST for stride in strides)
         extent = max(estimate(along.extent), 1)
         return instructions * math.ceil(extent / self.width) / extent

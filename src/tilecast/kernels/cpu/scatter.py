@@ -34,7 +34,8 @@ class ScatterKernel(CpuKernel):
         self.run = self.loops.pop() if moves_runs else None
         self.schedule = ScatterSchedule(cpu.lanes(F32) if moves_runs else 1)
         self.reasons = ["the updates are contiguous runs" if moves_runs else "each update has an index of its own"]
-        self.reasons += ["nothing reads the old values again, so they are updated in place"] * nest.is_in_place
+        if nest.is_in_place:
+            self.reasons.append("nothing reads the old values again, so they are updated in place")
         self.work = 4 * (extent_of(nest.value) + (0 if nest.is_in_place else nest.size))
         self.length = maximum(index.ceildiv(nest.size, select(self.is_worth_sharing, THREADS, 1)), SMALLEST_RANGE)
         self.tasks = index.ceildiv(nest.size, self.length)

@@ -93,7 +93,8 @@ class AttentionKernel(StagedKernel):
             f"scores exist only for {s.block_queries} queries by {s.block_keys} keys at a time, in registers"
         ]
         self.reasons += ["blocks that the mask hides altogether are skipped"] * self.skips
-        self.reasons += ["no DMA: this is not a plain matrix product"] * gpu.has("dma")
+        if gpu.has("dma"):
+            self.reasons.append("no DMA: this is not a plain matrix product")
 
     def _windows(self, s: AttentionSchedule) -> tuple[Expr, Expr, list[Window]]:
         block = axis("block", index.ceildiv(self.queries.extent, s.block_queries))

@@ -227,10 +227,12 @@ class GemmKernel(StagedKernel):
         ]
         self.channels = [Channel(copies, s.stages)]
         self.reasons = [f"{atom.name} on tiles of {s.tile_m} by {s.tile_n} takes the fewest cycles"]
-        self.reasons += ["the weights are 2:4 along k, so half of them are stored"] * self.is_sparse
+        if self.is_sparse:
+            self.reasons.append("the weights are 2:4 along k, so half of them are stored")
         self.reasons += [f"tiles come {' and '.join(dict.fromkeys(_HOW[copy.method] for copy in copies))}"]
         self.reasons += [f"no DMA: {refusal}"] if refusal and self.gpu.vendor == "amd" else []
-        self.reasons += ["a constant operand is packed at compile time"] * any(is_constant)
+        if any(is_constant):
+            self.reasons.append("a constant operand is packed at compile time")
 
     def _occupancy_refusal(self, s: GemmSchedule) -> str | None:
         c = self._contraction.swapped() if s.is_swapped else self._contraction

@@ -92,9 +92,8 @@ class LoopKernel(GpuKernel):
             if self.across is not None or team == 1
             else f"memory runs along the rows, so {team} threads share each"
         ]
-        self.reasons += ["an operand is transposed, so a wave takes a patch that is whole sectors both ways"] * (
-            self.down is not None
-        )
+        if self.down is not None:
+            self.reasons.append("an operand is transposed, so a wave takes a patch that is whole sectors both ways")
 
     def _across(self) -> Expr | None:
         rows = self.rows

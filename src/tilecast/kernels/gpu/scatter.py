@@ -37,7 +37,8 @@ class ScatterKernel(GpuKernel):
         self.threads = THREADS
         self.schedule = ScatterSchedule(THREADS, nest.is_in_place)
         self.reasons = ["the updates are contiguous runs" if moves_runs else "each update has an index of its own"]
-        self.reasons += ["nothing reads the old values again, so they are updated in place"] * nest.is_in_place
+        if nest.is_in_place:
+            self.reasons.append("nothing reads the old values again, so they are updated in place")
         self.length = maximum(index.ceildiv(nest.size, THREADS * BLOCKS_OF_A_UNIT * gpu.units), 1) * THREADS
         self.tasks = index.ceildiv(nest.size, self.length)
 

@@ -57,7 +57,12 @@ class _Library:
         installed = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", "libamdhip64.so")
         # If PyTorch has loaded a copy, that one holds its tensors.
         loaded = re.search(r"/\S*libamdhip64\.so\S*", Path("/proc/self/maps").read_text())
-        path = loaded[0] if loaded else str(installed) if installed.exists() else find_library("amdhip64")
+        if loaded:
+            path: str | None = loaded[0]
+        elif installed.exists():
+            path = str(installed)
+        else:
+            path = find_library("amdhip64")
         try:
             self.raw = ctypes.CDLL(path or installed.name)
             for name, parameters in _SIGNATURES.items():

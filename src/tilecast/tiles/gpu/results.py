@@ -107,7 +107,8 @@ class Results:
         self._ahead: set[Expr] = set()
         for read in sorted(self._reads, key=lambda read: epilogue.m not in read.free):  # Streams before biases.
             spare -= 2 * self._registers_for(read)
-            self._early += [read] * (spare >= 0)
+            if spare >= 0:
+                self._early.append(read)
 
     def _registers_for(self, read: Expr) -> int:
         """In one piece."""

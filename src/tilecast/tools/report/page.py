@@ -53,7 +53,7 @@ def _facts(facts: Mapping[str, object]) -> Element:
 
 def _summary(module: Module, inputs: str, profile: Profile) -> Element:
     place = f"{module.threads} threads" if module.device == "cpu" else module.device
-    warning = "; the emulator's times say nothing of a GPU's" * (module.device == "emulator")
+    warning = "; the emulator's times say nothing of a GPU's" if module.device == "emulator" else ""
     runs = max((len(span.nanoseconds) for span in profile.spans), default=0)
     return _facts(
         {
