@@ -1,16 +1,11 @@
 """What a user chooses of a compilation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from tilecast.backends.settings import PRECISIONS
 from tilecast.errors import InputError
-from tilecast.support.dtypes import BF16, F16, TF32
 from tilecast.support.files import PathLike
 from tilecast.targets import Target
-from tilecast.targets.cpu import Cpu
-
-ROUNDINGS = {"bf16": BF16, "f16": F16, "tf32": TF32}
-WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4}
-PRECISIONS = (*ROUNDINGS, "int8", *WEIGHT_BITS)
 
 
 @dataclass(frozen=True)
@@ -27,11 +22,3 @@ class Options:
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
             raise InputError(f"unknown precision {self.precision!r}; the known ones are {', '.join(PRECISIONS)}")
-
-    @property
-    def chip(self) -> Target:
-        """The target, with what the options allow it and forbid it."""
-        if isinstance(self.target, Cpu):
-            return self.target
-        chosen = {"tf32": self.precision == "tf32", "dma_turned_off": not self.dma}
-        return replace(self.target, features=self.target.features.union(filter(chosen.get, chosen)))

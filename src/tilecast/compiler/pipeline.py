@@ -11,10 +11,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from tilecast.backends import backend_for
+from tilecast.backends.settings import Settings
 from tilecast.codegen.llvm.objects import abandoning_leftovers
 from tilecast.compiler.dump import Dump
 from tilecast.compiler.model_cache import ModelCache
-from tilecast.compiler.options import ROUNDINGS, WEIGHT_BITS, Options
+from tilecast.compiler.options import Options
 from tilecast.compiler.progress import Progress, showing_progress
 from tilecast.errors import InputError, InternalError, TilecastError, UnsupportedError
 from tilecast.frontends.program import Model, ModelFiles, Program
@@ -22,21 +24,7 @@ from tilecast.frontends.sources import import_model
 from tilecast.ir.graph import Graph
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.tuning import Tuning
-from tilecast.passes.attention import fuse_attention
-from tilecast.passes.check_result import add_check_result
-from tilecast.passes.fuse import fuse
-from tilecast.passes.integer_products import quantize_products, use_integer_products
-from tilecast.passes.layout import choose_layouts
-from tilecast.passes.merge_siblings import merge_siblings
-from tilecast.passes.narrow_operands import convert_operands
-from tilecast.passes.narrow_storage import store_narrow
-from tilecast.passes.outputs import own_outputs
-from tilecast.passes.quick_gates import use_quick_gates
-from tilecast.passes.simplify import simplify
-from tilecast.passes.split_contractions import split_contractions
-from tilecast.passes.split_reductions import split_reductions
-from tilecast.passes.store_weights import store_weights
-from tilecast.passes.winograd import use_winograd
+from tilecast.program.backend import Backend
 from tilecast.program.dispatches import Dispatch
 from tilecast.program.module import ModuleBuild
 from tilecast.runtime.archive import Archive
@@ -47,8 +35,7 @@ from tilecast.runtime.recipe import deferred
 from tilecast.support.dtypes import C64, C128, F64
 from tilecast.support.files import PathLike, blamed_on
 from tilecast.targets import find_target
-from tilecast.targets.cpu import OLDEST_CPU, Cpu, host_cpu
-from tilecast.targets.gpu import Gpu
+from tilecast.targets.cpu import OLDEST_CPU, host_cpu
 
 
 def compile(
@@ -81,7 +68,7 @@ def compile(
     tuning = Tuning.read()
     cache = None
     if isinstance(model, str | os.PathLike) and all(x is None for x in (dump, *examples)) and not external_parameters:
-        cache = ModelCache(Path(model), f"{options.chip} {host_cpu()} {precision} {tuning}")
+        cache = ModelCache(Path(model), f"{options.target} {host_cpu()} {precision} {dma} {tuning}")
         if (archive := cache.load()) is not None:
             return open_module(archive, threads, device, None, _overriding(archive, model, options))
     with _without_garbage_collection(), compiling(model, examples, options) as compilation:
@@ -119,7 +106,7 @@ def _without_garbage_collection() -> Iterator[None]:
 class Compilation:
     def __init__(self, model: Any, examples: Sequence[Any], options: Options, progress: Progress) -> None:
         self.options = options
-        self.target = options.chip
+        self.target = options.target
         self.precision = options.precision
         self.files = ModelFiles()
         self.progress = progress
@@ -127,46 +114,24 @@ class Compilation:
         self.model: Model = import_model(model, examples, self.files, options.overridden)
         self.dump = None if options.dump is None else Dump(options.dump)
 
-    def passes(self) -> dict[str, Callable[[Graph], Graph]]:
-        target = self.target
-        rounding = ROUNDINGS.get(self.precision or "")
-        is_gpu = isinstance(target, Gpu)
-        is_narrow = self.precision in ("bf16", "f16")
-        bits = WEIGHT_BITS.get(self.precision or "")
-        lays_out_weights = bits is not None or len(self.model) > 1
-        wanted: dict[str, Any] = {
-            "quantize_products": self.precision == "int8" and quantize_products,
-            "use_integer_products": partial(use_integer_products, target=target),
-            "simplify": simplify,
-            "split_contractions": isinstance(target, Gpu)
-            and not lays_out_weights
-            and partial(split_contractions, gpu=target, rounds_operands=is_narrow),
-            "fuse": fuse,
-            "fuse_attention": partial(fuse_attention, target=target, rounding=rounding),
-            "store_narrow": is_gpu and store_narrow,
-            "merge_siblings": is_gpu and not lays_out_weights and merge_siblings,
-            "split_reductions": partial(split_reductions, splits_contractions=is_gpu),
-            "convert_operands": partial(convert_operands, target=target, rounding=rounding),
-            "use_quick_gates": is_gpu and use_quick_gates,
-            "choose_layouts": partial(choose_layouts, pads_channels=is_gpu),
-            "use_winograd": not is_gpu and use_winograd,
-            "store_weights": lays_out_weights and partial(store_weights, target=target, bits=bits),
-            "own_outputs": own_outputs,
-            "add_check_result": is_gpu and add_check_result,
-        }
-        return {name: run_pass for name, run_pass in wanted.items() if run_pass}
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_for(self.target, Settings(self.precision, self.options.dma, len(self.model)))
 
     @cached_property
     def graphs(self) -> dict[str, Graph]:
         graphs = {name: program.graph for name, program in self.model.items()}
-        passes = self.passes()
-        self.progress.begin("optimising", len(passes))
-        for stage, run_pass in {"import": lambda imported: imported, **passes}.items():
+        self.progress.begin("optimising", len(self.backend.passes))
+        self._show("import", graphs)
+        for run_pass in self.backend.passes:
             graphs = {name: run_pass(graph) for name, graph in graphs.items()}
             self.progress.advance()
-            if self.dump:
-                self.dump.graphs(stage, graphs)
+            self._show(getattr(run_pass, "func", run_pass).__name__, graphs)
         return graphs
+
+    def _show(self, stage: str, graphs: dict[str, Graph]) -> None:
+        if self.dump:
+            self.dump.graphs(stage, graphs)
 
     @property
     def restructures(self) -> dict[str, Restructure | None]:
@@ -181,10 +146,10 @@ class Compilation:
         options = self.options
         host = host_cpu()
         if options.external_parameters and self.target != host:  # The weights will be made wherever it is loaded.
-            if isinstance(self.target, Cpu) and (other := self.target.architecture) != host.architecture:
+            if (other := self.target.host.architecture) != host.architecture:
                 raise UnsupportedError(f"a module for {other} with external parameters must be compiled on {other}")
             host = OLDEST_CPU
-        build = ModuleBuild(self.graphs, self.target, host, choose, self.progress)
+        build = ModuleBuild(self.graphs, self.backend, host, choose, self.progress)
         if self.dump:
             self.dump.code(build.functions)
         recipe = build.recipe.finish()

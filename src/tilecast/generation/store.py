@@ -12,7 +12,6 @@ from tilecast.runtime.archive import Archive, read_archive, write_archive
 from tilecast.support.cache import entry_path, mark_used, writing_entry
 from tilecast.support.files import PathLike, refusing_os_errors
 from tilecast.targets import Target
-from tilecast.targets.cpu import Cpu
 
 _PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _MALFORMED = InputError, AttributeError, KeyError, TypeError, ValueError  # Loading the model will say what is wrong.
@@ -77,14 +76,14 @@ def compiled(folder: Path, chip: Target, context: int | None, precision: str | N
     model = export.load_model(folder)
     context = export.context_of(model, context)
     decoder: dict[str, object] = {"context": context, "switches": export.switches_of(model)}
-    decoder["takes_padding"] = not isinstance(chip, Cpu) and export.takes_padding(model, context)
+    decoder["takes_padding"] = chip.records_launches and export.takes_padding(model, context)
     described = {
         "files": files,
         "text": export.describe_text(folder, model),
         "settings": model.generation_config.to_json_string(),
         "decoder": decoder,
     }
-    archive = compile_archive(export.export_model(model, context, isinstance(chip, Cpu)), Options(chip, 1, precision))
+    archive = compile_archive(export.export_model(model, context, chip.widens_weights), Options(chip, 1, precision))
     archive = replace(archive, manifest=archive.manifest | described)
     with writing_entry(path):
         write_archive(archive, path)

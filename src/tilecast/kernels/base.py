@@ -10,6 +10,7 @@ from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, index, is_data_depende
 from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import load
+from tilecast.ir.graph.steps import Requirement
 from tilecast.ir.kernel import Function
 from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
 from tilecast.support.dtypes import POINTER
@@ -38,7 +39,11 @@ def _choosers(value: Expr) -> set[Expr]:
 
 
 class Kernel(ABC):
-    """Runs a loop nest as independent tasks. Constructing one decides its schedule; `function` emits it."""
+    """Runs a loop nest as independent tasks.
+
+    Constructing one analyses the nest. If it has a choice of schedules it lists them, and must then `adopt` one.
+    After that `function` emits it.
+    """
 
     schedule: Any  # A small dataclass of plain values.
     tasks: Expr
@@ -52,6 +57,13 @@ class Kernel(ABC):
 
     @abstractmethod
     def function(self, name: str) -> Function: ...
+
+    def adopt(self, schedule: Any) -> None:
+        self.schedule = schedule
+
+    def requirements(self) -> list[Requirement]:
+        """What its code takes for granted of the dynamic sizes."""
+        return []
 
     def feasible_schedules(self) -> Iterable[Any]:
         """The candidates, and any that rank below them. A tuning file may name one that used to rank higher."""

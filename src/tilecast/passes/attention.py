@@ -5,7 +5,8 @@ softmax, and a second contraction. They become one reduction over the keys, whic
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 from tilecast.ir.expr import ONE, TRUE, Expr, const, index
 from tilecast.ir.expr.patterns import AttentionParts, anchor_of, factors, is_attention, without_casts
@@ -20,36 +21,33 @@ from tilecast.ir.expr.reduction import (
 )
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import apply
-from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.graph import Compute, Graph, Location, Tensor, stored
 from tilecast.ir.nest import extents, split_axes
 from tilecast.support.dtypes import F32, DType
-from tilecast.targets import Target
-from tilecast.targets.cpu import Cpu
 
-DEEPEST_HEAD = 1024
 # The kernel's lanes run across queries. With fewer than this, the scores are a few rows, and cheaper to store.
 FEWEST_QUERIES = 4
 
 HeadLimit = Callable[[Collection[DType]], int]  # From the types of the queries, keys and values.
 
 
-def fuse_attention(graph: Graph, target: Target, rounding: DType | None) -> Graph:
+def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
     private: set[Tensor] = set()  # Read by one tensor only.
-
-    def deepest_head(dtypes: Collection[DType]) -> int:
-        """On a GPU, a block's queries and a few steps' keys and values must fit shared memory."""
-        if isinstance(target, Cpu):
-            return DEEPEST_HEAD
-        stored = {rounding if rounding and dtype is F32 else dtype for dtype in dtypes}
-        return min(target.shared_bytes // 256, 512) // (stored.pop().bytes if len(stored) == 1 else 4) // 32 * 32
+    declined = list(graph.declined)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        result = _as_attention(tensor, body, private, deepest_head) or tensor.with_body(body)
+        result = tensor.with_body(body)
+        for fused, locations in _as_attention(tensor, body, private):
+            if (refusal := _why_no_kernel(tensor, fused, deepest_head)) is None:
+                result = stored(tensor.shape, fused, locations)
+                break
+            declined.extend((place, f"no attention kernel: {refusal}") for place in tensor.locations[:1])
         if len(graph.users[tensor]) == 1:
             private.add(result)
         return result
 
-    return graph.rewrite(rule)
+    rewritten = graph.rewrite(rule)
+    return replace(rewritten, declined=tuple(declined)) if declined else rewritten
 
 
 def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:
@@ -58,11 +56,12 @@ def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:
     return None
 
 
-def _as_attention(tensor: Compute, body: Expr, private: set[Tensor], deepest_head: HeadLimit) -> Compute | None:
+def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Iterator[tuple[Expr, list[Location]]]:
+    """Each way to read it as attention, with the sources of the parts."""
     anchor = anchor_of(body) if tensor.reductions else None
     pair = None if anchor is None else factors(anchor)
     if anchor is None or pair is None or anchor.dtype is not F32 or len(axes_of(anchor)) != 1:
-        return None
+        return
     (keys,) = axes_of(anchor)
     for weight, value in (pair, pair[::-1]):
         shares = _inlined(without_casts(weight), private)
@@ -76,11 +75,8 @@ def _as_attention(tensor: Compute, body: Expr, private: set[Tensor], deepest_hea
             if formula is None or dot is None or is_attention(dot):
                 continue
             fused = substitute(body, {anchor: bind(reducer, [substitute(score, {read: formula}), value], [keys])})
-            if _suits_kernel(tensor, fused, deepest_head):
-                parts = (read.attr, without_casts(weight).attr, tensor)
-                locations = dict.fromkeys(place for part in parts for place in part.locations)
-                return stored(tensor.shape, fused, list(locations))
-    return None
+            parts = (read.attr, without_casts(weight).attr, tensor)
+            yield fused, list(dict.fromkeys(place for part in parts for place in part.locations))
 
 
 def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
@@ -105,13 +101,17 @@ def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
     return None
 
 
-def _suits_kernel(tensor: Compute, body: Expr, deepest_head: HeadLimit) -> bool:
+def _why_no_kernel(tensor: Compute, body: Expr, deepest_head: HeadLimit) -> str | None:
     axes, value = split_axes([axis for axis in tensor.axes if axis.extent is not ONE], body)
     attention = anchor_of(value)
     parts = None if attention is None else AttentionParts.of(axes, attention)
-    if parts is None or parts.dot.dtype is not F32 or max(map(estimate, extents(parts.queries))) < FEWEST_QUERIES:
-        return False
+    if parts is None or parts.dot.dtype is not F32:
+        return "its scores are not a sum in f32 over queries and keys"
+    if max(map(estimate, extents(parts.queries))) < FEWEST_QUERIES:
+        return f"it has fewer than {FEWEST_QUERIES} queries"
     deepest = deepest_head([without_casts(x).dtype for x in (parts.query, parts.key, parts.value)])
-    return all(
+    if not all(
         0 < (depth.value or 0) <= deepest for depth in (extent_of(parts.dot), index.product(extents(parts.depth)))
-    )
+    ):
+        return f"its heads must have a static depth of at most {deepest}"
+    return None

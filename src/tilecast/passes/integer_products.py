@@ -5,7 +5,7 @@ With data (a - za)·sa and weights (w - zw)·sw, where no zero or scale changes 
     Σ (a - za)(w - zw)  =  Σ a·w  -  za·Σ w  -  zw·(Σ a - K·za)
 
 The first sum runs on the integer dot-product instruction. Σ w is a constant, zw is nearly always 0, and the
-rest joins the epilogue. Without that instruction the graph stays as it is: right, and as fast as in f32.
+rest joins the epilogue.
 """
 
 import math
@@ -19,9 +19,6 @@ from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Compute, Graph, Tensor, attributed_to, compute, positions_for
 from tilecast.passes.operands import Operands, from_padded_copy
 from tilecast.support.dtypes import F32, I8, I32, U8, DType
-from tilecast.targets import Target
-from tilecast.targets.atoms import find_atom
-from tilecast.targets.cpu import Cpu
 
 LONGEST_SUM = 2**15  # Longer ones could overflow an i32.
 _GROUP = 4
@@ -97,8 +94,8 @@ class _Quantized:
         return _Quantized(moved[self.integers.args[:-1]], self.zero + shift, self.scale)
 
 
-def use_integer_products(graph: Graph, target: Target) -> Graph:
-    data_type = U8 if isinstance(target, Cpu) and find_atom(target, U8, I8, I32) else I8
+def use_integer_products(graph: Graph, data_type: DType) -> Graph:
+    """`data_type` is the kind of byte that the chip multiplies with signed weights."""
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         operands = _weighted_contraction(tensor, body)
@@ -107,8 +104,7 @@ def use_integer_products(graph: Graph, target: Target) -> Graph:
         return tensor.with_body(body if integer is None else integer)
 
     has_bytes = any(tensor.dtype in (I8, U8) for tensor in graph.tensors)
-    has_instruction = not isinstance(target, Cpu) or find_atom(target, data_type, I8, I32)
-    return graph.rewrite(rule) if has_bytes and has_instruction else graph
+    return graph.rewrite(rule) if has_bytes else graph
 
 
 def _in_integers(tensor: Compute, operands: Operands, data_type: DType) -> Expr | None:

@@ -5,6 +5,7 @@ instruction takes as it is, is widened beforehand: once, rather than at every us
 the same, its producer converts it; otherwise a copy does.
 """
 
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 from tilecast.ir.expr import Expr, index
@@ -15,7 +16,6 @@ from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
 from tilecast.passes.operands import Operands
 from tilecast.support.dtypes import F32, TF32, DType
-from tilecast.targets import Target
 from tilecast.targets.atoms import find_atom
 from tilecast.targets.cpu import Cpu
 
@@ -23,16 +23,18 @@ SMALLEST_WIDENED = 2**22  # Multiply-adds.
 LEAST_REUSE = 16
 
 Conversion = tuple[DType, ...]  # The types to pass through.
+Policy = Callable[[Compute, Expr, DType | None], dict[Expr, Conversion]]  # From a tensor, its anchor and the rounding.
 
 
 def _converted(value: Expr, dtype: DType) -> Expr:
     return rounded_to_tf32(value) if dtype is TF32 else value.to(dtype)
 
 
-def convert_operands(graph: Graph, target: Target, rounding: DType | None) -> Graph:
+def convert_operands(graph: Graph, rounding: DType | None, conversions: Policy) -> Graph:
+    """`conversions` is `for_matrix_units` or `for_vector_units`."""
     if rounding is None and all(tensor.dtype.widened is tensor.dtype for tensor in graph.tensors):
         return graph
-    by_producer = _left_to_producers(graph, target, rounding)
+    by_producer = _left_to_producers(graph, conversions, rounding)
     finished: set[Tensor] = set()
     copies: dict[tuple[Tensor, Conversion], Tensor] = {}
 
@@ -45,7 +47,7 @@ def convert_operands(graph: Graph, target: Target, rounding: DType | None) -> Gr
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         wanted = {
-            read: how for read, how in _conversions(tensor, body, target, rounding).items() if read.attr not in finished
+            read: how for read, how in _wanted(tensor, body, conversions, rounding).items() if read.attr not in finished
         }
         body = substitute(body, {read.to(F32): from_copy(read, how, tensor).to(F32) for read, how in wanted.items()})
         if tensor not in by_producer:
@@ -57,37 +59,44 @@ def convert_operands(graph: Graph, target: Target, rounding: DType | None) -> Gr
     return graph.rewrite(rule)
 
 
-def _left_to_producers(graph: Graph, target: Target, rounding: DType | None) -> dict[Tensor, Conversion]:
+def _left_to_producers(graph: Graph, conversions: Policy, rounding: DType | None) -> dict[Tensor, Conversion]:
     asked: dict[Tensor, set[Conversion]] = {root: {()} for root in graph.roots}
     for reader in graph.tensors:
         if isinstance(reader, Compute):
-            wanted = _conversions(reader, reader.body, target, rounding)
+            wanted = _wanted(reader, reader.body, conversions, rounding)
             for read in reader.reads:
                 asked.setdefault(read.attr, set()).add(wanted.get(read, ()))
     able = (x for x in asked if isinstance(x, Compute) and x.dtype is F32 and not stands_alone(x.body))
     return {tensor: how for tensor in able if len(asked[tensor]) == 1 for how in asked[tensor] if how}
 
 
-def _conversions(tensor: Compute, body: Expr, target: Target, rounding: DType | None) -> dict[Expr, Conversion]:
+def _wanted(tensor: Compute, body: Expr, conversions: Policy, rounding: DType | None) -> dict[Expr, Conversion]:
     anchor = None if tensor.is_constant else anchor_of(body)
     if anchor is None or anchor.dtype is not F32:
         return {}
-    product = find(anchor, "reduce")[0]  # In attention, that of queries and keys.
-    operands = Operands.of(product)
-    steps: dict[Expr, Conversion] = {
-        read: (rounding,) if rounding and read.dtype is F32 else () for read in (operands.data, operands.weight)
-    }
+    return {read: conversion for read, conversion in conversions(tensor, anchor, rounding).items() if conversion}
 
-    if not isinstance(target, Cpu):
-        if is_attention(anchor) and rounding and (value := without_casts(operands_of(anchor)[1])).dtype is F32:
-            steps[value] = (rounding,)
-        return {read: conversion for read, conversion in steps.items() if conversion}
+
+def _rounded(reads: Iterable[Expr], rounding: DType | None) -> dict[Expr, Conversion]:
+    return {read: (rounding,) if rounding and read.dtype is F32 else () for read in reads}
+
+
+def for_matrix_units(tensor: Compute, anchor: Expr, rounding: DType | None) -> dict[Expr, Conversion]:
+    operands = Operands.of(find(anchor, "reduce")[0])  # In attention, the queries and keys.
+    values = [without_casts(operands_of(anchor)[1])] if is_attention(anchor) else []
+    return _rounded([operands.data, operands.weight, *values], rounding)
+
+
+def for_vector_units(cpu: Cpu, tensor: Compute, anchor: Expr, rounding: DType | None) -> dict[Expr, Conversion]:
+    product = find(anchor, "reduce")[0]
+    operands = Operands.of(product)
+    steps = _rounded([operands.data, operands.weight], rounding)
 
     def final_type(read: Expr) -> DType:
         last = (read.dtype, *steps.get(read, ()))[-1]
         return F32 if last is TF32 else last
 
-    atom = find_atom(target, final_type(operands.data), final_type(operands.weight), F32)
+    atom = find_atom(cpu, final_type(operands.data), final_type(operands.weight), F32)
     if is_attention(anchor):
         is_native = atom is not None and (extent_of(product) % atom.group).value == 0
         broadcast = [*(() if is_native else steps), without_casts(operands_of(anchor)[1])]
@@ -98,4 +107,4 @@ def _conversions(tensor: Compute, body: Expr, target: Target, rounding: DType | 
         reuse = estimate(index.product(axis.extent for axis in tensor.axes if axis not in read.free))
         if final_type(read) is not F32 and reuse >= LEAST_REUSE:
             steps[read] = (*steps.get(read, ()), F32)
-    return {read: conversion for read, conversion in steps.items() if conversion}
+    return steps

@@ -14,10 +14,7 @@ from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import apply, clamp, select
 from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
 from tilecast.passes.operands import Operands
-from tilecast.support.dtypes import BF16, BY_NAME, F32, I8, I32, U32
-from tilecast.targets import Target
-from tilecast.targets.atoms import find_atom
-from tilecast.targets.cpu import Cpu
+from tilecast.support.dtypes import BF16, BY_NAME, F32, I8, I32, U32, DType
 
 FEWEST_WEIGHTS = 2**10
 # A group's largest weight is tried as each of these codes. Those past -8 give it up for the sake of the others.
@@ -25,17 +22,22 @@ _CODES_OF_THE_PEAK = tuple(-6.5 - n / 4 for n in range(12))
 Formula = Callable[..., Expr]
 
 
-def store_weights(graph: Graph, target: Target, bits: int | None) -> Graph:
-    """With `bits` None the type stays."""
+def store_weights(
+    graph: Graph,
+    bits: int | None,
+    panel: int = 1,
+    matches_data: bool = False,
+    is_packed_anyway: Callable[[DType, DType], bool] = lambda data, weight: False,
+) -> Graph:
+    """With `bits` None the type stays. `matches_data` is for matrix units, which want operands of one type."""
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         anchor = None if tensor.is_constant else anchor_of(body)
         if anchor is None or is_attention(anchor) or anchor.dtype is not F32:
             return tensor.with_body(body)
         operands = Operands.of(anchor)
-        matrix = _Matrix.of(tensor, operands, target)
-        is_native = isinstance(target, Cpu) and find_atom(target, operands.data.dtype, operands.weight.dtype, F32)
-        if matrix is None or (bits is None and is_native):
+        matrix = _Matrix.of(tensor, operands, panel)
+        if matrix is None or (bits is None and is_packed_anyway(operands.data.dtype, operands.weight.dtype)):
             return tensor.with_body(body)
         in_nibbles = bits == 4 and matrix.depth.extent.value % NIBBLE_GROUP == 0
         scale: Expr | float
@@ -45,8 +47,8 @@ def store_weights(graph: Graph, target: Target, bits: int | None) -> Graph:
             weight, scale = matrix.in_bytes()
         else:
             weight, scale = matrix.unchanged()
-        if weight.op != "element" or (bits and not isinstance(target, Cpu)):  # Tensor cores want operands of one type.
-            operand = F32 if isinstance(target, Cpu) else operands.data.dtype
+        if weight.op != "element" or (bits and matches_data):
+            operand = operands.data.dtype if matches_data else F32
             weight = decoded(weight.to(F32).to(operand), BY_NAME["i4" if in_nibbles else "i8"])
         total = reduction.bind("sum", [operands.data.to(F32) * weight.to(F32)], operands.summed)
         return tensor.with_body(substitute(body, {anchor: total * scale}))
@@ -69,7 +71,7 @@ class _Matrix:
     panel: int
 
     @classmethod
-    def of(cls, tensor: Compute, operands: Operands, target: Target) -> "_Matrix | None":
+    def of(cls, tensor: Compute, operands: Operands, panel: int) -> "_Matrix | None":
         read = operands.weight
         axes = [tensor.axes[d] for d in tensor.layout if tensor.shape[d] is not ONE]
         own = [axis for axis in axes if axis in read.free]
@@ -84,7 +86,7 @@ class _Matrix:
             is_data_dependent(s) and s.low >= 0 and (s.high + 1) * count <= read.attr.size.value for s in slices
         ):
             return None
-        return cls(read, slices, own, operands.summed[0], target.panel if isinstance(target, Cpu) else 1)
+        return cls(read, slices, own, operands.summed[0], panel)
 
     @property
     def _rows(self) -> list[Expr]:

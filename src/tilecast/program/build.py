@@ -19,24 +19,18 @@ from tilecast.runtime.abi import Call
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.signature import Quantity
 from tilecast.targets import Target
-from tilecast.targets.cpu import OLDEST_CPU, Cpu
 
 
 class Build(ABC):
     """Creating one starts its compilation in the background; `finish` waits for it."""
 
     def __init__(
-        self,
-        routine: Routine,
-        weights: Block,
-        state: Block,
-        target: Target,
-        on_kernel: Callable[[], None],
+        self, target: Target, routine: Routine, weights: Block, state: Block, on_kernel: Callable[[], None]
     ) -> None:
         self.kernel_names: dict[Kernel, str] = {}
         self.routine = routine
         self.target = target
-        self.cpu = target if isinstance(target, Cpu) else OLDEST_CPU  # What the host program runs on.
+        self.cpu = target.host
         self._kernels: dict[str, Callable[[], list[bytes]]] = {}
         for dispatch in routine.dispatches:
             if (kernel := dispatch.kernel) not in self.kernel_names:
@@ -122,7 +116,7 @@ class Build(ABC):
                     "name": dispatch.name,
                     "kernel": self.kernel_names[dispatch.kernel],
                     "schedule": vars(dispatch.kernel.schedule),
-                    "reasons": dispatch.kernel.explanation,
+                    "reasons": [*dispatch.kernel.explanation, *dispatch.declined],
                     "sources": [vars(location) for location in dispatch.locations],
                     "flops": self._quantity(dispatch.flops),
                     "bytes": self._quantity(bytes_moved(dispatch)),

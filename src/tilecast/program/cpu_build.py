@@ -1,7 +1,8 @@
 """A module for a CPU: the kernels and the whole host program, linked into one image, and the thread pool's code."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from tilecast.ir.expr.scalar import load, select
 from tilecast.ir.kernel import ZEROS, ZEROS_BYTES, Builder, Function, symbol
 from tilecast.ir.nest import as_loads
 from tilecast.kernels.base import Kernel
+from tilecast.kernels.cpu import match_kernel
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.program.backend import Backend, Pass
 from tilecast.program.build import Build
 from tilecast.program.dispatches import Dispatch
 from tilecast.program.host import CALL, HostProgram
@@ -69,6 +72,10 @@ class CpuBuild(Build):
         manifest = self.manifest | {"entries": entries, "pool_entries": pool.symbols}
         manifest["scratch_bytes"] = max(scratch, default=0)
         return Archive(manifest, np.frombuffer(image.code, np.uint8), np.frombuffer(pool.code, np.uint8), allocate(0))
+
+
+def cpu_backend(cpu: Cpu, passes: Sequence[Pass]) -> Backend:
+    return Backend(passes, lambda nest, _: match_kernel(nest, cpu), partial(CpuBuild, cpu))
 
 
 class _Run(RunWriter):

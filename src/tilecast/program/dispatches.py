@@ -3,23 +3,20 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 
 from tilecast.ir.expr import Expr, is_data_dependent
 from tilecast.ir.graph import Compute, Constant, Graph, Location, Tensor, literally
 from tilecast.ir.graph.steps import Requirement, Step
 from tilecast.ir.nest import RESULT, LoopNest, nest_of, operand_pointer
-from tilecast.kernels import cpu, gpu
 from tilecast.kernels.base import Chooser, Kernel
-from tilecast.kernels.gpu.base import LARGEST_NARROW_INDEX, GpuKernel
+from tilecast.kernels.cpu import match_kernel
 from tilecast.kernels.gpu.sparsity import is_two_of_four, stays_two_of_four
 from tilecast.passes.naming import describe
+from tilecast.program.backend import Backend
 from tilecast.program.timeline import timeline_of
 from tilecast.runtime.arrays import Array
-from tilecast.targets import Target
 from tilecast.targets.cpu import Cpu
-
-_TOO_LARGE = f"with dynamic dimensions on a GPU, a tensor may have {LARGEST_NARROW_INDEX} elements, but one has {{}}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +26,7 @@ class Dispatch:
     tensors: Mapping[Expr, Tensor]  # What each of the kernel's pointers points to.
     flops: Expr
     locations: Sequence[Location] = ()
+    declined: Sequence[str] = ()  # Why passes left its operations out of a faster form.
 
     @property
     def result(self) -> Tensor:
@@ -65,16 +63,13 @@ class Dispatcher:
     """Serves all the functions of a module, so that they share kernels, folded constants and packed weights."""
 
     def __init__(
-        self, target: Target, host: Cpu, choose: Chooser, values_if_sparse: Callable[[Tensor], Array | None]
+        self, backend: Backend, host: Cpu, choose: Chooser, values_if_sparse: Callable[[Tensor], Array | None]
     ) -> None:
         self._setup: list[Dispatch | Step] = []
-        self._target = target
-        self._host = host
         self._values_if_sparse = values_if_sparse
-        self._kernel = cache(partial(_choose_kernel, choose))
-        self._sparse_candidates = cache(
-            lambda nest: [] if isinstance(target, Cpu) else gpu.sparse_candidates(nest, target)
-        )
+        self._host_kernel = cache(lambda nest: _scheduled(match_kernel(nest, host), choose))
+        self._kernel = cache(lambda nest, sparse: _scheduled(backend.match(nest, sparse), choose))
+        self._sparse_candidates = cache(backend.sparse_candidates)
         self._constants: dict[tuple[object, ...], Tensor] = {}
         self._folded: dict[Tensor, Tensor] = {}
 
@@ -100,13 +95,13 @@ class Dispatcher:
                 self._fold(event, is_shared=event not in checked)
             else:
                 dispatch = self._dispatch(f"{prefix}_dispatch_{count}", event, event in timeline.homes)
-                for limit in (isinstance(dispatch.kernel, GpuKernel) and dispatch.kernel.index_limits) or ():
-                    check = Requirement(limit <= LARGEST_NARROW_INDEX, (limit,), message=_TOO_LARGE)
-                    if is_data_dependent(limit):
+                for check in dispatch.kernel.requirements():
+                    if is_data_dependent(*check.values):
                         actions.append(check)
                     else:
-                        limits[limit] = check
-                actions.append(dispatch)
+                        limits[check.values[0]] = check
+                declined = (why for place, why in graph.declined if place in dispatch.locations)
+                actions.append(replace(dispatch, declined=list(dict.fromkeys(declined))))
                 count += 1
         return Routine(graph.inputs, graph.outputs, [*actions, *limits.values()], timeline.homes)
 
@@ -122,7 +117,7 @@ class Dispatcher:
         tensors = {operand_pointer(n): self.stored_as(x) for n, x in enumerate(tensor.operands)} | {RESULT: tensor}
         nest = replace(nest_of(tensor), is_in_place=is_in_place)
         sparse = None if tensor.is_constant else self._sparse_read(nest, tensors)
-        kernel = self._kernel(nest, self._host if tensor.is_constant else self._target, sparse)
+        kernel = self._host_kernel(nest) if tensor.is_constant else self._kernel(nest, sparse)
         tensors |= {part.pointer: self._pack(part.nest, tensors) for part in kernel.packed}
         description = describe(tensor)
         if sparse is not None:
@@ -132,9 +127,8 @@ class Dispatcher:
     def _sparse_read(self, nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Expr | None:
         for read, others, depth in self._sparse_candidates(nest):
             if is_two_of_four(read, self._values_if_sparse(weights := tensors[read.args[0]]), others, depth):
-                for name in [x.names[0] for x in Graph((), (weights,)).tensors if isinstance(x, Constant) and x.names][
-                    :1
-                ]:
+                names = (x.names[0] for x in Graph((), (weights,)).tensors if isinstance(x, Constant) and x.names)
+                if name := next(names, None):  # Other parameters may take its place.
                     message = (
                         f"the parameter '{literally(name)}' must be 2:4 sparse, as it was when the module was compiled"
                     )
@@ -143,7 +137,7 @@ class Dispatcher:
         return None
 
     def _pack(self, nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Tensor:
-        kernel = self._kernel(nest, self._host, None)
+        kernel = self._host_kernel(nest)
         result = Tensor([nest.size], nest.value.dtype)
         key = nest, *(tensor for pointer, tensor in _used(kernel, tensors).items() if pointer is not RESULT)
         if key not in self._constants:
@@ -154,12 +148,10 @@ class Dispatcher:
         return self._constants[key]
 
 
-def _choose_kernel(choose: Chooser, nest: LoopNest, chip: Target, sparse: Expr | None) -> Kernel:
-    return (
-        cpu.choose_kernel(nest, chip, choose)
-        if isinstance(chip, Cpu)
-        else gpu.choose_kernel(nest, chip, choose, sparse)
-    )
+def _scheduled(kernel: Kernel, choose: Chooser) -> Kernel:
+    if kernel.candidates:
+        kernel.adopt(choose(kernel))
+    return kernel
 
 
 def _used(kernel: Kernel, tensors: Mapping[Expr, Tensor]) -> dict[Expr, Tensor]:

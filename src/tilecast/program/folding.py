@@ -3,6 +3,7 @@
 import numpy as np
 
 from tilecast.ir.graph import Constant, Graph, Tensor
+from tilecast.program.cpu_build import cpu_backend
 from tilecast.program.dispatches import Dispatcher
 from tilecast.program.memory import lay_out
 from tilecast.program.weights import RecipeBuild
@@ -24,7 +25,7 @@ def values_if_sparse(tensor: Tensor, host: Cpu) -> Array | None:
         return None
     if isinstance(tensor, Constant):
         return tensor.array.reshape(-1)
-    dispatcher = Dispatcher(host, host, lambda kernel: kernel.candidates[0], lambda _: None)
+    dispatcher = Dispatcher(cpu_backend(host, ()), host, lambda kernel: kernel.candidates[0], lambda _: None)
     dispatcher.routine("fold", graph)
     build = RecipeBuild(lay_out([dispatcher.stored_as(tensor)]), dispatcher.setup, host, lambda: None)
     return np.ndarray(tensor.size.value, tensor.dtype.numpy, build.finish().make(build.arrays))

@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tilecast.codegen.link.code_object import link_code_object
 from tilecast.codegen.link.linker import link
-from tilecast.codegen.llvm import amdgpu, nvptx, workers
-from tilecast.codegen.llvm.objects import cached_object
+from tilecast.codegen.llvm.gpu import GpuEmitter
 from tilecast.ir.expr import ZERO, Expr
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.graph import Tensor
@@ -34,38 +32,22 @@ from tilecast.support.dtypes import I64, POINTER
 from tilecast.targets.gpu import Gpu
 
 _REGIONS = {Call.WEIGHTS: Region.WEIGHTS, Call.WORKSPACE: Region.WORKSPACE, Call.STATE: Region.STATE}
-_ANY_NAME = "tilecast_kernel"  # PTX is cached under this name, and renamed as text.
 
 
 class GpuBuild(Build):
+    """A vendor's `_start` gives a kernel's assembly, which the emulator reads, and a binary if its driver needs one."""
+
     target: Gpu
+    printer: type[GpuEmitter]
+    suffixes: tuple[str, ...]  # Of the files that those are dumped to.
 
     def kernel_llvm(self, kernel: Kernel, name: str) -> str:
         assert isinstance(kernel, GpuKernel)
-        emitter = nvptx.NvptxEmitter if self.target.vendor == "nvidia" else amdgpu.AmdgpuEmitter
-        return emitter(kernel.function(name), self.target).module()
-
-    @property
-    def _machine(self) -> workers.Machine:
-        return (nvptx.kernel_machine if self.target.vendor == "nvidia" else amdgpu.machine)(self.target)
-
-    def _start(self, kernel: Kernel, name: str) -> Callable[[], list[bytes]]:
-        """The assembly, which the emulator reads, and then a binary if the driver needs one."""
-        if self.target.vendor == "nvidia":
-            ptx = cached_object(kernel.key, lambda: self.kernel_llvm(kernel, _ANY_NAME), self._machine, True)
-            return lambda: [nvptx.retargeted(ptx(), self.target).replace(_ANY_NAME.encode(), name.encode())]
-        texts: list[str] = []
-
-        def text() -> str:
-            texts[:] = texts or [self.kernel_llvm(kernel, name)]
-            return texts[0]
-
-        assembly, binary = (cached_object(f"{name} {kernel.key}", text, self._machine, form) for form in (True, False))
-        return lambda: [assembly(), link_code_object(binary())]
+        return self.printer(kernel.function(name), self.target).module()
 
     def listings(self, kernel: Kernel, name: str) -> Callable[[], dict[str, bytes]]:
         wait = self._start(kernel, name)
-        return lambda: dict(zip(("ptx",) if self.target.vendor == "nvidia" else ("s", "hsaco"), wait(), strict=True))
+        return lambda: dict(zip(self.suffixes, wait(), strict=True))
 
     def _host_functions(self) -> list[Function]:
         run = _Run(self.host, self._derived_from_data).functions(self.routine.outputs) if self._is_run_by_host else []

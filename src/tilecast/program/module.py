@@ -8,15 +8,12 @@ import numpy as np
 
 from tilecast.ir.graph import Graph, State
 from tilecast.kernels.base import Chooser
-from tilecast.program.build import Build
-from tilecast.program.cpu_build import CpuBuild
+from tilecast.program.backend import Backend
 from tilecast.program.dispatches import Dispatcher
 from tilecast.program.folding import values_if_sparse
-from tilecast.program.gpu_build import GpuBuild
 from tilecast.program.memory import lay_out
 from tilecast.program.weights import RecipeBuild
 from tilecast.runtime.archive import Archive
-from tilecast.targets import Target
 from tilecast.targets.cpu import Cpu
 
 
@@ -30,9 +27,9 @@ class ModuleBuild:
     """Creating one starts its compilation in the background. `host` is the CPU that makes the weights."""
 
     def __init__(
-        self, graphs: Mapping[str, Graph], target: Target, host: Cpu, choose: Chooser, progress: Progress
+        self, graphs: Mapping[str, Graph], backend: Backend, host: Cpu, choose: Chooser, progress: Progress
     ) -> None:
-        dispatcher = Dispatcher(target, host, choose, partial(values_if_sparse, host=host))
+        dispatcher = Dispatcher(backend, host, choose, partial(values_if_sparse, host=host))
         routines = {name: dispatcher.routine(name, graph) for name, graph in graphs.items()}
         used = [x for routine in routines.values() for x in (*routine.operands, *routine.homes.values())]
         self._states = [x for x in dict.fromkeys(used) if isinstance(x, State)]
@@ -41,9 +38,8 @@ class ModuleBuild:
         stages = (dispatcher.setup, *routines.values())
         progress.begin("generating code", 2 * sum(len({d.kernel for d in stage.dispatches}) for stage in stages))
         self.recipe = RecipeBuild(self._weights, dispatcher.setup, host, progress.advance)
-        kind: type[Build] = CpuBuild if isinstance(target, Cpu) else GpuBuild
         self.functions = {
-            name: kind(routine, self._weights, self._state, target, progress.advance)
+            name: backend.build(routine, self._weights, self._state, progress.advance)
             for name, routine in routines.items()
         }
 

@@ -21,7 +21,7 @@ class RecipeBuild:
         self.sources = [*self._copied, *inputs]
         self.arrays = [tensor.array for tensor in self.sources]
         routine = Routine(inputs, self._computed, setup.actions)
-        self._build = CpuBuild(routine, lay_out([]), lay_out([]), host, on_kernel) if setup.actions else None
+        self._build = CpuBuild(host, routine, lay_out([]), lay_out([]), on_kernel) if setup.actions else None
 
     def finish(self) -> Recipe:
         copied, computed = ([self._block.offsets[x].value for x in part] for part in (self._copied, self._computed))

@@ -1,13 +1,38 @@
 """Hardware facts, as data."""
 
 from dataclasses import replace
+from typing import Protocol
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.runtime.gpu import open_device
 from tilecast.targets.cpu import CPUS, Cpu, host_cpu
 from tilecast.targets.gpu import GPUS, PRODUCTS, Gpu
 
-Target = Cpu | Gpu
+
+class Target(Protocol):
+    """What may be asked of a chip outside its own back end."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def backend(self) -> str:
+        """Its key in `backends.BACKENDS`."""
+
+    @property
+    def host(self) -> Cpu:
+        """What its host program runs on."""
+
+    @property
+    def widens_weights(self) -> bool:
+        """Whether it multiplies 16-bit weights with f32 data as fast as with narrower data."""
+
+    @property
+    def records_launches(self) -> bool:
+        """Whether the first call with each shape costs more than the later ones."""
+
+
+TARGETS: dict[str, Target] = {**CPUS, **GPUS, **PRODUCTS}
 
 
 def find_target(name: str, device: str | None = None) -> Target:
@@ -16,9 +41,8 @@ def find_target(name: str, device: str | None = None) -> Target:
         return host_cpu()
     if name in ("cuda", "hip"):
         return _present_gpu(name, device)
-    known: dict[str, Target] = {**CPUS, **GPUS, **PRODUCTS}
-    if (target := known.get(str(name).lower())) is None:
-        raise InputError(f"unknown target {name!r}; the known ones are cpu, cuda, hip, {', '.join(known)}")
+    if (target := TARGETS.get(str(name).lower())) is None:
+        raise InputError(f"unknown target {name!r}; the known ones are cpu, cuda, hip, {', '.join(TARGETS)}")
     return target
 
 

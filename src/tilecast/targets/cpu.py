@@ -20,6 +20,14 @@ class Cpu:
     architecture: Architecture = X86_64
     tuning: str = ""  # The core whose timings LLVM schedules for, if LLVM does not know it by `name`.
 
+    backend = "cpu"
+    widens_weights = True
+    records_launches = False
+
+    @property
+    def host(self) -> "Cpu":
+        return self
+
     @property
     def panel(self) -> int:
         """The columns of weights that lie together when several kernels share them: two vectors of f32."""

@@ -1,12 +1,9 @@
 """The GPUs that code can be generated for. Generators ask what a GPU can do, never what it is called."""
 
-import re
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from tilecast.errors import InputError
 from tilecast.targets.banks import BANKS_IN_ORDER, CDNA4_BANKS, CDNA_BANKS, Banks
-from tilecast.targets.cpu import KIB
+from tilecast.targets.cpu import KIB, OLDEST_CPU
 
 MOST_ORDINARY_ACCUMULATORS = 128  # Registers of a thread. More need a second file of them, which only CDNA has.
 
@@ -14,7 +11,8 @@ MOST_ORDINARY_ACCUMULATORS = 128  # Registers of a thread. More need a second fi
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    vendor: Literal["nvidia", "amd"]
+    backend: str
+    driver: str
     wave: int  # Threads that run in lockstep.
     shared_bytes: int  # What one block may use.
     units: int  # Compute units of the family's usual card. Heuristics use it, and no result depends on it.
@@ -23,39 +21,28 @@ class Gpu:
     products_per_cycle: int  # Of one unit, on 16-bit floats.
     features: frozenset[str]
     banks: Banks = BANKS_IN_ORDER
+    reserved_shared_bytes: int = 0  # What the system takes of a unit's for each block.
+
+    host = OLDEST_CPU
+    widens_weights = False
+    records_launches = True
 
     def has(self, feature: str) -> bool:
         return feature in self.features
 
     @property
-    def version(self) -> tuple[int, ...]:
-        """An AMD chip's major, minor and stepping, or an NVIDIA chip's compute capability."""
-        if self.vendor == "amd":
-            return amd_version(self.name)
+    def capability(self) -> tuple[int, int]:
+        """An NVIDIA chip's compute capability."""
         return divmod(int(self.name.removeprefix("sm_").removesuffix("a")), 10)
-
-    @property
-    def driver(self) -> str:
-        return "cuda" if self.vendor == "nvidia" else "hip"
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks one unit can hold. `registers` are a thread's."""
-        reserved = KIB if self.vendor == "nvidia" else 0
+        reserved = self.reserved_shared_bytes
         by_memory = (self.shared_bytes + reserved) // max(shared_bytes + reserved, 1)
         return min(by_memory, self.unit_registers // (threads * registers))
 
     def __str__(self) -> str:
         return f"{self.name} with {self.units} units and {', '.join(sorted(self.features))}"
-
-
-def amd_version(name: str) -> tuple[int, int, int]:
-    """The last two digits are hexadecimal and the rest decimal: gfx90a is 9.0.10."""
-    digits = re.fullmatch(r"gfx(\d+)([0-9a-f])([0-9a-f])", name)
-    if digits is None:
-        raise InputError(
-            f"{name!r} is not the name of an AMD chip, which is gfx and then a version such as 90a or 1100"
-        )
-    return int(digits[1]), int(digits[2], 16), int(digits[3], 16)
 
 
 def _chip(base: Gpu, name: str, shared_kib: int, units: int, rate: int, *more: str) -> Gpu:
@@ -65,10 +52,11 @@ def _chip(base: Gpu, name: str, shared_kib: int, units: int, rate: int, *more: s
     )
 
 
-_NVIDIA = Gpu("", "nvidia", 32, 0, 0, 65536, 255, 0, frozenset({"mma", "ldmatrix", "async_copy", "bf16_rounding"}))
-_CDNA = Gpu("", "amd", 64, 0, 0, 131072, 512, 0, frozenset({"mfma"}), CDNA_BANKS)
+_AMPERE = frozenset({"mma", "ldmatrix", "async_copy", "bf16_rounding"})
+_NVIDIA = Gpu("", "nvidia", "cuda", 32, 0, 0, 65536, 255, 0, _AMPERE, reserved_shared_bytes=KIB)
+_CDNA = Gpu("", "amd", "hip", 64, 0, 0, 131072, 512, 0, frozenset({"mfma"}), CDNA_BANKS)
 _CDNA4 = replace(_CDNA, banks=CDNA4_BANKS)
-_RDNA = Gpu("", "amd", 32, 0, 0, 98304, 256, 0, frozenset())
+_RDNA = Gpu("", "amd", "hip", 32, 0, 0, 98304, 256, 0, frozenset())
 
 GPUS = {
     gpu.name: gpu

@@ -13,7 +13,7 @@ from tilecast.frontends.mlir.syntax import Keyword, Number, Operation, Type
 from tilecast.support.dtypes import BY_NAME
 from tilecast.support.files import PathLike
 from tilecast.targets import find_target
-from tilecast.targets.gpu import Gpu
+from tilecast.targets.gpu import GPUS, Gpu
 
 _SCALARS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double", "!llvm.ptr": "ptr"}
 _SCALARS |= {f"i{bits}": f"i{bits}" for bits in (1, 8, 16, 32, 64)}
@@ -22,8 +22,8 @@ _PTX_NAME = re.compile(r"[A-Za-z][\w$]*|[_$][\w$]+", re.A)
 
 
 def translate(path: PathLike, target: str, as_ptx: bool) -> str:
-    gpu = find_target(target)
-    if not isinstance(gpu, Gpu) or gpu.vendor != "nvidia":
+    gpu = GPUS.get(find_target(target).name)
+    if gpu is None or not gpu.has("mma"):
         raise InputError(f"the target must be one of NVIDIA's GPUs, such as sm_90a, but is {target!r}")
     lines = [f'target triple = "{nvptx.TRIPLE}"']
     names = set()

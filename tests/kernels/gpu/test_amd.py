@@ -35,13 +35,13 @@ from tilecast.ir.expr.rewrite import substitute
 from tilecast.runtime.elf import Elf
 from tilecast.support import dtypes
 from tilecast.targets import find_target, layouts
-from tilecast.targets.gpu import GPUS, amd_version
+from tilecast.targets.gpu import GPUS
 from tilecast.targets.layouts import RotateRows, XorSwizzle
 from tilecast.targets.matrix_atoms import matrix_atoms
 from tilecast.tiles.gpu.copies import Copy
 from tilecast.tiles.gpu.shared import SharedTile, conflicts, with_derived_swizzle
 
-CHIPS = [name for name, gpu in GPUS.items() if gpu.vendor == "amd"]
+CHIPS = [name for name, gpu in GPUS.items() if gpu.backend == "amd"]
 GFX950 = {"target": "gfx950", "device": "emulator"}
 
 
@@ -51,7 +51,6 @@ def compiled(function, *shapes, dtype=BF16, target="gfx950", **options):
 
 
 def test_chip_names():
-    assert [amd_version(name) for name in ("gfx90a", "gfx950", "gfx1201")] == [(9, 0, 10), (9, 5, 0), (12, 0, 1)]
     assert [find_target(name).name for name in ("mi300x", "MI355X", "h100")] == ["gfx942", "gfx950", "sm_90a"]
     assert (find_target("mi300a").units, find_target("mi300x").units) == (228, 304)
     with pytest.raises(tilecast.InputError, match=r"unknown target 'gfx906'.*gfx90a, gfx942, gfx950, gfx1100.*mi355x"):

@@ -161,6 +161,6 @@ def test_random_program_of_any_types(seed):
         for inputs in calls:
             for actual, expected in zip(module(*inputs), reference(*inputs), strict=True):
                 assert_identical(actual, expected)
-        if GPUS[chip].vendor == "nvidia":
+        if GPUS[chip].backend == "nvidia":
             for code in kernels(module):
                 assemble(code.assembly.decode(), chip)

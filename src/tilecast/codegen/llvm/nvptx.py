@@ -53,12 +53,12 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 def machine(gpu: Gpu) -> Machine:
     """The oldest PTX that has what kernels use, so that older drivers take it."""
-    return Machine(TRIPLE, gpu.name, "+ptx87" if gpu.version >= (10, 0) else "+ptx85")
+    return Machine(TRIPLE, gpu.name, "+ptx87" if gpu.capability >= (10, 0) else "+ptx85")
 
 
 def kernel_machine(gpu: Gpu) -> Machine:
     """From sm_100 on LLVM fails on some pairs of integers. Outside assembly, kernels need only sm_89."""
-    return machine(gpu)._replace(chip="sm_89") if gpu.version >= (10, 0) else machine(gpu)
+    return machine(gpu)._replace(chip="sm_89") if gpu.capability >= (10, 0) else machine(gpu)
 
 
 def retargeted(ptx: bytes, gpu: Gpu) -> bytes:

@@ -252,6 +252,7 @@ class Graph:
     outputs: tuple[Tensor, ...]
     steps: tuple[Step, ...] = ()
     updates: tuple[tuple[State, Tensor], ...] = ()  # What each state holds after the call.
+    declined: tuple[tuple[Location, str], ...] = ()  # Why a pass left an operation out of a faster form.
     has_check_result: bool = False  # Whether the first output is the runtime's own; see `passes.check_result`.
 
     @cached_property

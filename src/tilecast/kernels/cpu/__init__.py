@@ -3,7 +3,6 @@
 from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
 from tilecast.ir.expr.reduction import is_scatter
 from tilecast.ir.nest import LoopNest, normalized
-from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.attention import AttentionKernel
 from tilecast.kernels.cpu.base import CpuKernel
@@ -18,23 +17,19 @@ from tilecast.targets.cpu import Cpu
 _SHORTEST_VECTOR_AXIS = 8
 
 
-def choose_kernel(nest: LoopNest, cpu: Cpu, choose: Chooser) -> CpuKernel:
+def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
     if is_scatter(nest.value):
         return ScatterKernel(nest, cpu)
     if (anchor := anchor_of(nest.value)) is not None:
         split = normalized(nest, 1)
         # Weights in panels divide the axes, which must stay whole all the same.
         if nest.laid_out and (in_panels := Contraction.of(nest)) is not None:
-            return (
-                MatvecKernel(nest, cpu, in_panels)
-                if suits_matvec(in_panels)
-                else GemmKernel(nest, cpu, in_panels, choose)
-            )
+            return MatvecKernel(nest, cpu, in_panels) if suits_matvec(in_panels) else GemmKernel(nest, cpu, in_panels)
         if is_attention(anchor):
-            return AttentionKernel(split, cpu, choose)
+            return AttentionKernel(split, cpu)
         if (contraction := Contraction.of(split)) is not None:
             is_constant = without_casts(contraction.right).args[0] in nest.constants
             if not is_constant and suits_dots(contraction, cpu):
                 return DotKernel(split, cpu, contraction)
-            return GemmKernel(split, cpu, contraction, choose)
+            return GemmKernel(split, cpu, contraction)
     return LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), cpu)

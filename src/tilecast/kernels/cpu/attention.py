@@ -25,7 +25,6 @@ from tilecast.ir.expr.rewrite import find, masked, substitute
 from tilecast.ir.expr.scalar import all_of, load, maximum, multiply_add, select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
-from tilecast.kernels.base import Chooser
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.support.dtypes import F32, DType
 from tilecast.targets.cpu import Cpu
@@ -97,7 +96,7 @@ def _is_masked(score: Expr) -> Expr:
 class AttentionKernel(CpuKernel):
     schedule: AttentionSchedule
 
-    def __init__(self, nest: LoopNest, cpu: Cpu, choose: Chooser) -> None:
+    def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         super().__init__(nest, cpu)
         attention = anchor_of(nest.value)
         parts = None if attention is None else AttentionParts.of(nest.axes, attention)
@@ -119,14 +118,17 @@ class AttentionKernel(CpuKernel):
         shapes = ranked_shapes(cpu, self.width, [self.keys.extent, self.column.extent], self.queries.extent, 8)
         sizes = (cpu.l1_bytes // 3, cpu.l1_bytes // 6, cpu.l1_bytes)
         self.candidates = [self._blocked(shape, size) for size in sizes for shape in shapes[:3]]
-        self.schedule = s = choose(self)
+
+    def adopt(self, schedule: AttentionSchedule) -> None:
+        self.schedule = s = schedule
         self.lanes = [first + lane(self.width) for first in range(0, s.block_queries, self.width)]
         self.counts = [*extents(self.batch), index.ceildiv(self.queries.extent, s.block_queries)]
         self.tasks = index.product(self.counts)
-        self.work = self.tasks * s.block_queries * self.keys.extent * (depth.extent + self.column.extent)
+        self.work = self.tasks * s.block_queries * self.keys.extent * (self.key_row[1].extent + self.column.extent)
         self.skips = self.is_masked is not FALSE and self.keys.extent.high > s.block_keys
         self.reasons = [f"scores exist only for {s.block_keys} keys by {s.block_queries} queries at a time, in L1"]
-        self.reasons += ["blocks that the mask hides altogether are skipped"] * self.skips
+        if self.skips:
+            self.reasons.append("blocks that the mask hides altogether are skipped")
 
     def _blocked(self, shape: TileShape, score_bytes: int) -> AttentionSchedule:
         queries = shape.vectors * self.width

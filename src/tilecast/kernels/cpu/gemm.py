@@ -23,7 +23,6 @@ from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.ir.kernel import ZEROS, Builder
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of
-from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.kernels.cpu.gemm_schedule import GemmSchedule, gemm_schedules
@@ -56,7 +55,7 @@ class _Block:
 class GemmKernel(CpuKernel):
     schedule: GemmSchedule
 
-    def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction, choose: Chooser) -> None:
+    def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction) -> None:
         super().__init__(nest, cpu)
         self.c = c = contraction
         self.product = product = (
@@ -67,8 +66,11 @@ class GemmKernel(CpuKernel):
         self.right = product.vector
         self.is_packed = without_casts(self.right).op == "load" if nest.laid_out else self.is_packable(self.right)
         self.candidates = gemm_schedules(c, product, cpu, self.is_packed, cpu.panel if nest.laid_out else None)
-        self.schedule = s = choose(self)
-        self.width = cpu.lanes(c.total.dtype)
+
+    def adopt(self, schedule: GemmSchedule) -> None:
+        self.schedule = s = schedule
+        c = self.c
+        self.width = self.cpu.lanes(c.total.dtype)
         self.reads_in_place = not self.is_packed and c.m.extent.high <= s.tile_rows and is_streamed(self.right, c.n)
         self.panels = index.ceildiv(c.n.extent, s.tile_columns)
         self.tiles = index.ceildiv(c.m.extent, s.tile_rows)
@@ -77,7 +79,7 @@ class GemmKernel(CpuKernel):
         self.work = c.batch.extent * (c.m.extent + 8) * c.n.extent * c.taps.extent * self.depth.extent
         self._pack_constants()
         self.reasons = [
-            f"{product.instruction} on tiles of {s.tile_rows} by {s.tile_columns} takes the fewest cycles",
+            f"{self.product.instruction} on tiles of {s.tile_rows} by {s.tile_columns} takes the fewest cycles",
             self._reason_for_reads(),
             f"threads take rows of their own if each gets {s.group_rows}, and otherwise share out the columns",
         ]

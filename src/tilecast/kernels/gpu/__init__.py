@@ -5,10 +5,9 @@ from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
 from tilecast.ir.expr.reduction import is_scatter
 from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.ir.nest import LoopNest, normalized
-from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu.attention import AttentionKernel
-from tilecast.kernels.gpu.base import GpuKernel
+from tilecast.kernels.gpu.base import GpuKernel, Permissions
 from tilecast.kernels.gpu.gemm import GemmKernel, atoms_for
 from tilecast.kernels.gpu.loops import LoopKernel
 from tilecast.kernels.gpu.scatter import ScatterKernel
@@ -25,24 +24,40 @@ def contraction_in(nest: LoopNest) -> Contraction | None:
     return contraction and contraction.with_one_sum()
 
 
-def sparse_candidates(nest: LoopNest, gpu: Gpu) -> list[tuple[Expr, list[Expr], Expr]]:
+def sparse_candidates(gpu: Gpu, permissions: Permissions, nest: LoopNest) -> list[tuple[Expr, list[Expr], Expr]]:
     """The reads of constants that could use a sparse instruction, each with its other axes and then that of k."""
     c = contraction_in(nest)
-    if c is None or nest.laid_out or not atoms_for(gpu, c, is_sparse=True) or estimate(c.depth.extent) < 32:
+    if (
+        c is None
+        or nest.laid_out
+        or not atoms_for(gpu, permissions, c, is_sparse=True)
+        or estimate(c.depth.extent) < 32
+    ):
         return []
     sides = [(without_casts(side), [c.batch, own], c.depth) for side, own in ((c.right, c.n), (c.left, c.m))]
     return [side for side in sides if side[0].args[0] in nest.constants]
 
 
-def choose_kernel(nest: LoopNest, gpu: Gpu, choose: Chooser, sparse: Expr | None = None) -> GpuKernel:
+def match_kernel(gpu: Gpu, permissions: Permissions, nest: LoopNest, sparse: Expr | None) -> GpuKernel:
     """`sparse` is the one of `sparse_candidates` that was found to be 2:4."""
     if is_scatter(nest.value):
         return ScatterKernel(nest, gpu)
     if (anchor := anchor_of(nest.value)) is not None and is_attention(anchor):
-        return AttentionKernel(normalized(nest, 1), gpu, choose)
-    if (c := contraction_in(nest)) is not None:
-        is_thin = min(estimate(c.m.extent), estimate(c.n.extent)) < _NARROWEST_TILE
-        streams_weights = gpu.has("async_copy") and atoms_for(gpu, c)[0].intrinsic and c.batch.extent is ONE
-        if sparse is not None or not is_thin or (streams_weights and not find(nest.value, "decoded")):
-            return GemmKernel(normalized(nest, 1), gpu, c, choose, sparse)
-    return LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), gpu)
+        return AttentionKernel(normalized(nest, 1), gpu)
+    c = contraction_in(nest)
+    refusal = None if c is None or sparse is not None else _why_no_tiles(gpu, permissions, nest, c)
+    if c is not None and refusal is None:
+        return GemmKernel(normalized(nest, 1), gpu, permissions, c, sparse)
+    kernel = LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), gpu)
+    if refusal:
+        kernel.reasons.append(f"no matrix instructions: {refusal}")
+    return kernel
+
+
+def _why_no_tiles(gpu: Gpu, permissions: Permissions, nest: LoopNest, c: Contraction) -> str | None:
+    if min(estimate(c.m.extent), estimate(c.n.extent)) >= _NARROWEST_TILE:
+        return None
+    streams_weights = gpu.has("async_copy") and atoms_for(gpu, permissions, c)[0].intrinsic and c.batch.extent is ONE
+    if streams_weights and not find(nest.value, "decoded"):
+        return None
+    return f"the product has fewer than {_NARROWEST_TILE} rows or columns"

@@ -14,7 +14,6 @@ from tilecast.ir.expr.rewrite import estimate, substitute
 from tilecast.ir.expr.scalar import clamp, select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest, extents, flattened
-from tilecast.kernels.base import Chooser
 from tilecast.kernels.gpu.online_softmax import AttentionSchedule, OnlineSoftmax, Plan
 from tilecast.kernels.gpu.scores import DOT, Score
 from tilecast.kernels.gpu.staged import StagedKernel, method_for, shared_room, staging_bytes, tile_for
@@ -54,7 +53,7 @@ def _padded(length: int) -> int:
 class AttentionKernel(StagedKernel):
     schedule: AttentionSchedule
 
-    def __init__(self, nest: LoopNest, gpu: Gpu, choose: Chooser) -> None:
+    def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
         super().__init__(nest, gpu)
         attention = anchor_of(nest.value)
         parts = None if attention is None else AttentionParts.of(nest.axes, attention)
@@ -75,7 +74,10 @@ class AttentionKernel(StagedKernel):
         direct = matrix_atoms(gpu, types.pop(), F32) if len(types) == 1 else []
         self._atoms = {atom.name: atom for atom in (*direct, *matrix_atoms(gpu, F32, F32), multiply_adds(gpu, F32))}
         self.candidates = next(found for atom in self._atoms.values() if (found := self._schedules(atom)))
-        self.schedule = s = choose(self)
+
+    def adopt(self, schedule: AttentionSchedule) -> None:
+        self.schedule = s = schedule
+        gpu = self.gpu
         self.atom = self._atoms[s.instruction]
         self.resident = s.resident
         self.set_waves(s.waves)
@@ -92,7 +94,8 @@ class AttentionKernel(StagedKernel):
         self.reasons = [
             f"scores exist only for {s.block_queries} queries by {s.block_keys} keys at a time, in registers"
         ]
-        self.reasons += ["blocks that the mask hides altogether are skipped"] * self.skips
+        if self.skips:
+            self.reasons.append("blocks that the mask hides altogether are skipped")
         if gpu.has("dma"):
             self.reasons.append("no DMA: this is not a plain matrix product")
 

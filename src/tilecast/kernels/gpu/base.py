@@ -2,10 +2,12 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
 
 from tilecast.ir.expr import Expr, index, variable
 from tilecast.ir.expr.rewrite import walk
+from tilecast.ir.graph.steps import Requirement
 from tilecast.ir.kernel import ZEROS, Builder, GpuFunction
 from tilecast.ir.nest import LoopNest
 from tilecast.kernels.base import Kernel
@@ -17,7 +19,16 @@ from tilecast.tiles.gpu.windows import TensorMap
 # Indices up to this are computed in 32 bits. It leaves room for tiles to overhang a tensor's edge.
 LARGEST_NARROW_INDEX = 2**31 - 2**24
 
+_TOO_LARGE = f"with dynamic dimensions on a GPU, a tensor may have {LARGEST_NARROW_INDEX} elements, but one has {{}}"
 _FIRST_BLOCK = variable("first_block", INDEX)
+
+
+@dataclass(frozen=True)
+class Permissions:
+    """What the user's options allow."""
+
+    tf32: bool = False
+    dma: bool = True
 
 
 def limits_of(*roots: Expr) -> list[Expr] | None:
@@ -67,6 +78,9 @@ class GpuKernel(Kernel):
     @cached_property
     def index_limits(self) -> list[Expr] | None:
         return limits_of(self.nest.value, self.nest.size, *(part.nest.size for part in self.packed))
+
+    def requirements(self) -> list[Requirement]:
+        return [Requirement(x <= LARGEST_NARROW_INDEX, (x,), message=_TOO_LARGE) for x in self.index_limits or ()]
 
     @property
     def takes_first_block(self) -> bool:

@@ -9,10 +9,9 @@ from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.scalar import minimum
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest, extents
-from tilecast.kernels.base import Chooser
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu import sparsity
-from tilecast.kernels.gpu.base import limits_of
+from tilecast.kernels.gpu.base import Permissions, limits_of
 from tilecast.kernels.gpu.gemm_schedule import (
     DIRECT_STAGES,
     PLAIN_STAGES,
@@ -46,11 +45,11 @@ _HOW = {
 }
 
 
-def atoms_for(gpu: Gpu, c: Contraction, is_sparse: bool = False) -> list[MatrixAtom]:
+def atoms_for(gpu: Gpu, permissions: Permissions, c: Contraction, is_sparse: bool = False) -> list[MatrixAtom]:
     """The instructions that take the operands as they are stored, and then those for which they are widened."""
     left, right = (without_casts(side).dtype for side in (c.left, c.right))
     total = c.total.dtype
-    stored = TF32 if left is F32 and gpu.has("tf32") else left
+    stored = TF32 if left is F32 and permissions.tf32 else left
     direct = matrix_atoms(gpu, stored, total, is_sparse) if left is right else []
     return direct if is_sparse else [*direct, *matrix_atoms(gpu, total, total), multiply_adds(gpu, total)]
 
@@ -70,17 +69,20 @@ class GemmKernel(StagedKernel):
     schedule: GemmSchedule
 
     def __init__(
-        self, nest: LoopNest, gpu: Gpu, contraction: Contraction, choose: Chooser, sparse: Expr | None
+        self, nest: LoopNest, gpu: Gpu, permissions: Permissions, contraction: Contraction, sparse: Expr | None
     ) -> None:
         """`sparse` is the operand that is known to be 2:4, if one is."""
         super().__init__(nest, gpu)
+        self._permissions = permissions
         self._contraction = contraction
         self.is_sparse = sparse is not None
-        self._atoms = {atom.name: atom for atom in atoms_for(gpu, contraction, self.is_sparse)}
+        self._atoms = {atom.name: atom for atom in atoms_for(gpu, permissions, contraction, self.is_sparse)}
         self._is_left_sparse = sparse is without_casts(contraction.left)
         self._facts: dict[tuple[object, ...], tuple[str, int]] = {}
         self.candidates = list(itertools.islice(self.feasible_schedules(), CANDIDATES))
-        self.schedule = s = choose(self)
+
+    def adopt(self, schedule: GemmSchedule) -> None:
+        self.schedule = s = schedule
         self.tiling = tiling = self._tile(s)
         self.atom = tiling.atom
         self.c = tiling.c
@@ -98,7 +100,7 @@ class GemmKernel(StagedKernel):
                 Channel([self.stage_addend(addend, s.addend_stages)], s.addend_stages, is_per_job=True)
             )
         pieces_down = s.tile_m // (s.waves_m * self.atom.shape[0])
-        self.accumulators = accumulators(gpu, self.atom, s)
+        self.accumulators = accumulators(self.gpu, self.atom, s)
         live = self.accumulators + SPARE_REGISTERS
         self.finish_layout(self.epilogue, s.tile_n // s.waves_n, pieces_down, live)
 
@@ -195,7 +197,8 @@ class GemmKernel(StagedKernel):
         types = {read.attr if read.op == "decoded" else read.dtype for read in map(without_casts, (c.left, c.right))}
         operands = [(side, own) for side, own in ((c.left, c.m), (c.right, c.n)) if not self.is_packable(side)]
         has_16_bit_floats = types <= {F16, BF16} and atom.operand in types
-        return why_no_dma(self.gpu, has_16_bit_floats, operands, c.depth, limits_of(self.nest.value) is not None)
+        is_narrow = limits_of(self.nest.value) is not None
+        return why_no_dma(self.gpu, self._permissions.dma, has_16_bit_floats, operands, c.depth, is_narrow)
 
     def _packed(self, window: Window, tile: Expr) -> Window:
         """Constants are stored tile after tile, padded with zeros, in the order in which a block reads them."""
@@ -230,7 +233,8 @@ class GemmKernel(StagedKernel):
         if self.is_sparse:
             self.reasons.append("the weights are 2:4 along k, so half of them are stored")
         self.reasons += [f"tiles come {' and '.join(dict.fromkeys(_HOW[copy.method] for copy in copies))}"]
-        self.reasons += [f"no DMA: {refusal}"] if refusal and self.gpu.vendor == "amd" else []
+        if refusal and not self.gpu.has("async_copy"):  # That leaves nothing to explain.
+            self.reasons.append(f"no DMA: {refusal}")
         if any(is_constant):
             self.reasons.append("a constant operand is packed at compile time")
 

@@ -148,9 +148,8 @@ class StagedKernel(GpuKernel):
 
 def shared_room(gpu: Gpu, resident: int) -> int:
     """The shared memory that a block may give to tiles."""
-    if gpu.vendor == "amd":
-        return gpu.shared_bytes // resident
-    return (gpu.shared_bytes + 1024) // resident - 1024 - MBARRIER_ROOM * gpu.has("wgmma")
+    reserved = gpu.reserved_shared_bytes
+    return (gpu.shared_bytes + reserved) // resident - reserved - MBARRIER_ROOM * gpu.has("wgmma")
 
 
 def staging_bytes(groups: int, slots: int) -> int:

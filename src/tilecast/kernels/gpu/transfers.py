@@ -13,10 +13,15 @@ from tilecast.tiles.gpu.windows import Window
 
 
 def why_no_dma(
-    gpu: Gpu, has_16_bit_floats: bool, operands: Sequence[tuple[Expr, Expr]], depth: Expr, has_narrow_indices: bool
+    gpu: Gpu,
+    is_allowed: bool,
+    has_16_bit_floats: bool,
+    operands: Sequence[tuple[Expr, Expr]],
+    depth: Expr,
+    has_narrow_indices: bool,
 ) -> str | None:
     """`operands` are those that are not packed at compile time, each with its own axis."""
-    if gpu.has("dma_turned_off"):
+    if not is_allowed:
         return "it was turned off"
     if not gpu.has("dma"):
         return "this chip has no 16-byte transfers to LDS"

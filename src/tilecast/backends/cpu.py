@@ -1,0 +1,50 @@
+"""CPUs: one image holds the kernels and the host program."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tilecast.backends.settings import Settings
+from tilecast.passes.attention import fuse_attention
+from tilecast.passes.fuse import fuse
+from tilecast.passes.integer_products import quantize_products, use_integer_products
+from tilecast.passes.layout import choose_layouts
+from tilecast.passes.narrow_operands import convert_operands, for_vector_units
+from tilecast.passes.outputs import own_outputs
+from tilecast.passes.simplify import simplify
+from tilecast.passes.split_reductions import split_reductions
+from tilecast.passes.store_weights import store_weights
+from tilecast.passes.winograd import use_winograd
+from tilecast.program.backend import Backend, Pass
+from tilecast.program.cpu_build import cpu_backend
+from tilecast.support.dtypes import F32, I8, I32, U8
+from tilecast.targets.atoms import find_atom
+from tilecast.targets.cpu import Cpu
+
+DEEPEST_HEAD = 1024
+
+
+def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
+    if settings.precision == "int8":
+        yield quantize_products
+    # Without an instruction for bytes, products stay in floats: right, and no slower.
+    if data_type := next((dtype for dtype in (U8, I8) if find_atom(cpu, dtype, I8, I32)), None):
+        yield partial(use_integer_products, data_type=data_type)
+    yield simplify
+    yield fuse
+    yield partial(fuse_attention, deepest_head=lambda _: DEEPEST_HEAD)
+    yield partial(split_reductions, splits_contractions=False)
+    yield partial(convert_operands, rounding=settings.rounding, conversions=partial(for_vector_units, cpu))
+    yield partial(choose_layouts, pads_channels=False)
+    yield use_winograd
+    if settings.lays_out_weights:
+        yield partial(
+            store_weights,
+            bits=settings.weight_bits,
+            panel=cpu.panel,
+            is_packed_anyway=lambda data, weight: find_atom(cpu, data, weight, F32) is not None,
+        )
+    yield own_outputs
+
+
+def backend(cpu: Cpu, settings: Settings) -> Backend:
+    return cpu_backend(cpu, list(_passes(cpu, settings)))
