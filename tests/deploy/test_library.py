@@ -28,7 +28,8 @@ from tilecast.deploy.c_library.messages import Messages, message_functions
 from tilecast.ir.expr import variable
 from tilecast.ir.kernel import Builder, Function
 from tilecast.runtime.elf import Elf
-from tilecast.runtime.machine import ANNOUNCED_FEATURES, address_of, available_cores, map_code
+from tilecast.runtime.machine import address_of, available_cores, map_code
+from tilecast.runtime.system.linux import ANNOUNCED_FEATURES
 from tilecast.support.dtypes import POINTER
 from tilecast.targets.cpu import CPUS, OLDEST_CPU
 

@@ -1,5 +1,6 @@
 """The emulator computes code that we did not write, and it catches planted faults."""
 
+import copy
 import re
 from dataclasses import replace
 
@@ -79,12 +80,13 @@ def test_attention_compiled_by_iree():
 def tampered(module, pattern, replacement):
     """The module with its one kernel's assembly changed."""
     archive = module._archive
-    (kernel,) = archive.manifest["gpu"]["kernels"]
-    text, count = re.subn(pattern, replacement, archive.kernels[slice(*kernel["assembly"])].tobytes().decode())
+    (kernel,) = archive.manifest.gpu.kernels
+    text, count = re.subn(pattern, replacement, archive.kernels[slice(*kernel.assembly)].tobytes().decode())
     assert count
     code = np.frombuffer(text.encode(), np.uint8)
-    gpu = archive.manifest["gpu"] | {"kernels": [kernel | {"assembly": [0, len(code)]}]}
-    return open_module(replace(archive, manifest=archive.manifest | {"gpu": gpu}, kernels=code), None, "emulator")
+    manifest = copy.deepcopy(archive.manifest)
+    manifest.gpu.kernels[0].assembly = 0, len(code)
+    return open_module(replace(archive, manifest=manifest, kernels=code), None, "emulator")
 
 
 def one_too_loose(wait):

@@ -17,7 +17,8 @@ from support import onnx_model
 
 import tilecast
 from tilecast.kernels.tuning import Tuning
-from tilecast.runtime import cgroups, machine
+from tilecast.runtime import machine
+from tilecast.runtime.system import cgroups
 
 ONES = np.ones((1, 128), "f")
 
@@ -166,3 +167,27 @@ def test_tuning_outlives_the_cache(tmp_path, monkeypatch):
     assert Tuning.read().schedules == whole
     shutil.rmtree(cache)
     assert Tuning.read().schedules == whole
+
+
+class Total(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 3)
+        self.register_buffer("total", torch.ones(3))
+
+    def forward(self, x):
+        self.total += self.layer(x)
+        return self.total * 1
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "sm_80", "device": "emulator"}], ids=["cpu", "gpu"])
+def test_two_states_over_one_set_of_weights_run_at_once(options):
+    net = Total().requires_grad_(False)
+    x = torch.ones(3)
+    first = tilecast.compile(net, (x,), **options)
+    first(x)
+    second = first.with_own_state()
+    with first._shared.placement.state.lock:  # As while a call is under way.
+        torch.testing.assert_close(second(x), 1 + net.layer(x))
+    torch.testing.assert_close(first(x), 1 + 2 * net.layer(x))
+    assert second.archive.weights is first.archive.weights

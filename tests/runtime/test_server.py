@@ -19,8 +19,9 @@ from support import onnx_model, randn
 
 import tilecast
 from tilecast.codegen.llvm import workers
-from tilecast.runtime import cgroups, memory
-from tilecast.runtime.machine import libc
+from tilecast.runtime import memory
+from tilecast.runtime.system import cgroups, linux
+from tilecast.runtime.system.linux import libc
 
 TURN = np.roll(np.eye(320, dtype="f"), 1, 0)
 FOR_EVER = np.array(2**62)
@@ -269,7 +270,7 @@ def test_memory_that_the_machine_lacks_is_refused_before_it_is_touched(stacking,
     inner = "(float[n, 1] a, float[1, n] b) => (float[n, 1] y) { p = MatMul(a, b)  q = Relu(p)  y = MatMul(q, a) }"
     modules = [tilecast.compile(onnx_model(text)) for text in (outer, inner)]
     monkeypatch.setattr(memory, "SMALLEST_CHECKED", 2**20)
-    monkeypatch.setattr(memory, "available_bytes", lambda: 2**24)
+    monkeypatch.setattr(linux, "available_bytes", lambda: 2**24)
     a = np.ones((4096, 1), "f")
     big = np.broadcast_to(np.float32(1), (2**23,))
     for action in (
@@ -286,7 +287,7 @@ def test_memory_that_the_machine_lacks_is_refused_before_it_is_touched(stacking,
 
 
 def test_a_container_has_less_memory_than_its_machine(tmp_path, monkeypatch):
-    assert 0 < memory.available_bytes() < 2**50
+    assert 0 < linux.available_bytes() < 2**50
     monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     for name, text in {
         "max": "1000\n",
@@ -294,9 +295,9 @@ def test_a_container_has_less_memory_than_its_machine(tmp_path, monkeypatch):
         "stat": "anon 8\nactive_file 30\ninactive_file 4\n",
     }.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    assert memory.available_bytes() == 134
+    assert linux.available_bytes() == 134
     (tmp_path / "memory.max").write_text("max\n")
-    assert memory.available_bytes() > 2**20
+    assert linux.available_bytes() > 2**20
 
 
 def test_a_limit_on_address_space_gives_an_error(stacking, tmp_path):

@@ -57,7 +57,7 @@ def test_another_version_in_the_header_is_damage_too(name, tmp_path):
     path = tmp_path / "model.tcm"
     tilecast.compile(onnx_model("(float[2] x) => (float[2] y) { y = Neg(x) }")).save(path)
     whole = ((TESTS / name) if name else path).read_bytes()
-    for version in {0, 1, 2, 3, 4, 5} - {whole[8]}:
+    for version in {0, 1, 2, 3, 4, 5, 6} - {whole[8]}:
         path.write_bytes(whole[:8] + bytes([version]) + whole[9:])
         with pytest.raises(tilecast.TilecastError, match=r"model\.tcm"):
             tilecast.load(path)

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import tilecast
-from tilecast.runtime.machine import libc
+from tilecast.runtime.system.linux import libc
 
 SEEDS = int(os.environ.get("TILECAST_FUZZ_SEEDS", 40))  # Of each random test.
 

@@ -35,15 +35,13 @@ class ModelCache:
         with contextlib.suppress(TilecastError):  # An entry that is absent, damaged or outdated is made again.
             entry = read_archive(self._path)
             files = ModelFiles()
-            digests = entry.manifest.pop("files")
+            digests = entry.manifest.attachments.pop("digests")
             if all(_digest(files.map(Path(path))) == digest for path, digest in digests.items()):
                 mark_used(self._path)
                 homes = list(files.values())
                 return completed(
                     entry,
-                    lambda x: np.ndarray(
-                        x["shape"], dtypes.BY_NAME[x["dtype"]].numpy, homes[x["place"][0]], *x["place"][1:]
-                    ),
+                    lambda x: np.ndarray(x.shape, dtypes.BY_NAME[x.dtype].numpy, homes[x.place[0]], *x.place[1:]),
                 )
         return None
 
@@ -58,6 +56,6 @@ class ModelCache:
             <= MOST_COPIED_BYTES
         ):
             entry = deferred(archive, recipe, sources, places)
-            entry.manifest["files"] = {str(path): _digest(contents) for path, contents in files.items()}
+            entry.manifest.attachments = {"digests": {str(path): _digest(data) for path, data in files.items()}}
             with writing_entry(self._path):
                 write_archive(entry, self._path)

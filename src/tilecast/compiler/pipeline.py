@@ -11,6 +11,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from tilecast.backends import backend_for
 from tilecast.backends.settings import Settings
 from tilecast.codegen.llvm.objects import abandoning_leftovers
@@ -29,9 +31,11 @@ from tilecast.program.dispatches import Dispatch
 from tilecast.program.module import ModuleBuild
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.machine import checked_threads
+from tilecast.runtime.manifest import Input, Manifest, Output
 from tilecast.runtime.memory import refusing_exhaustion
 from tilecast.runtime.module import Module, Restructure, open_module
 from tilecast.runtime.recipe import deferred
+from tilecast.runtime.signature import resolved
 from tilecast.support.dtypes import C64, C128, F64
 from tilecast.support.files import PathLike, blamed_on
 from tilecast.targets import find_target
@@ -78,7 +82,7 @@ def compile(
 
 def _overriding(archive: Archive, model: Any, options: Options) -> Callable[[frozenset[str]], Module] | None:
     """How to compile the model as it is now, with some of its defaults as inputs."""
-    if not archive.manifest["overridable"]:
+    if not archive.manifest.overridable:
         return None
     source = Path(model).absolute() if isinstance(model, str | os.PathLike) else copy.deepcopy(model)
     return partial(_compile_overriding, source, replace(options, dump=None), time.time_ns())
@@ -163,7 +167,7 @@ class Compilation:
             stored_form = deferred(archive, recipe, arrays, [x.names or None for x in build.recipe.sources])
             parameters = {x.names[0]: x.array.copy() for x in build.recipe.sources if x.names}
             archive = replace(archive, stored_form=stored_form, parameters=parameters)
-        return archive, build.functions[archive.manifest["name"]].host.dispatches
+        return archive, build.functions[archive.manifest.name].host.dispatches
 
 
 def compile_archive(model: Model, options: Options) -> Archive:
@@ -183,23 +187,28 @@ def compiling(model: Any, examples: Sequence[Any], options: Options) -> Iterator
         raise InternalError(f"Tilecast failed on this model, which is a fault of ours: {error!r}") from error
 
 
-def _with_signature(program: Program, graph: Graph, manifest: dict[str, Any]) -> dict[str, Any]:
-    def described(entries: list[Any], names: Sequence[str], complex_ones: frozenset[int]) -> list[Any]:
-        for n in complex_ones:
-            dtype = C128 if entries[n]["dtype"] == F64.name else C64
-            entries[n] = entries[n] | {"dtype": dtype.name, "shape": entries[n]["shape"][:-1]}
-        return [{"name": name, **entry} for name, entry in zip(names, entries, strict=True)]
+def _named[Entry: (Input, Output)](
+    entries: Sequence[Entry], names: Sequence[str], complex_ones: frozenset[int]
+) -> list[Entry]:
+    named = [structs.replace(entry, name=name) for entry, name in zip(entries, names, strict=True)]
+    for n in complex_ones:
+        named[n].dtype = (C128 if named[n].dtype == F64.name else C64).name
+        named[n].shape = named[n].shape[:-1]
+    return named
 
-    check_result = manifest["outputs"][: graph.has_check_result]
-    outputs = manifest["outputs"][graph.has_check_result :]
-    return manifest | {
-        "inputs": described(list(manifest["inputs"]), [x.name for x in graph.inputs], program.complex_inputs),
-        "outputs": described(outputs, program.output_names, program.complex_outputs),
-        "verdict_words": check_result[0]["shape"][0] if check_result else 0,
-        "parameters": program.parameters,
-        "result": program.result,
-        "updates": program.updates,
-        "layouts": program.layouts,
-        "required": program.required,
-        "overridable": [name for name in program.overridable if name not in program.parameters],
-    }
+
+def _with_signature(program: Program, graph: Graph, manifest: Manifest) -> Manifest:
+    outputs = list(manifest.outputs)
+    check_result_words = resolved(outputs.pop(0).shape[0], ()) if graph.has_check_result else 0
+    return structs.replace(
+        manifest,
+        inputs=_named(manifest.inputs, [x.name for x in graph.inputs], program.complex_inputs),
+        outputs=_named(outputs, program.output_names, program.complex_outputs),
+        check_result_words=check_result_words,
+        parameters=program.parameters,
+        result=program.result,
+        updates=list(program.updates),
+        layouts=list(program.layouts),
+        required=list(program.required),
+        overridable=[name for name in program.overridable if name not in program.parameters],
+    )

@@ -18,6 +18,7 @@ from tilecast.ir.expr.rewrite import find
 from tilecast.ir.graph import Constant, Graph, Input, Location, Recording, Tensor, current_recording, inputs_behind
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import Bytes
+from tilecast.runtime.manifest import InputLayout
 from tilecast.runtime.module import Restructure
 from tilecast.runtime.structure import Tree
 from tilecast.support.dtypes import DType
@@ -58,7 +59,7 @@ class Program:
     # For `tilecast run --compare`: what the source's values became, by name; and the program that torch can run.
     values: Mapping[str, Any] = field(default_factory=dict)
     source: Any = None
-    layouts: tuple[dict[str, Any], ...] = ()  # Of the inputs whose memory it addresses; see `runtime.aliasing`.
+    layouts: tuple[InputLayout, ...] = ()  # Of the inputs whose memory it addresses; see `runtime.aliasing`.
     required: tuple[str, ...] = ()  # Fixed arguments that a call may not leave out.
     overridable: tuple[str, ...] = ()  # Inputs with a default. Each is a constant, unless it was asked for as an input.
 

@@ -57,10 +57,10 @@ class LanguageModel(Decoder):
         if context is not None and context < 4:
             raise InputError(f"the context must be at least 4 tokens, but is {context}")
         archive = store.compiled(store.folder_of(model), find_target(target, device), context, precision)
-        super().__init__(open_module(archive, threads, device), **archive.manifest["decoder"])
-        self.vocabulary = Vocabulary(archive.manifest["text"])
+        super().__init__(open_module(archive, threads, device), **archive.manifest.attachments["decoder"])
+        self.vocabulary = Vocabulary(archive.manifest.attachments["text"])
         self.speed = Speed()
-        self._settings: Settings = json.loads(archive.manifest["settings"])
+        self._settings: Settings = json.loads(archive.manifest.attachments["settings"])
 
     def stream(
         self,

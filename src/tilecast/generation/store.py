@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -65,7 +64,7 @@ def compiled(folder: Path, chip: Target, context: int | None, precision: str | N
     path = entry_path("language-models", f"{folder} {chip} {context} {precision}")
     files = fingerprint(folder)
     with contextlib.suppress(TilecastError):  # An entry that is absent, damaged or outdated is made again.
-        if (archive := read_archive(path)).manifest["files"] == files:
+        if (archive := read_archive(path)).manifest.attachments.get("files") == files:
             mark_used(path)
             return archive
     require_libraries("torch", "transformers")
@@ -84,7 +83,7 @@ def compiled(folder: Path, chip: Target, context: int | None, precision: str | N
         "decoder": decoder,
     }
     archive = compile_archive(export.export_model(model, context, chip.widens_weights), Options(chip, 1, precision))
-    archive = replace(archive, manifest=archive.manifest | described)
+    archive.manifest.attachments = described
     with writing_entry(path):
         write_archive(archive, path)
     return archive

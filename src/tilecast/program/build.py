@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tilecast.codegen.llvm.cpu import machine, to_llvm
 from tilecast.codegen.llvm.objects import cached_object
@@ -11,13 +10,23 @@ from tilecast.ir.expr import Expr, index
 from tilecast.ir.graph import Tensor
 from tilecast.ir.kernel import Function
 from tilecast.kernels.base import Kernel
-from tilecast.program.dispatches import Routine
+from tilecast.program.dispatches import Dispatch, Routine
 from tilecast.program.host import HostProgram
 from tilecast.program.memory import Block
 from tilecast.program.traffic import bytes_moved
 from tilecast.runtime.abi import Call
 from tilecast.runtime.archive import Archive
-from tilecast.runtime.signature import Quantity
+from tilecast.runtime.manifest import (
+    Derived,
+    Dimension,
+    DispatchEntry,
+    GpuSection,
+    Input,
+    Manifest,
+    Output,
+    Quantity,
+    Size,
+)
 from tilecast.targets import Target
 
 
@@ -60,8 +69,8 @@ class Build(ABC):
     @abstractmethod
     def _host_functions(self) -> list[Function]: ...
 
-    @abstractmethod
-    def _describe_target(self) -> dict[str, Any]: ...
+    def _describe_launches(self) -> GpuSection | None:
+        return None
 
     def _compiled(self) -> dict[str, list[bytes]]:
         compiled = {}
@@ -73,55 +82,45 @@ class Build(ABC):
     def _quantity(self, value: Expr) -> Quantity:
         if value.op == "const":
             return int(value.value)
-        return {"answer": self.host.derive(value), "formula": str(value)}
+        return Derived(self.host.derive(value), str(value))
 
-    def _dimension(self, extent: Expr) -> Quantity:
+    def _dimension(self, extent: Expr) -> int | Dimension:
         if extent.op == "const":
             return int(extent.value)
         (size,) = extent.free
         terms = index.terms(extent)
-        return {
-            "size": self.host.sizes.index(size),
-            "scale": terms[size,],
-            "offset": terms.get((), 0),
-            "formula": str(extent),
-        }
+        return Dimension(self.host.sizes.index(size), terms[size,], terms.get((), 0), str(extent))
 
-    def _describe(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[str, Any]:
+    def _describe_dispatch(self, dispatch: Dispatch) -> DispatchEntry:
+        return DispatchEntry(
+            dispatch.name,
+            self.kernel_names[dispatch.kernel],
+            vars(dispatch.kernel.schedule),
+            [*dispatch.kernel.explanation, *dispatch.declined],
+            [vars(location) for location in dispatch.locations],
+            self._quantity(dispatch.flops),
+            self._quantity(bytes_moved(dispatch)),
+        )
+
+    def _describe(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Manifest:
         host = self.host
-        manifest = {
-            **self._describe_target(),
-            "architecture": self.cpu.architecture.name,
-            "sizes": [
-                {"name": size.attr[0], "least": size.low, "greatest": None if math.isinf(size.high) else size.high}
-                for size in host.sizes
-            ],
-            "inputs": [{"dtype": x.dtype.name, "shape": list(map(self._dimension, x.shape))} for x in inputs],
-            "outputs": [
-                {"dtype": y.dtype.name, "shape": list(map(self._quantity, y.shape))}
-                | ({"cell": host.growables[y]} if y in host.growables else {})
+        used = *self.routine.operands, *host.homes.values()
+        return Manifest(
+            target=self.target.name,
+            architecture=self.cpu.architecture.name,
+            gpu=self._describe_launches(),
+            sizes=[Size(x.attr[0], int(x.low), None if math.isinf(x.high) else int(x.high)) for x in host.sizes],
+            inputs=[Input(x.dtype.name, list(map(self._dimension, x.shape))) for x in inputs],
+            outputs=[
+                Output(y.dtype.name, list(map(self._quantity, y.shape)), growable=host.growables.get(y))
                 for y in outputs
             ],
-            "verdict_words": 0,
-            "locals": host.local_count,
-            "cells": len(set(host.growables.values())),
-            "uses_state": any(
-                x in host.blocks[Call.STATE].offsets for x in (*self.routine.operands, *host.homes.values())
-            ),
-            "collectives": [step.description for step in host.collectives],
-            "workspace": self._quantity(host.arena.size),
-            "requirements": [requirement.message for requirement in host.requirements],
-            "dispatches": [
-                {
-                    "name": dispatch.name,
-                    "kernel": self.kernel_names[dispatch.kernel],
-                    "schedule": vars(dispatch.kernel.schedule),
-                    "reasons": [*dispatch.kernel.explanation, *dispatch.declined],
-                    "sources": [vars(location) for location in dispatch.locations],
-                    "flops": self._quantity(dispatch.flops),
-                    "bytes": self._quantity(bytes_moved(dispatch)),
-                }
-                for dispatch in host.dispatches
-            ],
-        }
-        return manifest | {"answers": host.derived_count}
+            local_count=host.local_count,
+            growable_count=len(set(host.growables.values())),
+            uses_state=any(x in host.blocks[Call.STATE].offsets for x in used),
+            collectives=[dict(step.description) for step in host.collectives],
+            workspace=self._quantity(host.arena.size),
+            requirements=[requirement.message for requirement in host.requirements],
+            dispatches=list(map(self._describe_dispatch, host.dispatches)),
+            derived_count=host.derived_count,  # Last, since each quantity above adds one.
+        )

@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from tilecast.codegen.link.linker import link
 from tilecast.codegen.llvm import workers
@@ -54,14 +54,11 @@ class CpuBuild(Build):
     def _host_functions(self) -> list[Function]:
         return [self.host.plan(), *_Run(self.host, self.kernel_names).functions(self.routine.outputs)]
 
-    def _describe_target(self) -> dict[str, Any]:
-        return {"target": self.target.name, "features": self.target.features}
-
     def finish(self) -> Archive:
         architecture = self.cpu.architecture
         # The pool serves every module in the process, whatever its target.
         pool_object = cached_object(
-            "pool", lambda: to_llvm(pool_functions(architecture), any_cpu(architecture)), machine(architecture)
+            "pool", lambda: to_llvm(pool_functions(), any_cpu(architecture)), machine(architecture)
         )
         kernels = self._compiled()
         objects = [(parts[0], {"kernel": name, _SCRATCH_BYTES: f"{name}.scratch"}) for name, parts in kernels.items()]
@@ -69,8 +66,13 @@ class CpuBuild(Build):
         pool = link([(pool_object(), {})], {})
         entries = dict(image.symbols)
         scratch = [struct.unpack_from("<Q", image.code, entries.pop(f"{name}.scratch"))[0] for name in kernels]
-        manifest = self.manifest | {"entries": entries, "pool_entries": pool.symbols}
-        manifest["scratch_bytes"] = max(scratch, default=0)
+        manifest = replace(
+            self.manifest,
+            features=self.target.features,
+            entries=entries,
+            pool_entries=pool.symbols,
+            scratch_bytes=max(scratch, default=0),
+        )
         return Archive(manifest, np.frombuffer(image.code, np.uint8), np.frombuffer(pool.code, np.uint8), allocate(0))
 
 

@@ -6,9 +6,9 @@ too, which completes the derived sizes for each launch and then asks the runtime
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from tilecast.codegen.link.linker import link
 from tilecast.codegen.llvm.gpu import GpuEmitter
@@ -27,7 +27,7 @@ from tilecast.runtime.abi import Call, Request
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.gpu.program import Region
 from tilecast.runtime.machine import allocate
-from tilecast.runtime.signature import Quantity
+from tilecast.runtime.manifest import GpuSection, KernelEntry, LaunchEntry, Place, Quantity, TensorMapEntry
 from tilecast.support.dtypes import I64, POINTER
 from tilecast.targets.gpu import Gpu
 
@@ -57,81 +57,81 @@ class GpuBuild(Build):
     def _is_run_by_host(self) -> bool:
         return any(isinstance(action, Assignment | Collective | When) for action in self.host.actions)
 
-    def _describe_target(self) -> dict[str, Any]:
+    def _describe_launches(self) -> GpuSection:
         kernels = [kernel for kernel in self.kernel_names if isinstance(kernel, GpuKernel)]
         self._asked: list[Expr] = []
         self._derived_from_data: dict[Dispatch, dict[int, Expr]] = {}
-        described = {
-            "driver": self.target.driver,
-            "kernels": [
-                {
-                    "name": self.kernel_names[kernel],
-                    "threads": kernel.threads,
-                    "shared_bytes": kernel.shared_bytes,
-                    "cluster": kernel.cluster,
-                    "blocks_of_a_unit": kernel.resident * kernel.is_persistent,
-                    "starts_early": self.target.has("dependent_launch"),
-                }
-                for kernel in kernels
-            ],
-            "launches": [self._describe_launch(dispatch, kernels) for dispatch in self.host.dispatches],
-        }
-        return {"target": self.target.name, "features": [], "gpu": described}
+        entries = [
+            KernelEntry(
+                self.kernel_names[kernel],
+                kernel.threads,
+                kernel.shared_bytes,
+                kernel.cluster,
+                kernel.resident if kernel.is_persistent else 0,
+                self.target.has("dependent_launch"),
+                assembly=(0, 0),
+            )
+            for kernel in kernels
+        ]
+        launches = [self._describe_launch(dispatch, kernels) for dispatch in self.host.dispatches]
+        return GpuSection(self.target.driver, entries, launches)
 
-    def _place(self, tensor: Tensor, further: Expr = ZERO) -> list[Any]:
+    def _place(self, tensor: Tensor, further: Expr = ZERO) -> Place:
         """A region of memory, and a byte offset within it."""
         host = self.host
         tensor = self.host.home(tensor)
         if tensor in host.growables:
-            return [Region.NONE, self._quantity(host.growable_address(tensor) + further)]
+            return Region.NONE, self._quantity(host.growable_address(tensor) + further)
         for word, region in _REGIONS.items():
             if tensor in host.blocks[word].offsets:
-                return [region, self._quantity(host.blocks[word].offsets[tensor] + further)]
-        return [Region.ARGUMENTS + host.arguments.index(tensor), self._quantity(further)]
+                return region, self._quantity(host.blocks[word].offsets[tensor] + further)
+        return Region.ARGUMENTS + host.arguments.index(tensor), self._quantity(further)
 
     def _quantity(self, value: Expr) -> Quantity:
         self._asked.append(value)
         return super()._quantity(value)
 
-    def _describe_launch(self, dispatch: Dispatch, kernels: Sequence[Kernel]) -> dict[str, Any]:
+    def _describe_launch(self, dispatch: Dispatch, kernels: Sequence[Kernel]) -> LaunchEntry:
         kernel = dispatch.kernel
         tensors = dispatch.tensors
         assert isinstance(kernel, GpuKernel)
         self._asked.clear()
         arguments = [
-            self._place(tensors[p]) if p.dtype is POINTER else [Region.NONE, self._quantity(p)]
+            self._place(tensors[p]) if p.dtype is POINTER else (Region.NONE, self._quantity(p))
             for p in kernel.parameters
         ]
         maps = [
-            {
-                "place": self._place(tensors[each.pointer], each.offset * each.dtype.bytes),
-                "item_bytes": each.dtype.bytes,
-                "extents": [self._quantity(dimension.extent) for dimension in each.dimensions],
-                "strides": [self._quantity(dimension.stride * each.dtype.bytes) for dimension in each.dimensions[1:]],
-                "box": each.box,
-                "is_swizzled": each.is_swizzled,
-            }
+            TensorMapEntry(
+                self._place(tensors[each.pointer], each.offset * each.dtype.bytes),
+                each.dtype.bytes,
+                [self._quantity(dimension.extent) for dimension in each.dimensions],
+                [self._quantity(dimension.stride * each.dtype.bytes) for dimension in each.dimensions[1:]],
+                each.box,
+                each.is_swizzled,
+            )
             for each in kernel.tensor_maps.values()
         ]
         blocks = self._quantity(kernel.tasks)
         self._derived_from_data[dispatch] = self.host.derived_from_data(self._asked)
-        arguments.append([Region.ZEROS, 0])
-        launch = {"kernel": kernels.index(kernel), "blocks": blocks, "arguments": arguments, "maps": maps}
+        arguments.append((Region.ZEROS, 0))
         if kernel.takes_first_block:
-            arguments.append([Region.NONE, 0])
-            launch["takes_first_block"] = True
-        return launch
+            arguments.append((Region.NONE, 0))
+        return LaunchEntry(kernels.index(kernel), blocks, arguments, maps, kernel.takes_first_block)
 
     def finish(self) -> Archive:
+        assert self.manifest.gpu is not None
         code = bytearray()
-        described = self.manifest["gpu"]
-        for kernel, parts in zip(described["kernels"], self._compiled().values(), strict=True):
-            for form, part in zip(("assembly", "binary"), parts, strict=False):
-                kernel[form] = [len(code), len(code) + len(part)]
-                code += part
+
+        def added(part: bytes) -> tuple[int, int]:
+            code.extend(part)
+            return len(code) - len(part), len(code)
+
+        for kernel, (assembly, *binaries) in zip(self.manifest.gpu.kernels, self._compiled().values(), strict=True):
+            kernel.assembly = added(assembly)
+            kernel.binary = added(*binaries) if binaries else None
         image = link([(self._host(), {})], {})
         sections = np.frombuffer(image.code, np.uint8), allocate(0), allocate(0), np.frombuffer(code, np.uint8)
-        return Archive(self.manifest | {"entries": image.symbols}, *sections)
+        return Archive(replace(self.manifest, entries=image.symbols), *sections)
 
 
 class _Run(RunWriter):

@@ -1,10 +1,11 @@
 """Building a whole module: its functions, over one block of weights and one of state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from tilecast.ir.graph import Graph, State
 from tilecast.kernels.base import Chooser
@@ -14,6 +15,7 @@ from tilecast.program.folding import values_if_sparse
 from tilecast.program.memory import lay_out
 from tilecast.program.weights import RecipeBuild
 from tilecast.runtime.archive import Archive
+from tilecast.runtime.manifest import Manifest, StateTensor
 from tilecast.targets.cpu import Cpu
 
 
@@ -21,6 +23,10 @@ class Progress(Protocol):
     def begin(self, stage: str, steps: int) -> None: ...
 
     def advance(self) -> None: ...
+
+
+def _moved(span: tuple[int, int], distance: int) -> tuple[int, int]:
+    return span[0] + distance, span[1] + distance
 
 
 class ModuleBuild:
@@ -43,7 +49,7 @@ class ModuleBuild:
             for name, routine in routines.items()
         }
 
-    def finish(self, signatures: Mapping[str, Any]) -> Archive:
+    def finish(self, signatures: Mapping[str, Callable[[Manifest], Manifest]]) -> Archive:
         """All but the weights. A signature takes a function's manifest, and adds how the source is called."""
         code = bytearray()
         kernels = bytearray()
@@ -51,27 +57,24 @@ class ModuleBuild:
         for name, build in self.functions.items():
             part = build.finish()
             code += bytes(-len(code) % build.cpu.architecture.code_alignment)
-            entries = {entry: len(code) + offset for entry, offset in part.manifest["entries"].items()}
-            manifests.append(signatures[name](part.manifest) | {"name": name, "entries": entries})
-            for kernel in part.manifest.get("gpu", {}).get("kernels", ()):
-                kernel |= {
-                    form: [len(kernels) + end for end in kernel[form]]
-                    for form in ("assembly", "binary")
-                    if form in kernel
-                }
+            entries = {entry: len(code) + offset for entry, offset in part.manifest.entries.items()}
+            manifests.append(replace(signatures[name](part.manifest), name=name, entries=entries))
+            for kernel in part.manifest.gpu.kernels if part.manifest.gpu else ():
+                kernel.assembly = _moved(kernel.assembly, len(kernels))
+                kernel.binary = kernel.binary and _moved(kernel.binary, len(kernels))
             code += part.code.data
             kernels += part.kernels.data
         state = [
-            {
-                "name": x.name,
-                "dtype": x.dtype.name,
-                "shape": [extent.value for extent in x.shape],
-                "offset": self._state.offsets[x].value,
-                "initial": x.initial and self._weights.offsets[x.initial].value,
-            }
+            StateTensor(
+                x.name,
+                x.dtype.name,
+                [extent.value for extent in x.shape],
+                self._state.offsets[x].value,
+                self._weights.offsets[x.initial].value if x.initial else None,
+            )
             for x in self._states
         ]
-        manifest = manifests[0] | {"others": manifests[1:], "state": state, "state_bytes": self._state.size.value}
+        manifest = replace(manifests[0], others=manifests[1:], state=state, state_bytes=self._state.size.value)
         return Archive(
             manifest, np.frombuffer(code, np.uint8), part.pool, part.weights, np.frombuffer(kernels, np.uint8)
         )

@@ -6,6 +6,8 @@ prefetches. A thread claims tasks from its own range, and then from the others'.
 
 A thread reads the kernel and its arguments only after claiming a task. The launch cannot end until that task
 is counted as done, so what it reads belongs to that launch.
+
+It reaches the operating system only through the functions in its record, so its code is the same for all.
 """
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, variable
@@ -13,16 +15,11 @@ from tilecast.ir.expr.scalar import advance, load, minimum
 from tilecast.ir.kernel import Builder, Function, symbol
 from tilecast.runtime.abi import Call, Pool, Worker
 from tilecast.support.dtypes import INDEX, POINTER
-from tilecast.targets.architectures import Architecture, SystemCalls
 
 # Each spin takes 20 to 40 ns, so a worker stays awake for about half a millisecond: between calls in a loop, but
 # not in an idle program. It yields now and then, in case there are more threads than cores.
 SPINS_BEFORE_SLEEP = 20_000
 SPINS_BEFORE_YIELD = 256
-
-_FUTEX_WAIT_PRIVATE = 128
-_FUTEX_WAKE_PRIVATE = 129
-_CLOCK_MONOTONIC = 1
 
 _HALF = 2**32
 
@@ -47,23 +44,24 @@ def _has_tasks(tasks: Expr) -> Expr:
     return tasks % _HALF < tasks // _HALF
 
 
-def _spin(code: Builder, system: SystemCalls, pool: Expr, spins: Expr) -> None:
+def _spin(code: Builder, pool: Expr, spins: Expr) -> None:
     code.effect("pause")
     code.assign(spins, spins + 1)
     with code.when((spins % SPINS_BEFORE_YIELD).eq(0)):
-        code.call(load(pool, Pool.SYSCALL, POINTER), system.sched_yield)
+        code.call(load(pool, Pool.YIELD, POINTER))
 
 
-def _wake(code: Builder, system: SystemCalls, pool: Expr, worker: Expr) -> None:
-    with code.when(_atomic(code, "load", asleep := _word(worker, Worker.ASLEEP)).ne(0)):
-        _atomic(code, "exchange", asleep, 0)
-        code.call(load(pool, Pool.SYSCALL, POINTER), system.futex, asleep, _FUTEX_WAKE_PRIVATE, 1)
+def _wake(code: Builder, pool: Expr, worker: Expr) -> None:
+    """A worker that woke by itself meanwhile may find the semaphore raised, and spin once more than it needs to."""
+    asleep = _word(worker, Worker.ASLEEP)
+    with code.when(_atomic(code, "load", asleep).ne(0)), code.when(_atomic(code, "exchange", asleep, 0).ne(0)):
+        code.call(load(pool, Pool.WAKE, POINTER), _word(worker, Worker.SEMAPHORE))
 
 
-def dismiss(code: Builder, system: SystemCalls, pool: Expr, worker: Expr) -> None:
+def dismiss(code: Builder, pool: Expr, worker: Expr) -> None:
     """Have a worker end when it would next sleep."""
     _atomic(code, "exchange", _word(worker, Worker.DISMISSED), 1)
-    _wake(code, system, pool, worker)
+    _wake(code, pool, worker)
 
 
 def _drain() -> Function:
@@ -89,7 +87,7 @@ def _drain() -> Function:
     return Function("drain", (pool, number, scratch), code.body)
 
 
-def _work(system: SystemCalls) -> Function:
+def _work() -> Function:
     """A worker thread's whole life."""
     code = Builder()
     worker = _pointer("worker")
@@ -103,7 +101,7 @@ def _work(system: SystemCalls) -> Function:
         with code.when(tasks.ne(last) | _has_tasks(tasks)):
             code.assign(spins, ZERO)
             code.assign(last, tasks)
-        _spin(code, system, pool, spins)
+        _spin(code, pool, spins)
         with code.when(spins > SPINS_BEFORE_SLEEP):
             # Announce sleep, then look again; a launch stores tasks, then looks for sleepers. One sees the other.
             _atomic(code, "exchange", asleep, 1)
@@ -111,13 +109,13 @@ def _work(system: SystemCalls) -> Function:
             with code.when(_atomic(code, "load", _word(worker, Worker.DISMISSED)).ne(0)):
                 code.effect("return", 0)
             with code.when(is_idle):
-                code.call(load(pool, Pool.SYSCALL, POINTER), system.futex, asleep, _FUTEX_WAIT_PRIVATE, 1, 0)
+                code.call(load(pool, Pool.WAIT, POINTER), _word(worker, Worker.SEMAPHORE))
             _atomic(code, "exchange", asleep, 0)
             code.assign(spins, ZERO)
     return Function("work", (worker,), code.body)
 
 
-def _launch(system: SystemCalls) -> Function:
+def _launch() -> Function:
     code = Builder()
     call = _pointer("call")
     kernel = _pointer("kernel")
@@ -128,7 +126,7 @@ def _launch(system: SystemCalls) -> Function:
     def record_time(slot: int) -> None:
         with code.when(load(call, Call.TRACE, INDEX).ne(0)):
             stamp = _word(load(call, Call.TRACE, POINTER), 4 * dispatch + 2 * slot)
-            code.call(load(pool, Pool.CLOCK_GETTIME, POINTER), _CLOCK_MONOTONIC, stamp)
+            code.call(load(pool, Pool.READ_CLOCK, POINTER), load(pool, Pool.CLOCK, INDEX), stamp)
 
     record_time(0)
     threads = code.let(minimum(wanted, tasks))
@@ -150,17 +148,17 @@ def _launch(system: SystemCalls) -> Function:
             first = tasks * number // threads
             end = tasks * (number + 1) // threads
             _atomic(code, "exchange", _word(worker, Worker.TASKS), end * _HALF + first)
-            _wake(code, system, pool, worker)
+            _wake(code, pool, worker)
         code.call(symbol("drain"), pool, 0, scratch)
         spins = code.local(ZERO)
         unfinished = code.local(_atomic(code, "load", _word(pool, Pool.UNFINISHED)))
         with code.repeat_while(unfinished > 0):
-            _spin(code, system, pool, spins)
+            _spin(code, pool, spins)
             code.assign(unfinished, _atomic(code, "load", _word(pool, Pool.UNFINISHED)))
         _atomic(code, "exchange", _word(pool, Pool.BUSY), 0)
     record_time(1)
     return Function("launch", (call, dispatch, kernel, arguments, tasks, wanted), code.body)
 
 
-def pool_functions(architecture: Architecture) -> list[Function]:
-    return [_drain(), _work(architecture.system_calls), _launch(architecture.system_calls)]
+def pool_functions() -> list[Function]:
+    return [_drain(), _work(), _launch()]

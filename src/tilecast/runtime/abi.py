@@ -54,8 +54,12 @@ class Request(IntEnum):
 class Pool(IntEnum):
     """The thread pool's record. Words that different threads write lie in different cache lines."""
 
-    SYSCALL = 0  # The C library's functions.
-    CLOCK_GETTIME = 1
+    SYSCALL = 0  # Linux's, which the pools of format versions 1 to 4 call in place of YIELD, WAIT and WAKE.
+    READ_CLOCK = 1  # (clock, timespec)
+    YIELD = 2  # ()
+    WAIT = 3  # (semaphore). It may return early.
+    WAKE = 4  # (semaphore)
+    CLOCK = 5
     BUSY = 16
     UNFINISHED = 32
     KERNEL = 48
@@ -72,4 +76,5 @@ class Worker(IntEnum):
     SCRATCH = 4
     DISMISSED = 5  # Once it is set, the thread ends.
     THREAD = 6  # Its pthread_t, where that is kept.
+    SEMAPHORE = 8  # And the words after it. Only the system knows what they hold.
     WORDS = 16

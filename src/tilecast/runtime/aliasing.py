@@ -5,7 +5,7 @@ what the source does too, unless an updated argument overlaps another, or the mo
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from tilecast.errors import InputError
 from tilecast.runtime.arrays import Array, is_torch, numpy_to_torch, to_numpy, torch_to_numpy
+from tilecast.runtime.manifest import InputLayout, Manifest
 
 _MOST_CANDIDATES = 2**16  # Deciding exactly whether strided arrays overlap is NP-complete.
 
@@ -61,24 +62,23 @@ def _obstacle_to_update(position: int, value: Any, footprints: Sequence[Array], 
     return None
 
 
-def _check_layout(layout: Mapping[str, Any], value: Any, footprint: Array, name: str) -> None:
-    """`order` has the axes as they are stored, outermost first. `offset` is None if any will do."""
+def _check_layout(layout: InputLayout, value: Any, footprint: Array, name: str) -> None:
     refusal = f"the model depends on the storage of input '{name}', so that must"
-    if not footprint.transpose(layout["order"]).flags.c_contiguous:
-        raise InputError(f"{refusal} be dense, with its axes in the order {layout['order']}")
-    if is_torch(value) and layout["offset"] not in (None, value.storage_offset()):
-        raise InputError(f"{refusal} begin at offset {layout['offset']}, but it begins at {value.storage_offset()}")
+    if not footprint.transpose(layout.order).flags.c_contiguous:
+        raise InputError(f"{refusal} be dense, with its axes in the order {layout.order}")
+    if is_torch(value) and layout.offset not in (None, value.storage_offset()):
+        raise InputError(f"{refusal} begin at offset {layout.offset}, but it begins at {value.storage_offset()}")
 
 
-def check_memory(manifest: Mapping[str, Any], tensors: Sequence[Any]) -> None:
-    names = [entry["name"] for entry in manifest["inputs"]]
+def check_memory(manifest: Manifest, tensors: Sequence[Any]) -> None:
+    names = [entry.name for entry in manifest.inputs]
     footprints = list(map(_footprint, tensors, names))
-    for position, _ in manifest["updates"]:
+    for position, _ in manifest.updates:
         if obstacle := _obstacle_to_update(position, tensors[position], footprints, names):
             raise InputError(f"the model updates input '{names[position]}' in place, but {obstacle}")
-    for layout in manifest["layouts"]:
-        position = layout["input"]
-        if footprints[position].ndim == len(layout["order"]):  # The check of the shapes words the other case.
+    for layout in manifest.layouts:
+        position = layout.input
+        if footprints[position].ndim == len(layout.order):  # The check of the shapes words the other case.
             _check_layout(layout, tensors[position], footprints[position], names[position])
 
 

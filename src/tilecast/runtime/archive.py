@@ -2,10 +2,9 @@
 
 The header holds the magic number, the format version, an XXH3 checksum of everything after it, and the
 sections' lengths. Each section starts on a page, which aligns the weights. The manifest is that of the first function,
-and lists those of the `others`. Version 1 lacks the last section, and earlier versions lack keys of `_LATER_KEYS`.
+and lists those of the `others`. Version 1 lacks the last section.
 """
 
-import json
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -17,25 +16,21 @@ import xxhash
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.runtime.machine import Bytes, allocate
+from tilecast.runtime.manifest import FORMAT_VERSION, Manifest, encode, migrate
 from tilecast.runtime.memory import require_memory
 from tilecast.support.files import PathLike, reading, replacing
 
 MAGIC = b"TILECAST"
-FORMAT_VERSION = 4
 
 _PREFIX = struct.Struct("<8sQQ")
-_LENGTHS = {1: struct.Struct("<4Q")} | dict.fromkeys((2, 3, 4), struct.Struct("<5Q"))  # By version.
+_LENGTHS = {1: struct.Struct("<4Q")} | dict.fromkeys(range(2, FORMAT_VERSION + 1), struct.Struct("<5Q"))  # By version.
 _HEADER_BYTES = _PREFIX.size + _LENGTHS[FORMAT_VERSION].size
 _PAGE = 4096
-_LATER_KEYS: dict[str, Any] = {"name": "main", "others": [], "verdict_words": 0, "locals": 0, "collectives": []}
-_LATER_KEYS |= {"state": [], "state_bytes": 0, "uses_state": False}
-_LATER_KEYS |= {"layouts": [], "overridable": [], "required": []}
-_FIRST_KEYS = {3: "others", 4: "layouts"}  # One that each version brought.
 
 
 @dataclass(frozen=True)
 class Archive:
-    manifest: dict[str, Any]
+    manifest: Manifest
     code: Bytes
     pool: Bytes
     weights: Bytes
@@ -62,7 +57,7 @@ def _extents(lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 def write_archive(archive: Archive, path: PathLike) -> None:
     sections = [
-        json.dumps(archive.manifest).encode(),
+        encode(archive.manifest),
         *(part.data for part in (archive.code, archive.pool, archive.weights, archive.kernels)),
     ]
     lengths = [len(section) for section in sections]
@@ -100,10 +95,8 @@ def read_archive(path: PathLike) -> Archive:
     if xxhash.xxh3_64_intdigest(contents[_PREFIX.size :].data) != checksum:
         raise InputError(f"{path} is damaged: its checksum does not match")
     text, code, pool, weights, *kernels = (contents[start:end] for start, end in extents)
-    manifest = json.loads(text.tobytes())
-    # The checksum does not cover the version.
-    if any((key in manifest) != (version >= since) for since, key in _FIRST_KEYS.items()):
-        raise InputError(f"{path} is damaged: it is not of format version {version}")
-    manifest = _LATER_KEYS | manifest
-    manifest["others"] = [_LATER_KEYS | other for other in manifest["others"]]
+    try:
+        manifest = migrate(text.tobytes(), version)  # The checksum does not cover the version.
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
     return Archive(manifest, code, pool, weights, kernels[0] if kernels else code[:0])

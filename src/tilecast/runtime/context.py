@@ -7,6 +7,7 @@ from typing import Any
 
 from tilecast.errors import InputError
 from tilecast.runtime.abi import FAILED, Call, Request
+from tilecast.runtime.manifest import Manifest
 
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 Allocator = Callable[[int], tuple[object, int]]  # Gives whatever keeps the memory alive, and its address.
@@ -29,12 +30,12 @@ def refusal(message: str, words: Sequence[int]) -> InputError:
 class Record:
     """See `abi`."""
 
-    def __init__(self, manifest: Mapping[str, Any]) -> None:
-        self._messages = manifest["requirements"]
-        arguments = len(manifest["inputs"]) + len(manifest["outputs"]) + bool(manifest["verdict_words"])
+    def __init__(self, manifest: Manifest) -> None:
+        self._messages = manifest.requirements
+        arguments = len(manifest.inputs) + len(manifest.outputs) + bool(manifest.check_result_words)
         self.sizes_at = Call.ARGUMENTS + arguments
-        self.derived_at = self.sizes_at + len(manifest["sizes"])
-        self.words: Any = (ctypes.c_int64 * (self.derived_at + manifest["answers"]))()
+        self.derived_at = self.sizes_at + len(manifest.sizes)
+        self.words: Any = (ctypes.c_int64 * (self.derived_at + manifest.derived_count))()
         self.address = ctypes.addressof(self.words)
 
     @property
@@ -47,11 +48,11 @@ class Record:
 
 
 class Context(Record):
-    def __init__(self, manifest: Mapping[str, Any], allocate: Allocator, services: Services) -> None:
+    def __init__(self, manifest: Manifest, allocate: Allocator, services: Services) -> None:
         super().__init__(manifest)
         self._allocate = allocate
         self.services = services
-        self._locals: Any = (ctypes.c_int64 * manifest["locals"])()
+        self._locals: Any = (ctypes.c_int64 * manifest.local_count)()
         self._memory: dict[int, object] = {}  # That of the growable buffers, by address.
         self._raised: list[BaseException] = []
         server = _serve(weakref.proxy(self), self._raised)

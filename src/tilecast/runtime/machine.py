@@ -2,11 +2,8 @@
 
 import ctypes
 import math
-import mmap
 import os
-import platform
 import sys
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -16,49 +13,34 @@ from numpy.typing import NDArray
 
 from tilecast.errors import DeviceError, InputError
 from tilecast.runtime.abi import MOST_THREADS
-from tilecast.runtime.cgroups import cpu_quota
+from tilecast.runtime.manifest import Manifest
+from tilecast.runtime.system import HOST_ARCHITECTURE, system
 
 HUGE_PAGE = 2 * 2**20
 Bytes = NDArray[np.uint8]
 
-HOST_ARCHITECTURE = platform.machine()
-# On import, since the rest of the runtime uses parts of `os` and `mmap` that only Linux has.
-if sys.platform != "linux" or HOST_ARCHITECTURE not in ("x86_64", "aarch64"):
-    raise DeviceError(f"Tilecast runs on x86-64 and AArch64 Linux, but this is {HOST_ARCHITECTURE} {platform.system()}")
-
-# Where Linux announces a feature: the entry of `getauxval`, and the bit, as in its asm/hwcap.h.
-_HWCAP = 16
-_HWCAP2 = 26
-ANNOUNCED_FEATURES = {
-    "aarch64": {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "bf16": (_HWCAP2, 14)},
-    "riscv64": {"v": (_HWCAP, 21)},
-}
 _LLVM_SPELLINGS = {"SSE42": "sse4.2", "FMA3": "fma"}
 
 
 @cache
 def cpu_features() -> frozenset[str]:
     """What both the CPU and the operating system support, in LLVM's spelling. On x86, NumPy has asked them already."""
-    if announced := ANNOUNCED_FEATURES.get(HOST_ARCHITECTURE):
-        return frozenset(name for name, (entry, bit) in announced.items() if libc().getauxval(entry) >> bit & 1)
+    if (announced := system.announced_features(HOST_ARCHITECTURE)) is not None:
+        return announced
     return frozenset(_LLVM_SPELLINGS.get(name, name.lower()) for name, present in __cpu_features__.items() if present)
 
 
-def architecture_of(manifest: Mapping[str, Any]) -> str:
-    return str(manifest.get("architecture", "x86_64"))  # Format versions 1 and 2 know no other.
-
-
-def require_runnable(manifest: Mapping[str, Any]) -> None:
+def require_runnable(manifest: Manifest) -> None:
     """Refuse a module whose code this CPU cannot run."""
-    if (architecture := architecture_of(manifest)) != HOST_ARCHITECTURE:
+    if (architecture := manifest.architecture) != HOST_ARCHITECTURE:
         raise DeviceError(f"the module has code for {architecture} CPUs, but this one is {HOST_ARCHITECTURE}")
-    if missing := [feature for feature in manifest["features"] if feature not in cpu_features()]:
-        raise DeviceError(f"the module was compiled for {manifest['target']}, and this CPU lacks {', '.join(missing)}")
+    if missing := [feature for feature in manifest.features if feature not in cpu_features()]:
+        raise DeviceError(f"the module was compiled for {manifest.target}, and this CPU lacks {', '.join(missing)}")
 
 
 def available_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
-    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
+    return math.ceil(system.usable_cores())
 
 
 def _requested_threads() -> int:
@@ -75,11 +57,6 @@ def checked_threads(threads: int | None) -> int:
     if not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, but is {threads!r}")
     return threads
-
-
-@cache
-def libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
 
 
 _addressof = ctypes.addressof
@@ -101,24 +78,23 @@ def allocate(size: int, is_sparse: bool = False) -> Bytes:
     """Zeroed, page-aligned memory. Pages cost nothing until they are touched, and are huge unless use is sparse."""
     slack = HUGE_PAGE if size > HUGE_PAGE else 1
     try:
-        mapping = mmap.mmap(-1, size + slack, mmap.MAP_PRIVATE)
+        mapping = system.map_pages(size + slack)
     except (OSError, OverflowError):
         raise DeviceError(f"out of memory: {size} bytes could not be allocated") from None
     memory = np.frombuffer(mapping, np.uint8)
     start = -address_of(memory) % slack
     if size > HUGE_PAGE:
-        advice = mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE
-        libc().madvise(ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory)), advice)
+        system.advise(address_of(memory), len(memory), wants_huge_pages=not is_sparse)
     return memory[start : start + size]
 
 
 def map_code(code: Bytes) -> Bytes:
-    """An executable copy of `code`. On Arm, Linux updates the instruction cache as a page first becomes executable."""
+    """An executable copy of `code`."""
     memory = allocate(len(code))
     memory[:] = code
-    if libc().mprotect(
-        ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC
-    ):
-        raise DeviceError(f"this system does not let generated code run: {os.strerror(ctypes.get_errno())}")
+    try:
+        system.make_executable(address_of(memory), len(code))
+    except OSError as error:
+        raise DeviceError(f"this system does not let generated code run: {error.strerror}") from None
     memory.flags.writeable = False
     return memory

@@ -1,12 +1,13 @@
 """The times that dispatches took."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilecast.runtime.manifest import DispatchEntry
 from tilecast.runtime.signature import resolved
 
 
@@ -24,14 +25,13 @@ class Span:
     @classmethod
     def of(
         cls,
-        entry: Mapping[str, Any],
+        entry: DispatchEntry,
         derived_sizes: Sequence[int],
         stamps: NDArray[np.int64],
         conflicts: int | None = None,
     ) -> "Span":
-        """For a dispatch's entry in a manifest."""
-        flops, moved = (resolved(entry.get(key, 0), derived_sizes) for key in ("flops", "bytes"))
-        return cls(entry["name"], entry["sources"], flops, moved, stamps, conflicts)
+        flops, moved = (resolved(count, derived_sizes) for count in (entry.flops, entry.bytes))
+        return cls(entry.name, entry.sources, flops, moved, stamps, conflicts)
 
     @property
     def has_run(self) -> bool:

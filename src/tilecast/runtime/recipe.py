@@ -5,19 +5,20 @@ nowhere else, and its manifest says where the others are.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array, dense
-from tilecast.runtime.executable import Executable
+from tilecast.runtime.cpu.executable import Executable
 from tilecast.runtime.machine import Bytes, address_of, allocate, checked_threads
+from tilecast.runtime.manifest import RecipeEntry, Source
 from tilecast.runtime.memory import refusing_exhaustion, require_memory
+from tilecast.runtime.signature import resolved
 from tilecast.support import dtypes
-
-Source = dict[str, Any]  # An ingredient's `dtype`, its `shape`, and its `place` or else its `offset` in the archive.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Recipe:
         if self.setup is not None:
             inputs = list(map(dense, sources[len(self.copied) :]))
             addresses = [*map(address_of, inputs), *(address_of(weights) + offset for offset in self.computed)]
-            Executable(self.setup, checked_threads(None)).run(addresses, self.setup.manifest["workspace"])
+            Executable(self.setup, checked_threads(None)).run(addresses, resolved(self.setup.manifest.workspace, ()))
         return weights
 
 
@@ -47,12 +48,21 @@ def deferred(archive: Archive, recipe: Recipe, arrays: Sequence[Array], places: 
     sources = []
     inside = bytearray()
     for array, place in zip(arrays, places, strict=True):
-        where = {"offset": len(inside)} if place is None else {"place": place}
-        sources.append({"dtype": dtypes.from_numpy_name(array.dtype.name).name, "shape": array.shape, **where})
-        inside += array.tobytes() if place is None else b""
-    described = vars(recipe) | {"setup": recipe.setup and recipe.setup.manifest}
-    lengths = {"code_bytes": len(archive.code), "pool_bytes": len(archive.pool)}
-    manifest = archive.manifest | {"recipe": described, "sources": sources, **lengths}
+        dtype = dtypes.from_numpy_name(array.dtype.name).name
+        if place is None:
+            sources.append(Source(dtype, array.shape, offset=len(inside)))
+            inside += array.tobytes()
+        else:
+            sources.append(Source(dtype, array.shape, place=place))
+    manifest = structs.replace(
+        archive.manifest,
+        recipe=RecipeEntry(
+            recipe.size, recipe.copied, recipe.computed, recipe.setup.manifest if recipe.setup else None
+        ),
+        sources=sources,
+        code_bytes=len(archive.code),
+        pool_bytes=len(archive.pool),
+    )
     parts = [part for part in (archive, recipe.setup) if part]  # They may be for different architectures.
     code = np.concatenate([part.code for part in parts])
     pool = np.concatenate([part.pool for part in parts])
@@ -60,16 +70,20 @@ def deferred(archive: Archive, recipe: Recipe, arrays: Sequence[Array], places: 
 
 
 def completed(archive: Archive, find: Callable[[Source], Array]) -> Archive:
-    manifest = dict(archive.manifest)
-    described, sources, code_bytes = map(manifest.pop, ("recipe", "sources", "code_bytes"))
-    arrays = [
-        find(x)
-        if "place" in x
-        else np.ndarray(x["shape"], dtypes.BY_NAME[x["dtype"]].numpy, archive.weights, x["offset"])
-        for x in sources
-    ]
-    code, setup_code = np.split(archive.code, [code_bytes])
-    pool, setup_pool = np.split(archive.pool, [manifest.pop("pool_bytes")])
-    setup = described["setup"] and replace(archive, manifest=described["setup"], code=setup_code, pool=setup_pool)
-    weights = Recipe(**described | {"setup": setup}).make(arrays)
+    manifest = archive.manifest
+    described = manifest.recipe
+    assert described is not None
+
+    def array(x: Source) -> Array:
+        if x.offset is None:
+            return find(x)
+        return np.ndarray(x.shape, dtypes.BY_NAME[x.dtype].numpy, archive.weights, x.offset)
+
+    code, setup_code = np.split(archive.code, [manifest.code_bytes])
+    pool, setup_pool = np.split(archive.pool, [manifest.pool_bytes])
+    setup = Archive(described.setup, setup_code, setup_pool, archive.weights) if described.setup else None
+    weights = Recipe(described.size, described.copied, described.computed, setup).make(
+        list(map(array, manifest.sources))
+    )
+    manifest = structs.replace(manifest, recipe=None, sources=[], code_bytes=0, pool_bytes=0)
     return Archive(manifest, code, pool, weights, archive.kernels)

@@ -3,23 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilecast.errors import InputError
 from tilecast.runtime.arrays import Array
+from tilecast.runtime.manifest import Dimension, Input, Manifest, Output, Quantity
 from tilecast.support import dtypes
 
-# In a manifest, a quantity is a number, or else says which derived size it is and how it reads as a formula.
-# A dynamic dimension of an input is instead {"size": position, "scale": a, "offset": b, "formula": text}.
-Quantity = int | dict[str, Any]
 
-
-def shown(quantity: Quantity) -> int | str:
-    return quantity if isinstance(quantity, int) else str(quantity["formula"])
+def shown(quantity: Quantity | Dimension) -> int | str:
+    return quantity if isinstance(quantity, int) else quantity.formula
 
 
 def resolved(quantity: Quantity, derived_sizes: Sequence[int]) -> int:
-    return quantity if isinstance(quantity, int) else derived_sizes[int(quantity["answer"])]
+    return quantity if isinstance(quantity, int) else derived_sizes[quantity.position]
 
 
 @dataclass(frozen=True)
@@ -29,8 +25,8 @@ class TensorSpec:
     shape: tuple[int | str, ...]  # A dynamic dimension is a name, or a formula in such names.
 
     @classmethod
-    def from_manifest(cls, entry: Mapping[str, Any]) -> "TensorSpec":
-        return cls(entry["name"], dtypes.BY_NAME[entry["dtype"]], tuple(map(shown, entry["shape"])))
+    def from_manifest(cls, entry: Input | Output) -> "TensorSpec":
+        return cls(entry.name, dtypes.BY_NAME[entry.dtype], tuple(map(shown, entry.shape)))
 
     def __str__(self) -> str:
         return _show(self.dtype.numpy_name, self.shape)
@@ -40,46 +36,46 @@ def _show(dtype: object, shape: Sequence[int | str]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
-def bind_sizes(manifest: Mapping[str, Any], arrays: Sequence[Array]) -> list[int]:
+def bind_sizes(manifest: Manifest, arrays: Sequence[Array]) -> list[int]:
     """Check the inputs' types and shapes, and find the dynamic sizes from them."""
     found: dict[int, tuple[int, str]] = {}
-    for entry, array in zip(manifest["inputs"], arrays, strict=True):
+    for entry, array in zip(manifest.inputs, arrays, strict=True):
         spec = TensorSpec.from_manifest(entry)
         mismatch = f"input '{spec.name}' must be {spec}, but is {_show(array.dtype.name, array.shape)}"
         if array.dtype.name != spec.dtype.numpy_name or array.ndim != len(spec.shape):
             raise InputError(mismatch)
-        for expected, extent in zip(entry["shape"], array.shape, strict=True):
+        for expected, extent in zip(entry.shape, array.shape, strict=True):
             if isinstance(expected, int):
                 if extent != expected:
                     raise InputError(mismatch)
                 continue
-            size = manifest["sizes"][expected["size"]]
-            value, rest = divmod(extent - expected["offset"], expected["scale"])
-            earlier, source = found.setdefault(expected["size"], (value, spec.name))
+            size = manifest.sizes[expected.size]
+            value, rest = divmod(extent - expected.offset, expected.scale)
+            earlier, source = found.setdefault(expected.size, (value, spec.name))
             if rest:
                 raise InputError(mismatch)
             if value != earlier:
-                raise InputError(f"{mismatch}, and input '{source}' makes {size['name']} {earlier}")
-            if value < size["least"]:
-                raise InputError(f"{mismatch}, and {size['name']} must be at least {size['least']}")
-            if value > (math.inf if size["greatest"] is None else size["greatest"]):
-                raise InputError(f"{mismatch}, and {size['name']} must be at most {size['greatest']}")
+                raise InputError(f"{mismatch}, and input '{source}' makes {size.name} {earlier}")
+            if value < size.least:
+                raise InputError(f"{mismatch}, and {size.name} must be at least {size.least}")
+            if value > (math.inf if size.greatest is None else size.greatest):
+                raise InputError(f"{mismatch}, and {size.name} must be at most {size.greatest}")
     return [found[position][0] for position in range(len(found))]
 
 
-def example_shapes(manifest: Mapping[str, Any], wanted: Mapping[str, int]) -> list[tuple[int, ...]]:
+def example_shapes(manifest: Manifest, wanted: Mapping[str, int]) -> list[tuple[int, ...]]:
     """Input shapes with the `wanted` sizes. Otherwise a leading dimension is 1, and any other 128, within limits."""
-    if unknown := wanted.keys() - {size["name"] for size in manifest["sizes"]}:
+    if unknown := wanted.keys() - {size.name for size in manifest.sizes}:
         raise InputError(f"the model has no dynamic dimension '{min(unknown)}'")
-    inner = {d["size"] for entry in manifest["inputs"] for d in entry["shape"][1:] if not isinstance(d, int)}
+    inner = {d.size for entry in manifest.inputs for d in entry.shape[1:] if not isinstance(d, int)}
     values = [
         wanted.get(
-            size["name"] if size["name"] in wanted else size["name"].rpartition("#")[0],  # A name that ONNX reused.
-            min(max(128 if position in inner else 1, size["least"]), size["greatest"] or 128 + size["least"]),
+            size.name if size.name in wanted else size.name.rpartition("#")[0],  # A name that ONNX reused.
+            min(max(128 if position in inner else 1, size.least), size.greatest or 128 + size.least),
         )
-        for position, size in enumerate(manifest["sizes"])
+        for position, size in enumerate(manifest.sizes)
     ]
     return [
-        tuple(d if isinstance(d, int) else values[d["size"]] * d["scale"] + d["offset"] for d in entry["shape"])
-        for entry in manifest["inputs"]
+        tuple(d if isinstance(d, int) else values[d.size] * d.scale + d.offset for d in entry.shape)
+        for entry in manifest.inputs
     ]

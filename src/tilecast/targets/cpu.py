@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tilecast.runtime.machine import HOST_ARCHITECTURE, cpu_features
+from tilecast.runtime.machine import cpu_features
+from tilecast.runtime.system import HOST_ARCHITECTURE
 from tilecast.support.dtypes import DType
 from tilecast.targets.architectures import AARCH64, ARCHITECTURES, RISCV64, X86_64, Architecture
 

@@ -18,7 +18,7 @@ def compiled(function, *shapes, dtype=torch.int8, **options):
 
 
 def launches(module):
-    return module._archive.manifest["gpu"]["launches"]
+    return module._archive.manifest.gpu.launches
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "gfx942"])
@@ -33,7 +33,7 @@ def test_dispatches_of_every_kind_can_be_split_into_launches(chip, monkeypatch, 
 
     arguments = randn(21, 70), small_integers(1, 5, 16, 32), randint(0, 21, 3)
     module = check_on({"target": chip, "device": "emulator"}, model, *arguments)
-    split = {d.name for d, x in zip(module.dispatches, launches(module), strict=True) if "takes_first_block" in x}
+    split = {d.name for d, x in zip(module.dispatches, launches(module), strict=True) if x.takes_first_block}
     assert all(any(kind in name for name in split) for kind in ("softmax", "scan", "scatter", "matmul", "attention"))
 
 
@@ -42,13 +42,13 @@ def test_only_a_dispatch_that_may_be_too_large_pays_for_it(chip, most):
     """An odd length gets a thread for each element."""
     for length, is_split in (most - 1, False), (most + 1, True):
         (launch,) = launches(compiled(torch.neg, (length,), target=chip))
-        assert ("takes_first_block" in launch) == is_split
+        assert launch.takes_first_block == is_split
 
 
 def test_dynamic_rows_may_take_more_threads_than_amd_can_launch():
     for chip, is_split in ("gfx942", True), ("sm_80", False):
         module = compiled(lambda x: x.amax(1), (9, 33), dynamic_shapes=(({0: ROWS},),), target=chip)
-        assert ("takes_first_block" in launches(module)[0]) == is_split
+        assert launches(module)[0].takes_first_block == is_split
 
 
 def test_dma_is_not_used_beyond_its_32_bit_offsets():

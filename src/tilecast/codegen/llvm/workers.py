@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from tilecast.errors import InternalError
-from tilecast.runtime.machine import available_cores, libc
+from tilecast.runtime.machine import available_cores
+from tilecast.runtime.system.linux import libc
 
 MOST_WORKERS = 8
 _MFD_CLOEXEC = 1  # Some builds of Python lack `os.memfd_create`.

@@ -45,7 +45,7 @@ class Parts:
     def model_entries(self) -> dict[str, int]:
         """The offsets in the module's code that the entries call."""
         return {
-            self.entries.linked(f"{entry}{number}"): function.manifest["entries"][entry]
+            self.entries.linked(f"{entry}{number}"): function.manifest.entries[entry]
             for number, function in enumerate(self.entries.interface.functions)
             for entry in ("plan", "run")
         }
@@ -66,7 +66,7 @@ class Parts:
 def _code_symbols(parts: Parts, section: int, address: int) -> Iterator[Symbol]:
     """So that profilers and debuggers name each kernel by its dispatch. Each is taken to end where the next starts."""
     manifests = (function.manifest for function in parts.entries.interface.functions)
-    starts = sorted((start, name) for manifest in manifests for name, start in manifest["entries"].items())
+    starts = sorted((start, name) for manifest in manifests for name, start in manifest.entries.items())
     for (start, name), (end, _) in pairwise([*starts, (len(parts.archive.code), "")]):
         yield Symbol(name, FUNCTION, 0, section, address + start, end - start)
 

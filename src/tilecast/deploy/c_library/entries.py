@@ -22,8 +22,8 @@ from tilecast.ir.expr.scalar import advance, load
 from tilecast.ir.graph import literally
 from tilecast.ir.kernel import Builder, Function, symbol
 from tilecast.program.run import LARGEST_TENSOR
-from tilecast.runtime.abi import ALIGNMENT, FAILED, SCRATCH_BYTES, UNSEEDED_STATE, Call
-from tilecast.runtime.signature import Quantity
+from tilecast.runtime.abi import ALIGNMENT, FAILED, UNSEEDED_STATE, Call
+from tilecast.runtime.manifest import Derived, Dimension, Quantity
 from tilecast.support import dtypes
 from tilecast.support.dtypes import F64, INDEX, POINTER, U8, U64
 from tilecast.targets.architectures import X86_64
@@ -76,15 +76,15 @@ class Slots:
         self.sizes = [variable(f"size{n}", INDEX) for n in range(len(function.sizes))]
         self.sizes_at = Call.ARGUMENTS + len(self.buffers)
         self.derived_at = self.sizes_at + len(self.sizes)
-        self.words: int = self.derived_at + function.manifest["answers"]
+        self.words: int = self.derived_at + function.manifest.derived_count
         self.hidden = [y for y in function.outputs if y not in function.results]
 
-    def value(self, quantity: Quantity, model: Expr = MODEL) -> Expr:
+    def value(self, quantity: Quantity | Dimension, model: Expr = MODEL) -> Expr:
         if isinstance(quantity, int):
             return const(quantity)
-        if "answer" in quantity:
-            return load(model, self.derived_at + quantity["answer"], INDEX)
-        return self.sizes[int(quantity["size"])] * int(quantity["scale"]) + int(quantity["offset"])
+        if isinstance(quantity, Derived):
+            return load(model, self.derived_at + quantity.position, INDEX)
+        return self.sizes[quantity.size] * quantity.scale + quantity.offset
 
     def bytes_of(self, buffer: Buffer, model: Expr = MODEL) -> Expr:
         return index.product(self.value(extent, model) for extent in buffer.shape) * buffer.spec.dtype.bytes
@@ -92,7 +92,7 @@ class Slots:
     def workspace(self, model: Expr = MODEL) -> list[Expr]:
         """Where the hidden outputs start, after the function's own workspace, and then where all of it ends."""
         sizes = (
-            self.value(self.function.manifest["workspace"], model),
+            self.value(self.function.manifest.workspace, model),
             *(self.bytes_of(y, model) for y in self.hidden),
         )
         return list(accumulate(map(aligned, sizes)))
@@ -110,15 +110,15 @@ class Entries(ABC):
         self.slots = [Slots(number, function) for number, function in enumerate(interface.functions)]
         manifests = [function.manifest for function in interface.functions]
         self._own = max(slots.words for slots in self.slots)
-        *self.locals_at, self._text_at = accumulate([self._own + Own.WORDS, *(each["locals"] for each in manifests)])
-        self.scratch_bytes: int = aligned(max(each.get("scratch_bytes", SCRATCH_BYTES) for each in manifests)).value
+        *self.locals_at, self._text_at = accumulate([self._own + Own.WORDS, *(each.local_count for each in manifests)])
+        self.scratch_bytes: int = aligned(max(each.scratch_bytes for each in manifests)).value
         self._constants: dict[str, bytes] = {}
         # These come first, since the longest of their messages decides where the state starts.
         self._functions = [*message_functions(), self._error(), self._check_cpu()]
         for slots in self.slots:
             self._functions += self._calls(slots)
         self.state_at: int = aligned(8 * self._text_at + self.messages.longest).value
-        self.scratch_at: int = self.state_at + aligned(interface.manifest["state_bytes"]).value
+        self.scratch_at: int = self.state_at + aligned(interface.manifest.state_bytes).value
         self._functions += [*self._state_functions(), *self._lifetime()]
 
     @abstractmethod
@@ -188,9 +188,9 @@ class Entries(ABC):
         code = Builder()
         manifest = self.interface.manifest
         present = x86_features(code) if self.interface.architecture is X86_64 else self._other_features(code)
-        for feature in manifest["features"] if present else ():
+        for feature in manifest.features if present else ():
             with code.when(~present[feature]):
-                message = f"the model was compiled for {manifest['target']}, and this CPU lacks {feature}"
+                message = f"the model was compiled for {manifest.target}, and this CPU lacks {feature}"
                 self.fail(code, Status.UNSUPPORTED_CPU, message)
         return Function("check_cpu", (MODEL,), code.body)
 
@@ -205,15 +205,15 @@ class Entries(ABC):
         code = Builder()
         manifest = self.interface.manifest
         state = advance(MODEL, self.state_at, U8)
-        fill_bytes(code, state, manifest["state_bytes"])
-        for entry in manifest["state"]:
-            if entry["initial"] is not None:
-                count = math.prod(entry["shape"]) * dtypes.BY_NAME[entry["dtype"]].bytes
-                initial = advance(symbol(self.data("weights")), entry["initial"], U8)
-                fill_bytes(code, advance(state, entry["offset"], U8), count, initial)
+        fill_bytes(code, state, manifest.state_bytes)
+        for entry in manifest.state:
+            if entry.initial is not None:
+                count = math.prod(entry.shape) * dtypes.BY_NAME[entry.dtype].bytes
+                initial = advance(symbol(self.data("weights")), entry.initial, U8)
+                fill_bytes(code, advance(state, entry.offset, U8), count, initial)
         self._start_random_numbers(code)
         yield (clear := Function("clear_state", (MODEL,), code.body))
-        if manifest["state"]:
+        if manifest.state:
             yield self._guarded("reset", clear)
         if self.interface.draws_numbers:
             code = Builder()
@@ -225,9 +225,9 @@ class Entries(ABC):
 
     def _start_random_numbers(self, code: Builder) -> None:
         """As `runtime.state` does, so that a seed gives the same numbers in C as in Python."""
-        for position, entry in enumerate(self.interface.manifest["state"]):
-            if entry["name"] == UNSEEDED_STATE:
-                state = advance(MODEL, self.state_at + entry["offset"], U8)
+        for position, entry in enumerate(self.interface.manifest.state):
+            if entry.name == UNSEEDED_STATE:
+                state = advance(MODEL, self.state_at + entry.offset, U8)
                 for n, word in enumerate([load(MODEL, self.own(Own.SEED), INDEX), ZERO, const(position)]):
                     code.store(state, n, word)
 
@@ -243,13 +243,13 @@ class Entries(ABC):
         status = code.call(symbol(self.linked(f"{entry}{slots.number}")), MODEL)
         table = f"messages{slots.number}"
         if table not in self._constants:
-            offsets = list(map(self.messages.add, slots.function.manifest["requirements"]))
+            offsets = list(map(self.messages.add, slots.function.manifest.requirements))
             self._constants[table] = struct.pack(f"<{len(offsets)}q", *offsets)
         with code.when(status > 0):
             text, values = (advance(MODEL, word, INDEX) for word in (self._text_at, slots.derived_at))
             self.messages.fill(code, text, load(symbol(table), status - 1, INDEX), values)
             code.effect("return", Status.BAD_INPUT)
-        if entry == "run" and slots.function.manifest.get("cells"):
+        if entry == "run" and slots.function.manifest.growable_count:
             with code.when(status.eq(FAILED)):
                 self.fail(code, Status.OUT_OF_MEMORY, "out of memory for a tensor whose size depends on the data")
 
@@ -259,13 +259,13 @@ class Entries(ABC):
         leave_if(code, (status := load(MODEL, self.own(Own.CPU_STATUS), INDEX)).ne(0), status)
         code.store(MODEL, 8 * self._text_at, const(0, U8))
         for n, (size, name, limits) in enumerate(
-            zip(slots.sizes, function.sizes, function.manifest["sizes"], strict=True)
+            zip(slots.sizes, function.sizes, function.manifest.sizes, strict=True)
         ):
-            greatest = LARGEST_TENSOR if limits["greatest"] is None else limits["greatest"]
+            greatest = LARGEST_TENSOR if limits.greatest is None else limits.greatest
             # In floats, since indices are compared by their difference, which could wrap.
-            with code.when((size.to(F64) < limits["least"]) | (size.to(F64) > greatest)):
+            with code.when((size.to(F64) < limits.least) | (size.to(F64) > greatest)):
                 self.fail(
-                    code, Status.BAD_INPUT, f"{name} must be from {limits['least']} to {greatest}, but is {{}}", size
+                    code, Status.BAD_INPUT, f"{name} must be from {limits.least} to {greatest}, but is {{}}", size
                 )
             code.store(MODEL, slots.sizes_at + n, size)
         for x in function.inputs:  # Unlike an array's, these dimensions could be anything, and products could wrap.

@@ -49,9 +49,9 @@ def _function(interface: Interface, function: EntryFunction) -> Iterator[str]:
     manifest = function.manifest
     rows = {x.name: _describe(x, "input, updated in place," if x.is_written else "input") for x in function.inputs}
     rows |= {y.name: _describe(y, "result") for y in function.results}
-    for name, size in zip(function.sizes, manifest["sizes"], strict=True):
-        limit = "or more" if size["greatest"] is None else f"to {size['greatest']}"
-        rows[name] = f"dimension '{size['name']}': {size['least']} {limit}"
+    for name, size in zip(function.sizes, manifest.sizes, strict=True):
+        limit = "or more" if size.greatest is None else f"to {size.greatest}"
+        rows[name] = f"dimension '{size.name}': {size.least} {limit}"
     table = [f"{name:{max(map(len, rows))}}  {text}" for name, text in rows.items()]
     buffers = [*function.inputs, *function.results]
     pointers = [f"{'' if x.is_written else 'const '}{c_type(x.spec.dtype)} *{x.name}" for x in buffers]
@@ -62,7 +62,7 @@ def _function(interface: Interface, function: EntryFunction) -> Iterator[str]:
         names = (_declaration(start + suffix, parameters) for suffix in function.suffixes)
         return "\n".join([_comment(prose, table), *names])
 
-    prose = f"Run the function '{manifest['name']}'. Returns 0, or an error; the results then hold nothing of use."
+    prose = f"Run the function '{manifest.name}'. Returns 0, or an error; the results then hold nothing of use."
     yield declared(prose, f"int {p}_run", [model, *pointers, *sizes], table)
     if sizes:
         shapes = [f"int64_t {name}[{len(y.shape)}]" for name, y in function.shaped_results.items()]
@@ -99,8 +99,8 @@ def header(interface: Interface, static_bytes: int | None) -> str:
     manifest = interface.manifest
     guard = f"TILECAST_{interface.prefix.upper()}_H"
     introduction = (
-        f"The model in {interface.path.name}, compiled by Tilecast for {manifest['target']}. It needs a CPU with: "
-        f"{', '.join(manifest['features'])}. Tensors are dense, in row-major order, and aligned as their C type is. "
+        f"The model in {interface.path.name}, compiled by Tilecast for {manifest.target}. It needs a CPU with: "
+        f"{', '.join(manifest.features)}. Tensors are dense, in row-major order, and aligned as their C type is. "
         "All their memory is the caller's, and one that is written must overlap no other."
     )
     statuses = (f"    {p.upper()}_{status.name} = {status}, {_comment(text)}" for status, text in _MEANINGS.items())
@@ -115,7 +115,7 @@ def header(interface: Interface, static_bytes: int | None) -> str:
         "\n".join(["enum {", *statuses, "};"]),
         *_lifetime(interface, static_bytes),
         *(block for function in interface.functions for block in _function(interface, function)),
-        *([reset] if manifest["state"] else []),
+        *([reset] if manifest.state else []),
         *([f"{seeding}\nvoid {p}_seed({p}_t *model, uint64_t seed);"] if interface.draws_numbers else []),
         f"{_comment(failure)}\nconst char *{p}_error(const {p}_t *model);",
         "#ifdef __cplusplus\n}\n#endif\n#endif",

@@ -12,12 +12,14 @@ from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, sele
 from tilecast.ir.kernel import Builder, Function, symbol
 from tilecast.program.pool import dismiss, pool_functions, worker_of
 from tilecast.program.run import LARGEST_TENSOR
-from tilecast.runtime import cgroups
 from tilecast.runtime.abi import ALIGNMENT, FAILED, MOST_THREADS, Call, Pool, Worker
-from tilecast.runtime.machine import ANNOUNCED_FEATURES, HUGE_PAGE
+from tilecast.runtime.machine import HUGE_PAGE
+from tilecast.runtime.system import cgroups
+from tilecast.runtime.system.linux import ANNOUNCED_FEATURES, POOL_FUNCTIONS
 from tilecast.support.dtypes import I32, INDEX, POINTER, U8
 
 _MADV_HUGEPAGE = 14
+_SCHED_GETAFFINITY = {"x86_64": 204, "generic": 123}
 _MOST_CPUS = 8192  # That Linux can be built for.
 _LONGEST_PATH = 4096
 
@@ -64,7 +66,7 @@ class HostedEntries(Entries):
             self.fail(code, Status.OUT_OF_MEMORY, "out of memory: {} bytes could not be allocated", needed)
 
     def _lifetime(self) -> Iterator[Function]:
-        yield from pool_functions(self.interface.architecture)
+        yield from pool_functions()
         yield from (self._allocate(), self._grow(), self._serve(), self._create(), self._destroy())
         yield from (self._scan_file(), self._cpu_quota(), self._default_threads())
 
@@ -115,7 +117,7 @@ class HostedEntries(Entries):
         return Function("scan_file", parameters, code.body)
 
     def _cpu_quota(self) -> Function:
-        """As `runtime.cgroups.cpu_quota` does, but it tries each of the process's groups in both versions."""
+        """As `cgroups.cpu_quota` does, but it tries each of the process's groups in both versions."""
         code = Builder()
         group = code.allocate(_LONGEST_PATH)
         numbers = code.allocate(24)
@@ -154,11 +156,11 @@ class HostedEntries(Entries):
     def _default_threads(self) -> Function:
         """As `runtime.machine.checked_threads` does."""
         code = Builder()
-        system = self.interface.architecture.system_calls
+        number = _SCHED_GETAFFINITY.get(self.interface.architecture.name, _SCHED_GETAFFINITY["generic"])
         mask = code.allocate(_MOST_CPUS // 8)
         cores = code.local(ZERO)
         # The C library has two functions of this name, and an import without a version may get the older.
-        with code.loop(8 * self._libc(code, "syscall", system.sched_getaffinity, 0, _MOST_CPUS // 8, mask)) as cpu:
+        with code.loop(8 * self._libc(code, "syscall", number, 0, _MOST_CPUS // 8, mask)) as cpu:
             code.assign(cores, cores + (load(mask, cpu // 8, U8) >> (cpu % 8).to(U8) & 1).to(INDEX))
         with code.when((setting := self._libc(code, "getenv", self._text("OMP_NUM_THREADS"))).ne(0)):
             requested = self._libc(code, "atol", setting)
@@ -180,7 +182,8 @@ class HostedEntries(Entries):
         model = code.effect("pointer", memory, returns=POINTER)
         self.start(code, model, threads)
         fill_bytes(code, pool := advance(model, pool_at, U8), pool_bytes)
-        code.store(pool, Pool.SYSCALL, self._imported("syscall"))
+        for word, name in POOL_FUNCTIONS.items():
+            code.store(pool, word, self._imported(name))
         code.store(model, Call.POOL, pool)
         code.store(model, Call.SERVICE, symbol("serve"))
         code.store(model, self.own(Own.PROCESS), self._libc(code, "getpid").to(I32).to(INDEX))
@@ -189,6 +192,7 @@ class HostedEntries(Entries):
             code.store(worker, Worker.POOL, pool)
             code.store(worker, Worker.NUMBER, n + 1)
             code.store(worker, Worker.SCRATCH, advance(model, self.scratch_at + (n + 1) * self.scratch_bytes, U8))
+            self._libc(code, "sem_init", advance(worker, Worker.SEMAPHORE, INDEX), 0, 0)
             error = self._libc(code, "pthread_create", advance(worker, Worker.THREAD, INDEX), 0, symbol("work"), worker)
             code.store(worker, Worker.THREAD, ZERO, error.to(I32).ne(0))  # The others take over its share.
         code.effect("return", memory)
@@ -202,14 +206,14 @@ class HostedEntries(Entries):
         # A forked child has none of the threads.
         with code.when(self._libc(code, "getpid").to(I32).eq(load(MODEL, self.own(Own.PROCESS), INDEX).to(I32))):
             with code.loop(others) as n:
-                dismiss(code, self.interface.architecture.system_calls, pool, worker_of(pool, n + 1))
+                dismiss(code, pool, worker_of(pool, n + 1))
             with (
                 code.loop(others) as n,
                 code.when((thread := load(worker_of(pool, n + 1), Worker.THREAD, INDEX)).ne(0)),
             ):
                 self._libc(code, "pthread_join", thread, 0)
         for first, function in zip(self.locals_at, self.interface.functions, strict=True):
-            with code.loop(function.manifest.get("cells", 0)) as growable:
+            with code.loop(function.manifest.growable_count) as growable:
                 self._libc(code, "free", load(MODEL, first + 2 * growable, INDEX))
         self._libc(code, "free", load(MODEL, Call.WORKSPACE, INDEX))
         self._libc(code, "free", MODEL)

@@ -1,17 +1,17 @@
 """A module's functions as C sees them: their names and parameters, or the reason why C cannot call them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
 
 from tilecast.errors import UnsupportedError
 from tilecast.runtime import structure
 from tilecast.runtime.abi import UNSEEDED_STATE
-from tilecast.runtime.machine import HOST_ARCHITECTURE, architecture_of
-from tilecast.runtime.signature import Quantity, TensorSpec
+from tilecast.runtime.manifest import Dimension, Input, Manifest, Output, Quantity
+from tilecast.runtime.signature import TensorSpec
+from tilecast.runtime.system import HOST_ARCHITECTURE
 from tilecast.support import dtypes
 from tilecast.targets.architectures import ARCHITECTURES, X86_64
 
@@ -56,57 +56,57 @@ class _Names:
 class Buffer:
     name: str  # In C.
     spec: TensorSpec
-    shape: list[Quantity]
+    shape: Sequence[Quantity | Dimension]
     is_written: bool
 
 
 class EntryFunction:
-    def __init__(self, manifest: Mapping[str, Any], suffixes: list[str]) -> None:
+    def __init__(self, manifest: Manifest, suffixes: list[str]) -> None:
         self.manifest = manifest
         self.suffixes = suffixes  # It goes by one name for each suffix.
         names = _Names(["model", *_RESERVED.split()])
-        self.updates: dict[int, int] = dict(manifest["updates"])  # From an input to the output that is its new value.
+        self.updates: dict[int, int] = dict(manifest.updates)  # From an input to the output that is its new value.
 
-        def buffer(entry: Mapping[str, Any], fallback: str, is_written: bool) -> Buffer:
+        def buffer(entry: Input | Output, fallback: str, is_written: bool) -> Buffer:
             spec = TensorSpec.from_manifest(entry)
-            return Buffer(names.fresh(spec.name, fallback), spec, entry["shape"], is_written)
+            return Buffer(names.fresh(spec.name, fallback), spec, entry.shape, is_written)
 
-        self.inputs = [buffer(entry, "input", n in self.updates) for n, entry in enumerate(manifest["inputs"])]
-        self.outputs = [buffer(entry, "output", True) for entry in manifest["outputs"]]
-        self.sizes = [names.fresh(size["name"], "size") for size in manifest["sizes"]]
-        hidden = set(self.updates.values()) - {leaf.get("tensor") for leaf in structure.leaves(manifest["result"])}
+        self.inputs = [buffer(entry, "input", n in self.updates) for n, entry in enumerate(manifest.inputs)]
+        self.outputs = [buffer(entry, "output", True) for entry in manifest.outputs]
+        self.sizes = [names.fresh(size.name, "size") for size in manifest.sizes]
+        hidden = set(self.updates.values()) - {leaf.get("tensor") for leaf in structure.leaves(manifest.result)}
         self.results = [y for n, y in enumerate(self.outputs) if n not in hidden]
         self.shaped_results = {names.fresh(f"{y.name}_shape", ""): y for y in self.results if y.shape}
 
 
 class Interface:
-    def __init__(self, manifest: Mapping[str, Any], path: Path, is_freestanding: bool) -> None:
+    def __init__(self, manifest: Manifest, path: Path, is_freestanding: bool) -> None:
         self.manifest = manifest
         self.is_freestanding = is_freestanding
         self.path = path
         self.prefix = _identifier(path.stem, "model")
-        self.architecture = ARCHITECTURES[architecture_of(manifest)]
-        self.draws_numbers = any(entry["name"] == UNSEEDED_STATE for entry in manifest["state"])
-        manifests = [manifest, *manifest["others"]]
+        self.architecture = ARCHITECTURES[manifest.architecture]
+        self.draws_numbers = any(entry.name == UNSEEDED_STATE for entry in manifest.state)
+        manifests = manifest.functions
         if obstacle := next(filter(None, map(self._obstacle, manifests)), None):
             raise UnsupportedError(f"cannot write {path}: {obstacle}")
         names = _Names()
-        suffixes = [[f"_{names.fresh(each['name'], 'function')}"] if manifest["others"] else [] for each in manifests]
+        suffixes = [[f"_{names.fresh(each.name, 'function')}"] if manifest.others else [] for each in manifests]
         suffixes[0].insert(0, "")
         self.functions = list(map(EntryFunction, manifests, suffixes))
 
-    def _obstacle(self, manifest: Mapping[str, Any]) -> str | None:
-        function = f"function '{manifest['name']}'"
-        if "gpu" in manifest:
-            return f"a C library runs on a CPU, but the module is for the GPU {manifest['target']}"
-        if "recipe" in manifest:
+    def _obstacle(self, manifest: Manifest) -> str | None:
+        function = f"function '{manifest.name}'"
+        if manifest.gpu:
+            return f"a C library runs on a CPU, but the module is for the GPU {manifest.target}"
+        if manifest.recipe:
             return "a C library holds its weights, but the module's parameters are external"
-        if manifest["collectives"]:
+        if manifest.collectives:
             return f"{function} has collectives, which need torch.distributed"
-        for entry in manifest["outputs"]:
-            if "cell" in entry:
-                return f"only running {function} tells the shape of '{entry['name']}', so a caller cannot make room"
-        if self.is_freestanding and manifest.get("cells"):
+        for entry in manifest.outputs:
+            if entry.growable is not None:
+                return f"only running {function} tells the shape of '{entry.name}', so a caller cannot make room"
+        if self.is_freestanding and manifest.growable_count:
             return f"{function} has loops, branches or sizes read from data, which need an allocator"
         if self.architecture is X86_64 and X86_64.name != HOST_ARCHITECTURE:  # llvmlite assembles only natively.
             return "the check of an x86 CPU's features can only be compiled on x86"

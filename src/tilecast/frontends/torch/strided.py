@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch.fx import Node
 
 from tilecast import ops
@@ -20,6 +21,7 @@ from tilecast.frontends.torch.nodes import example_of, is_fresh, is_in_place, na
 from tilecast.ir.expr import Expr, Size, as_index, index
 from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.graph import Tensor, require
+from tilecast.runtime.manifest import InputLayout
 
 CONVERTERS = Converters()
 
@@ -64,7 +66,7 @@ class Memory:
     sizes: Sizes
     values: dict[Node, Any]
     inputs: Sequence[Node] = ()
-    layouts: dict[Node, dict[str, Any]] = field(default_factory=dict)
+    layouts: dict[Node, InputLayout] = field(default_factory=dict)
     has_absolute_offsets: bool = False
 
     def storage(self, node: Node, offset: Size | None) -> tuple[Tensor, Expr]:
@@ -83,7 +85,7 @@ class Memory:
         if offset is not None:
             self.has_absolute_offsets = True
             if owner in self.layouts:
-                self.layouts[owner]["offset"] = int(example.storage_offset())
+                self.layouts[owner].offset = int(example.storage_offset())
         start = self.sizes.of(view.storage_offset()) if offset is None else as_index(offset)
         return stored, start - self.sizes.of(example.storage_offset())
 
@@ -93,14 +95,16 @@ class Memory:
         names = {each.name for each in sources}
         for x in self.inputs:
             if x.name in names and _is_dense(example_of(x)):
-                self.layouts.setdefault(x, {"order": memory_order(example_of(x)), "offset": None})
+                self.layouts.setdefault(x, InputLayout(self.inputs.index(x), memory_order(example_of(x)), None))
 
-    def assumed_layouts(self, first: int = 0, updated: Collection[int] = ()) -> tuple[dict[str, Any], ...]:
+    def assumed_layouts(self, first: int = 0, updated: Collection[int] = ()) -> tuple[InputLayout, ...]:
         """Decomposing gives an updated input's new value a storage of its own, which begins with it."""
-        layouts = [{"input": n, **self.layouts[x]} for n, x in enumerate(self.inputs, first) if x in self.layouts]
+        layouts = [
+            structs.replace(self.layouts[x], input=n) for n, x in enumerate(self.inputs, first) if x in self.layouts
+        ]
         for layout in layouts:
-            if self.has_absolute_offsets and layout["input"] in updated and layout["offset"] is None:
-                layout["offset"] = 0
+            if self.has_absolute_offsets and layout.input in updated and layout.offset is None:
+                layout.offset = 0
         return tuple(layouts)
 
 

@@ -160,7 +160,7 @@ class CudaDevice(Device):
         config = _with_geometry(driver.CUlaunchConfig(), launch)
         parameters = _parameters(launch)
         config.hStream = stream
-        if launch.code.starts_early:
+        if launch.code.is_dependent_launch:
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1

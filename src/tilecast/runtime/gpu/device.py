@@ -20,7 +20,7 @@ class KernelCode:
     shared_bytes: int
     cluster: int
     blocks_of_a_unit: int  # If not 0, blocks loop over their tasks, and no more than this many need run on a unit.
-    starts_early: bool  # Whether it may be launched while the kernel before it still runs.
+    is_dependent_launch: bool  # Whether it may be launched while the kernel before it still runs.
     assembly: bytes
     binary: bytes = b""
 

@@ -2,20 +2,20 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilecast.errors import DeviceError, InputError
 from tilecast.runtime.archive import Archive
-from tilecast.runtime.arrays import Array, converter_to_kind_of, dense, is_torch, to_numpy, torch_to_numpy
-from tilecast.runtime.executable import HostCode
+from tilecast.runtime.arrays import Array, converter_to_kind_of, dense, is_torch, to_numpy
+from tilecast.runtime.executor import Executor, Placement, Plan
 from tilecast.runtime.gpu import device_number, open_device
 from tilecast.runtime.gpu.device import Measurement
-from tilecast.runtime.gpu.program import Program, Region, Residence
+from tilecast.runtime.gpu.program import DeviceWeights, Program, Region, Residence
+from tilecast.runtime.host_code import HostCode
 from tilecast.runtime.lazy import lazy
-from tilecast.runtime.module import Module, Plan, Restructure, Shared
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.state import StateMemory
 from tilecast.support import dtypes
@@ -23,58 +23,57 @@ from tilecast.support import dtypes
 _ALIGNMENT = 16  # Bytes. Kernels count on it.
 
 
-class GpuShared(Shared):
-    def __init__(
-        self, archive: Archive, threads: int | None, restructures: Mapping[str, Restructure | None], device: str | None
-    ) -> None:
-        super().__init__(archive, threads, restructures)
-        self._driver = archive.manifest["gpu"]["driver"]
-        self._device = device
-        number = device_number(self._driver, device)
-        self.device = "emulator" if number is None else f"{self._driver}:{number}"
+class GpuPlacement(Placement):
+    """`lender` is one whose weights it shares."""
+
+    def __init__(self, archive: Archive, driver: str, device: str | None, lender: "GpuPlacement | None" = None) -> None:
+        self._archive = archive
+        self._driver = driver
+        self._lender = lender
+        number = device_number(driver, device)
+        self.device = "emulator" if number is None else f"{driver}:{number}"
+
+    @lazy
+    def weights(self) -> DeviceWeights:
+        if self._lender is not None:
+            return self._lender.weights
+        return DeviceWeights(self._archive, open_device(self._driver, self.device, self._archive.manifest.target))
 
     @lazy
     def residence(self) -> Residence:
-        """Opened at the first call, so that a module can be saved and inspected where there is no GPU."""
-        return Residence(self.archive, open_device(self._driver, self._device, self.archive.manifest["target"]))
+        return Residence(self._archive, self.weights)
 
-    @lazy
+    @property
     def state(self) -> StateMemory:
         return self.residence.state
 
     @property
     def has_used_state(self) -> bool:
-        return "residence" in vars(self) and bool(self.archive.manifest["state"])
+        return "residence" in vars(self) and bool(self._archive.manifest.state)
+
+    def executor(self, function: Archive) -> Executor:
+        return GpuExecutor(function, self)
+
+    def with_own_state(self) -> Placement:
+        return GpuPlacement(self._archive, self._driver, self.device, self._lender or self)
 
 
-class GpuModule(Module):
-    _shared: GpuShared
+class GpuExecutor(Executor):
+    def __init__(self, archive: Archive, placement: GpuPlacement) -> None:
+        super().__init__(archive, HostCode(archive))
+        self._device_name = placement.device
+        self._program = Program(archive, placement.residence, self._host)
 
-    def __init__(self, shared: GpuShared, manifest: dict[str, Any]) -> None:
-        super().__init__(shared, manifest)
-        self.device = shared.device
-
-    @lazy
-    def _host_code(self) -> HostCode:
-        return HostCode(self._archive)
-
-    @lazy
-    def _program(self) -> Program:
-        return Program(self._archive, self._shared.residence, self._host_code)
-
-    def run(self, tensors: Sequence[Any]) -> list[Array]:
-        return [torch_to_numpy(y.cpu()) if is_torch(y) else y for y in self._results(tensors)]
-
-    def _results(self, tensors: Sequence[Any]) -> list[Any]:
+    def results(self, tensors: Sequence[Any]) -> list[Any]:
         return self._call(tensors, self._program.run)[0]
 
     def _operand(self, value: Any, number: int) -> Any:
         """A NumPy array, or a tensor on the module's own device."""
-        name = self.inputs[number].name
+        name = self._names[number]
         if not is_torch(value) or not value.is_cuda:
             return to_numpy(value, name, may_copy=True)
         if value.device.index != self._program.device.number:
-            raise InputError(f"input '{name}' is on {value.device}, but the module runs on {self.device}")
+            raise InputError(f"input '{name}' is on {value.device}, but the module runs on {self._device_name}")
         return value
 
     def _call(self, tensors: Sequence[Any], action: Callable[..., Any]) -> tuple[list[Any], Plan, Any]:
@@ -113,9 +112,9 @@ class GpuModule(Module):
         self._write_back(tensors, results)
         return results, plan, outcome
 
-    def profile(self, tensors: Sequence[Any], runs: int = 10) -> Profile:
+    def profile(self, tensors: Sequence[Any], runs: int) -> Profile:
         """The emulator runs the model once, since its times say little, and counts bank conflicts."""
-        runs = 1 if self.device == "emulator" else runs + 1
+        runs = 1 if self._device_name == "emulator" else runs + 1
         calls = [self._call(tensors, self._program.measure) for _ in range(runs)][-max(runs - 1, 1) :]
         measured: list[list[Measurement]] = [outcome for _, _, outcome in calls]
         durations = np.array([[math.ceil(1e9 * each.seconds) for each in run] for run in measured], np.int64)
@@ -124,7 +123,7 @@ class GpuModule(Module):
         derived_sizes = calls[0][1].derived_sizes
         spans = (
             Span.of(entry, derived_sizes, stamps[:, n], each.bank_conflicts)
-            for n, (entry, each) in enumerate(zip(self._manifest["dispatches"], measured[0], strict=True))
+            for n, (entry, each) in enumerate(zip(self._manifest.dispatches, measured[0], strict=True))
         )
         return Profile(list(spans))
 

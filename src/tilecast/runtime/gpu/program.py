@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 
 from tilecast.errors import DeviceError
 from tilecast.runtime import collectives
@@ -20,10 +21,11 @@ from tilecast.runtime.abi import Call, Request
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.context import Context, refusal
-from tilecast.runtime.executable import HostCode
+from tilecast.runtime.executor import Plan
 from tilecast.runtime.gpu.device import Device, KernelCode, Launch, Measurement, Owned, Replay, most_blocks
+from tilecast.runtime.host_code import HostCode
 from tilecast.runtime.machine import available_cores
-from tilecast.runtime.module import Plan
+from tilecast.runtime.manifest import GpuSection, KernelEntry, LaunchEntry, Manifest, Place, TensorMapEntry
 from tilecast.runtime.signature import resolved
 from tilecast.runtime.state import StateMemory
 from tilecast.support.launch import TensorMap
@@ -44,18 +46,26 @@ class Region(IntEnum):
     ARGUMENTS = 4  # The inputs, then the check result if there is one, then the outputs.
 
 
-def kernel_codes(archive: Archive) -> list[KernelCode]:
-    def part(entry: dict[str, Any], form: str) -> dict[str, bytes]:
-        return {form: archive.kernels[slice(*entry[form])].tobytes()} if form in entry else {}
+def _section(manifest: Manifest) -> GpuSection:
+    assert manifest.gpu is not None
+    return manifest.gpu
 
-    entries = archive.manifest["gpu"]["kernels"]
-    return [KernelCode(**entry | part(entry, "assembly") | part(entry, "binary")) for entry in entries]
+
+def kernel_codes(archive: Archive) -> list[KernelCode]:
+    def code(entry: KernelEntry) -> KernelCode:
+        assembly, binary = (
+            archive.kernels[slice(*span or (0, 0))].tobytes() for span in (entry.assembly, entry.binary)
+        )
+        fields: dict[str, Any] = asdict(entry) | {"assembly": assembly, "binary": binary}
+        return KernelCode(**fields)
+
+    return list(map(code, _section(archive.manifest).kernels))
 
 
 class _Part(NamedTuple):
     """One launch of a dispatch. There are several if it has more blocks than a launch may have."""
 
-    entry: dict[str, Any]
+    entry: LaunchEntry
     first_block: int
     blocks: int
 
@@ -92,22 +102,30 @@ class Queue:
         return address
 
 
-class Residence:
-    """A module's weights and state on one device."""
+class DeviceWeights:
+    """What all states of a module share on one device."""
 
     def __init__(self, archive: Archive, device: Device) -> None:
-        if not device.can_run(archive.manifest["target"]):
-            raise DeviceError(
-                f"the module was compiled for {archive.manifest['target']}, but this GPU is a {device.chip}"
-            )
+        if not device.can_run(archive.manifest.target):
+            raise DeviceError(f"the module was compiled for {archive.manifest.target}, but this GPU is a {device.chip}")
         self.device = device
+        with device.current():
+            self.zeros = device.allocate(ZEROS_BYTES)
+            self.memory = device.allocate(len(archive.weights))
+            device.upload(self.zeros.handle, np.zeros(ZEROS_BYTES, np.uint8), 0)
+            device.upload(self.memory.handle, archive.weights, 0)
+            device.synchronize(0)
+
+
+class Residence:
+    """A module's weights and one state on one device."""
+
+    def __init__(self, archive: Archive, weights: DeviceWeights) -> None:
+        self.weights = weights
+        self.device = device = weights.device
         self.state_stream = 0  # That of the last call to use the state.
         with device.current():
-            sizes = ZEROS_BYTES, len(archive.weights), archive.manifest["state_bytes"]
-            self.zeros, self.weights, self.state_memory = map(device.allocate, sizes)
-            device.upload(self.zeros.handle, np.zeros(ZEROS_BYTES, np.uint8), 0)
-            device.upload(self.weights.handle, archive.weights, 0)
-            device.synchronize(0)
+            self.state_memory = device.allocate(archive.manifest.state_bytes)
         own = weakref.proxy(self)
         self.state = StateMemory(
             archive,
@@ -130,8 +148,8 @@ class Program:
         self._residence = residence
         self._host = host
         self._manifest = archive.manifest
-        self._launches = archive.manifest["gpu"]["launches"]
-        self._check_result_words = archive.manifest["verdict_words"]
+        self._launches = _section(archive.manifest).launches
+        self._check_result_words = archive.manifest.check_result_words
 
         def load(code: KernelCode) -> tuple[KernelCode, Any]:
             with device.current():
@@ -145,7 +163,7 @@ class Program:
     def turn(self, stream: int) -> Iterator[None]:
         """Calls that use the state run one after another, whatever their streams."""
         residence = self._residence
-        uses_state = self._manifest["uses_state"]
+        uses_state = self._manifest.uses_state
         with residence.state.lock if uses_state else nullcontext():
             if uses_state and stream != residence.state_stream:
                 self.device.synchronize(residence.state_stream)
@@ -160,45 +178,45 @@ class Program:
             memory, contents = self.device.allocate_mapped(8 * self._check_result_words)
             queue.check_result = memory, contents.view(np.int64)
         check_result = [queue.check_result[0].handle] if queue.check_result else []
-        zeros = self._residence.zeros
-        weights = self._residence.weights
+        zeros = self._residence.weights.zeros
+        weights = self._residence.weights.memory
         state = self._residence.state_memory
         workspace = queue.buffer(Region.WORKSPACE, plan.workspace_bytes)
         return [0, zeros.handle, weights.handle, workspace, *inputs, *check_result, *outputs, state.handle]
 
-    def _parts(self, entry: dict[str, Any], derived_sizes: Sequence[int]) -> list[_Part]:
-        code = self._kernels[entry["kernel"]][0]
-        blocks = resolved(entry["blocks"], derived_sizes)
+    def _parts(self, entry: LaunchEntry, derived_sizes: Sequence[int]) -> list[_Part]:
+        code = self._kernels[entry.kernel][0]
+        blocks = resolved(entry.blocks, derived_sizes)
         if code.blocks_of_a_unit:
             blocks = min(blocks, max(self.device.units * code.blocks_of_a_unit // code.cluster, 1) * code.cluster)
-        most = most_blocks(self._manifest["gpu"]["driver"], code.threads)
-        if blocks > most and not entry.get("takes_first_block"):
+        most = most_blocks(_section(self._manifest).driver, code.threads)
+        if blocks > most and not entry.takes_first_block:
             raise DeviceError(
                 f"{code.name} has {blocks} blocks, but a launch may have {most}; compile the model again to split it"
             )
         return [_Part(entry, first, min(blocks - first, most)) for first in range(0, blocks, most)]
 
     def _launch(self, part: _Part, derived_sizes: Sequence[int], bases: Sequence[int]) -> Launch:
-        def address(place: Sequence[Any]) -> int:
-            return bases[int(place[0])] + resolved(place[1], derived_sizes)
+        def address(place: Place) -> int:
+            return bases[place[0]] + resolved(place[1], derived_sizes)
 
-        def tensor_map(described: dict[str, Any]) -> TensorMap:
+        def tensor_map(described: TensorMapEntry) -> TensorMap:
             extents, strides = (
-                tuple(resolved(x, derived_sizes) for x in described[key]) for key in ("extents", "strides")
+                tuple(resolved(x, derived_sizes) for x in part) for part in (described.extents, described.strides)
             )
-            start = address(described["place"])
+            start = address(described.place)
             if not all(extents):  # Drivers refuse an empty tensor, and one zero reads the same.
                 start = bases[Region.ZEROS]
                 extents = (1,) * len(extents)
                 strides = (16,) * len(strides)
-            box = tuple(described["box"]) + (1,) * (len(extents) - 2)
-            return TensorMap(start, described["item_bytes"], extents, strides, box, described["is_swizzled"])
+            box = tuple(described.box) + (1,) * (len(extents) - 2)
+            return TensorMap(start, described.item_bytes, extents, strides, box, described.is_swizzled)
 
-        code, loaded = self._kernels[part.entry["kernel"]]
-        words = list(map(address, part.entry["arguments"]))
+        code, loaded = self._kernels[part.entry.kernel]
+        words = list(map(address, part.entry.arguments))
         if part.first_block:
             words[-1] = part.first_block
-        return Launch(code, loaded, part.blocks, words, list(map(tensor_map, part.entry["maps"])))
+        return Launch(code, loaded, part.blocks, words, list(map(tensor_map, part.entry.maps)))
 
     def _launches_of(self, dispatch: int, derived_sizes: Sequence[int], bases: Sequence[int]) -> list[Launch]:
         return [
@@ -209,7 +227,7 @@ class Program:
         parts = [part for entry in self._launches for part in self._parts(entry, plan.derived_sizes)]
         readers: dict[int, list[int]] = {}
         for number, part in enumerate(parts):
-            for region, _ in part.entry["arguments"]:
+            for region, _ in part.entry.arguments:
                 readers.setdefault(region, []).append(number)
         launches = [self._launch(part, plan.derived_sizes, bases) for part in parts]
         return _Recording(self.device.replay(launches), bases, parts, readers)
@@ -258,7 +276,7 @@ class Program:
             return int(_downloaded(device, stream, np.empty(1, np.int64), address)[0])
 
         context = queue.context = queue.context or Context(self._manifest, allocate, {})
-        exchange = partial(_collective, device, stream, self._manifest["collectives"])
+        exchange = partial(_collective, device, stream, self._manifest.collectives)
         context.services = {Request.LAUNCH: launch, Request.FETCH: fetch, Request.COLLECTIVE: exchange}
         for word, region in (
             (Call.WEIGHTS, Region.WEIGHTS),
@@ -277,13 +295,12 @@ class Program:
         return self._host.results_sized_by_data(queue.context, download) if queue.context else {}
 
     def _await_check_result(self, check_result: Any, stream: int) -> None:
-        while all(check_result[0] == _UNWRITTEN for _ in range(_POLLS_BETWEEN_QUERIES)) and not self.device.is_idle(
-            stream
-        ):
-            pass
+        while all(check_result[0] == _UNWRITTEN for _ in range(_POLLS_BETWEEN_QUERIES)):
+            if self.device.is_idle(stream):
+                break
         if check_result[0] > 0:
             self.device.synchronize(stream)
-            raise refusal(self._manifest["requirements"][check_result[0] - 1], check_result[1:])
+            raise refusal(self._manifest.requirements[check_result[0] - 1], check_result[1:])
 
     def measure(self, queue: Queue, plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> list[Measurement]:
         """Run a call a dispatch at a time."""
@@ -292,7 +309,7 @@ class Program:
 
         def start(number: int, launch: Launch) -> None:
             # Measuring may repeat a launch, which an update in place would not survive.
-            is_repeatable = not self._manifest["dispatches"][number]["schedule"].get("is_in_place")
+            is_repeatable = not self._manifest.dispatches[number].schedule.get("is_in_place")
             if is_repeatable:
                 part = self.device.measure(launch, queue.stream)
                 measured[number] = part._replace(seconds=measured[number].seconds + part.seconds)

@@ -1,4 +1,4 @@
-"""The process's one thread pool. Its code is generated (see `host.pool`), and comes with the first module."""
+"""The process's one thread pool. Its code is generated (see `program.pool`), and comes with the first module."""
 
 import ctypes
 import os
@@ -7,7 +7,8 @@ import threading
 import numpy as np
 
 from tilecast.runtime import abi
-from tilecast.runtime.machine import Bytes, address_of, allocate, libc, map_code
+from tilecast.runtime.machine import Bytes, address_of, allocate, map_code
+from tilecast.runtime.system import system
 
 _lock = threading.Lock()
 _pool: "ThreadPool | None" = None
@@ -33,8 +34,8 @@ class ThreadPool:
     def reset(self) -> None:
         self.threads = 1
         self._words[:] = 0
-        for word, function in ((abi.Pool.SYSCALL, libc().syscall), (abi.Pool.CLOCK_GETTIME, libc().clock_gettime)):
-            self._words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
+        for word, value in system.pool_services().items():
+            self._words[word] = value
 
     def grow(self, threads: int) -> None:
         """If the system refuses a thread, the others take over its share."""
@@ -44,9 +45,7 @@ class ThreadPool:
                 worker[abi.Worker.POOL] = self.address
                 worker[abi.Worker.NUMBER] = number
                 worker[abi.Worker.SCRATCH] = address_of(_kept_forever(allocate(abi.SCRATCH_BYTES)))
-                start = ctypes.c_void_p(self._work)
-                argument = ctypes.c_void_p(address_of(worker))
-                libc().pthread_create(ctypes.byref(ctypes.c_void_p()), None, start, argument)
+                system.start_worker(self._work, address_of(worker), address_of(worker[abi.Worker.SEMAPHORE :]))
             self.threads = max(self.threads, threads)
 
 

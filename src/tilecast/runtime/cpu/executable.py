@@ -4,20 +4,19 @@ import ctypes
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from tilecast.runtime import abi, collectives
 from tilecast.runtime.abi import FAILED, Call, Request
 from tilecast.runtime.archive import Archive
-from tilecast.runtime.arrays import Array, allocator_for
-from tilecast.runtime.context import Context, Entry, Record
-from tilecast.runtime.machine import address_of, allocate, map_code, require_runnable
-from tilecast.runtime.memory import exhaustion, require_memory
-from tilecast.runtime.pool import shared_pool
-from tilecast.runtime.signature import resolved
-from tilecast.support import dtypes
+from tilecast.runtime.arrays import Array
+from tilecast.runtime.context import Context
+from tilecast.runtime.cpu.pool import shared_pool
+from tilecast.runtime.host_code import HostCode
+from tilecast.runtime.machine import address_of, allocate
+from tilecast.runtime.manifest import Manifest
+from tilecast.runtime.memory import require_memory
 
 _ARGUMENTS = int(Call.ARGUMENTS)
 _TRACE = int(Call.TRACE)
@@ -33,42 +32,6 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class HostCode:
-    """A function's `plan`, and its `run` if it has one."""
-
-    def __init__(self, archive: Archive) -> None:
-        self.manifest = manifest = archive.manifest
-        require_runnable(manifest)
-        self._code = map_code(archive.code)
-        self.entries = {
-            name: Entry(address_of(self._code) + manifest["entries"][name])
-            for name in ("plan", "run")
-            if name in manifest["entries"]
-        }
-        self._sized_by_data = {n: entry for n, entry in enumerate(manifest["outputs"]) if "cell" in entry}
-
-    def plan(self, sizes: Sequence[int]) -> list[int]:
-        """Check the dynamic sizes, and return the quantities that follow from them."""
-        record = Record(self.manifest)
-        record.words[record.sizes_at : record.derived_at] = sizes
-        if status := self.entries["plan"](record.address):
-            raise record.failure(status)
-        return record.derived_sizes
-
-    def results_sized_by_data(self, context: Context, copy: Callable[[Array, int], object]) -> dict[int, Array]:
-        """Those whose shapes only running could tell, by their positions. `copy` fills one from an address."""
-        results = {}
-        derived_sizes = context.derived_sizes
-        for position, entry in self._sized_by_data.items():
-            shape = tuple([resolved(extent, derived_sizes) for extent in entry["shape"]])
-            try:
-                results[position] = allocator_for(shape)(shape, dtypes.BY_NAME[entry["dtype"]].numpy)
-            except MemoryError as error:
-                raise exhaustion(error) from None
-            copy(results[position], context.address_in(entry["cell"]))
-        return results
-
-
 def _allocated(size: int) -> tuple[object, int]:
     require_memory(size)
     memory = allocate(size)
@@ -80,10 +43,8 @@ def _copy_from(array: Array, address: int) -> None:
 
 
 class _CpuContext(Context):
-    def __init__(self, manifest: Mapping[str, Any]) -> None:
-        super().__init__(
-            manifest, _allocated, {Request.COLLECTIVE: partial(collectives.on_host, manifest["collectives"])}
-        )
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest, _allocated, {Request.COLLECTIVE: partial(collectives.on_host, manifest.collectives)})
         self._scratch, self.words[Call.SCRATCH] = _allocated(abi.SCRATCH_BYTES)
         self.workspace_bytes = -math.inf
 
@@ -100,7 +61,7 @@ class Executable(HostCode):
         self._run = self.entries["run"]
         self._threads = threads
         self._weights = archive.weights
-        self._pool = shared_pool(archive.pool, archive.manifest["pool_entries"])
+        self._pool = shared_pool(archive.pool, archive.manifest.pool_entries)
         self._header = {
             Call.LAUNCH: self._pool.launch,
             Call.POOL: self._pool.address,

@@ -1,0 +1,1 @@
+"""Running modules on the CPU."""

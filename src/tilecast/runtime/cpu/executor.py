@@ -1,0 +1,77 @@
+"""A module on the CPU. Arrays are read where they lie, and a call is one foreign call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilecast.runtime.archive import Archive
+from tilecast.runtime.arrays import Array, dense, to_numpy
+from tilecast.runtime.cpu.executable import Executable
+from tilecast.runtime.executor import Executor, Placement
+from tilecast.runtime.lazy import lazy
+from tilecast.runtime.machine import address_of
+from tilecast.runtime.memory import exhaustion
+from tilecast.runtime.profile import Profile, Span
+from tilecast.runtime.signature import bind_sizes
+from tilecast.runtime.state import HostState
+
+
+class CpuPlacement(Placement):
+    device = "cpu"
+
+    def __init__(self, archive: Archive, threads: int) -> None:
+        self._archive = archive
+        self._threads = threads
+
+    @lazy
+    def state(self) -> HostState:
+        return HostState(self._archive)
+
+    @property
+    def has_used_state(self) -> bool:
+        return "state" in vars(self)
+
+    def executor(self, function: Archive) -> Executor:
+        return CpuExecutor(function, self._threads, self.state if function.manifest.uses_state else None)
+
+    def with_own_state(self) -> Placement:
+        return CpuPlacement(self._archive, self._threads)
+
+
+class CpuExecutor(Executor):
+    def __init__(self, archive: Archive, threads: int, state: HostState | None) -> None:
+        self._executable = Executable(archive, threads, state.address if state else 0)
+        self._state = state
+        super().__init__(archive, self._executable)
+
+    def results(self, tensors: Sequence[Any], trace: int = 0) -> list[Array]:
+        self._check_arguments(tensors)
+        arrays = [x if type(x) is np.ndarray else to_numpy(x, self._names[n]) for n, x in enumerate(tensors)]
+        key = tuple([(x.shape, x.dtype) for x in arrays])
+        plan = self._plans.get(key) or self._make_plan(key, arrays)
+        try:
+            operands = [x if x.flags.carray and x.dtype.isnative else dense(x) for x in arrays]
+            results = [make(shape, dtype) for make, shape, dtype in plan.outputs]
+        except (MemoryError, ValueError) as error:
+            raise exhaustion(error) from None
+        arguments = [address_of(x) for x in operands + results] + plan.sizes
+        if self._state is None:
+            from_data = self._executable.run(arguments, plan.workspace_bytes, trace)
+        else:
+            with self._state.lock:
+                from_data = self._executable.run(arguments, plan.workspace_bytes, trace)
+        if from_data:
+            results = [from_data.get(position, y) for position, y in enumerate(results)]
+        if self._minds_memory:
+            self._write_back(tensors, results)
+        return results
+
+    def profile(self, tensors: Sequence[Any], runs: int) -> Profile:
+        entries = self._manifest.dispatches
+        stamps = np.zeros((runs + 1, len(entries), 2, 2), np.int64)
+        for one_run in stamps:
+            self.results(tensors, address_of(one_run))
+        nanoseconds = stamps[1:, ..., 0] * 10**9 + stamps[1:, ..., 1]
+        derived_sizes = self._host.plan(bind_sizes(self._manifest, list(map(to_numpy, tensors, self._names))))
+        return Profile([Span.of(entry, derived_sizes, nanoseconds[:, n]) for n, entry in enumerate(entries)])
