@@ -24,6 +24,7 @@ from tilecast.errors import InputError, InternalError, TilecastError, Unsupporte
 from tilecast.frontends.program import Model, ModelFiles, Program
 from tilecast.frontends.sources import import_model
 from tilecast.ir.graph import Graph
+from tilecast.ir.graph.verify import verify_graph
 from tilecast.kernels.base import Chooser
 from tilecast.kernels.tuning import Tuning
 from tilecast.program.backend import Backend
@@ -126,16 +127,18 @@ class Compilation:
     def graphs(self) -> dict[str, Graph]:
         graphs = {name: program.graph for name, program in self.model.items()}
         self.progress.begin("optimising", len(self.backend.passes))
-        self._show("import", graphs)
+        self._review("import", graphs)
         for run_pass in self.backend.passes:
             graphs = {name: run_pass(graph) for name, graph in graphs.items()}
             self.progress.advance()
-            self._show(getattr(run_pass, "func", run_pass).__name__, graphs)
+            self._review(getattr(run_pass, "func", run_pass).__name__, graphs)
         return graphs
 
-    def _show(self, stage: str, graphs: dict[str, Graph]) -> None:
+    def _review(self, stage: str, graphs: dict[str, Graph]) -> None:
         if self.dump:
             self.dump.graphs(stage, graphs)
+        for graph in graphs.values():
+            verify_graph(graph, stage)
 
     @property
     def restructures(self) -> dict[str, Restructure | None]:

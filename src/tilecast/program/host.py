@@ -9,7 +9,7 @@ from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import advance, load
 from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Collective, End, Repeat, Requirement, When
-from tilecast.ir.kernel import Assign, Builder, Function
+from tilecast.ir.kernel import Assign, Builder, Function, effects
 from tilecast.kernels.cpu.base import THREADS
 from tilecast.program.dispatches import Dispatch, Routine
 from tilecast.program.memory import Block, plan_memory
@@ -101,7 +101,7 @@ class HostProgram:
         with code.when(~evaluate(requirement.condition)):
             for n, value in enumerate(requirement.values):
                 self.reply(code, n, evaluate(value))
-            code.effect("return", self.requirements[requirement])
+            code.emit(effects.Return(self.requirements[requirement]))
 
     def derived_from_data(self, quantities: Sequence[Expr]) -> dict[int, Expr]:
         """Those that `plan` cannot give."""

@@ -12,7 +12,7 @@ It reaches the operating system only through the functions in its record, so its
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, variable
 from tilecast.ir.expr.scalar import advance, load, minimum
-from tilecast.ir.kernel import Builder, Function, symbol
+from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.runtime.abi import Call, Pool, Worker
 from tilecast.support.dtypes import INDEX, POINTER
 
@@ -36,16 +36,12 @@ def worker_of(pool: Expr, number: Expr) -> Expr:
     return _word(pool, Pool.WORKERS + number * Worker.WORDS)
 
 
-def _atomic(code: Builder, action: str, *args: Size) -> Expr:
-    return code.effect(f"atomic_{action}", *args, returns=INDEX)
-
-
 def _has_tasks(tasks: Expr) -> Expr:
     return tasks % _HALF < tasks // _HALF
 
 
 def _spin(code: Builder, pool: Expr, spins: Expr) -> None:
-    code.effect("pause")
+    code.emit(effects.Pause())
     code.assign(spins, spins + 1)
     with code.when((spins % SPINS_BEFORE_YIELD).eq(0)):
         code.call(load(pool, Pool.YIELD, POINTER))
@@ -54,13 +50,16 @@ def _spin(code: Builder, pool: Expr, spins: Expr) -> None:
 def _wake(code: Builder, pool: Expr, worker: Expr) -> None:
     """A worker that woke by itself meanwhile may find the semaphore raised, and spin once more than it needs to."""
     asleep = _word(worker, Worker.ASLEEP)
-    with code.when(_atomic(code, "load", asleep).ne(0)), code.when(_atomic(code, "exchange", asleep, 0).ne(0)):
+    with (
+        code.when(code.emit(effects.AtomicLoad(asleep)).ne(0)),
+        code.when(code.emit(effects.AtomicExchange(asleep, 0)).ne(0)),
+    ):
         code.call(load(pool, Pool.WAKE, POINTER), _word(worker, Worker.SEMAPHORE))
 
 
 def dismiss(code: Builder, pool: Expr, worker: Expr) -> None:
     """Have a worker end when it would next sleep."""
-    _atomic(code, "exchange", _word(worker, Worker.DISMISSED), 1)
+    code.emit(effects.AtomicExchange(_word(worker, Worker.DISMISSED), 1))
     _wake(code, pool, worker)
 
 
@@ -71,19 +70,19 @@ def _drain() -> Function:
     number = variable("number", INDEX)
     scratch = _pointer("scratch")
     done = code.local(ZERO)
-    threads = _atomic(code, "load", _word(pool, Pool.THREADS))
+    threads = code.emit(effects.AtomicLoad(_word(pool, Pool.THREADS)))
     with code.loop(threads) as distance:
         tasks = _word(worker_of(pool, (number + distance) % threads), Worker.TASKS)
-        claimed = code.local(_atomic(code, "load", tasks))
+        claimed = code.local(code.emit(effects.AtomicLoad(tasks)))
         with code.repeat_while(_has_tasks(claimed)):
-            code.assign(claimed, _atomic(code, "add", tasks, 1))
+            code.assign(claimed, code.emit(effects.AtomicAdd(tasks, 1)))
             with code.when(_has_tasks(claimed)):
                 code.call(
                     load(pool, Pool.KERNEL, POINTER), load(pool, Pool.ARGUMENTS, POINTER), claimed % _HALF, scratch
                 )
                 code.assign(done, done + 1)
     with code.when(done > 0):
-        _atomic(code, "add", _word(pool, Pool.UNFINISHED), -done)
+        code.emit(effects.AtomicAdd(_word(pool, Pool.UNFINISHED), -done))
     return Function("drain", (pool, number, scratch), code.body)
 
 
@@ -95,7 +94,7 @@ def _work() -> Function:
     asleep = _word(worker, Worker.ASLEEP)
     spins, last = code.local(ZERO), code.local(ZERO)
     with code.repeat_while(TRUE):
-        tasks = _atomic(code, "load", _word(worker, Worker.TASKS))
+        tasks = code.emit(effects.AtomicLoad(_word(worker, Worker.TASKS)))
         with code.when(_has_tasks(tasks)):
             code.call(symbol("drain"), pool, load(worker, Worker.NUMBER, INDEX), load(worker, Worker.SCRATCH, POINTER))
         with code.when(tasks.ne(last) | _has_tasks(tasks)):
@@ -104,13 +103,13 @@ def _work() -> Function:
         _spin(code, pool, spins)
         with code.when(spins > SPINS_BEFORE_SLEEP):
             # Announce sleep, then look again; a launch stores tasks, then looks for sleepers. One sees the other.
-            _atomic(code, "exchange", asleep, 1)
-            is_idle = ~_has_tasks(_atomic(code, "load", _word(worker, Worker.TASKS)))
-            with code.when(_atomic(code, "load", _word(worker, Worker.DISMISSED)).ne(0)):
-                code.effect("return", 0)
+            code.emit(effects.AtomicExchange(asleep, 1))
+            is_idle = ~_has_tasks(code.emit(effects.AtomicLoad(_word(worker, Worker.TASKS))))
+            with code.when(code.emit(effects.AtomicLoad(_word(worker, Worker.DISMISSED))).ne(0)):
+                code.emit(effects.Return(0))
             with code.when(is_idle):
                 code.call(load(pool, Pool.WAIT, POINTER), _word(worker, Worker.SEMAPHORE))
-            _atomic(code, "exchange", asleep, 0)
+            code.emit(effects.AtomicExchange(asleep, 0))
             code.assign(spins, ZERO)
     return Function("work", (worker,), code.body)
 
@@ -132,7 +131,9 @@ def _launch() -> Function:
     threads = code.let(minimum(wanted, tasks))
     alone = code.local(ONE)
     with code.when((threads > 1) & (tasks < _HALF // 2)):
-        code.assign(alone, _atomic(code, "exchange", _word(pool, Pool.BUSY), 1))  # Another call may have the pool.
+        code.assign(
+            alone, code.emit(effects.AtomicExchange(_word(pool, Pool.BUSY), 1))
+        )  # Another call may have the pool.
     with code.when(alone.ne(0)), code.loop(tasks) as task:
         code.call(kernel, arguments, task, scratch)
     with code.when(alone.eq(0)):
@@ -147,15 +148,15 @@ def _launch() -> Function:
             worker = worker_of(pool, number)
             first = tasks * number // threads
             end = tasks * (number + 1) // threads
-            _atomic(code, "exchange", _word(worker, Worker.TASKS), end * _HALF + first)
+            code.emit(effects.AtomicExchange(_word(worker, Worker.TASKS), end * _HALF + first))
             _wake(code, pool, worker)
         code.call(symbol("drain"), pool, 0, scratch)
         spins = code.local(ZERO)
-        unfinished = code.local(_atomic(code, "load", _word(pool, Pool.UNFINISHED)))
+        unfinished = code.local(code.emit(effects.AtomicLoad(_word(pool, Pool.UNFINISHED))))
         with code.repeat_while(unfinished > 0):
             _spin(code, pool, spins)
-            code.assign(unfinished, _atomic(code, "load", _word(pool, Pool.UNFINISHED)))
-        _atomic(code, "exchange", _word(pool, Pool.BUSY), 0)
+            code.assign(unfinished, code.emit(effects.AtomicLoad(_word(pool, Pool.UNFINISHED))))
+        code.emit(effects.AtomicExchange(_word(pool, Pool.BUSY), 0))
     record_time(1)
     return Function("launch", (call, dispatch, kernel, arguments, tasks, wanted), code.body)
 

@@ -10,7 +10,7 @@ from tilecast.ir.expr import ZERO, Expr, Size, as_index, const, variable
 from tilecast.ir.expr.scalar import load, select
 from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Assignment, Collective, End, Leave, Repeat, Requirement, Step, When
-from tilecast.ir.kernel import Builder, Function, symbol
+from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.program.dispatches import Dispatch
 from tilecast.program.host import CALL, LOCALS, HostProgram
 from tilecast.program.memory import footprint
@@ -35,7 +35,7 @@ def _nested(actions: Iterator[Action]) -> list[Nested]:
 
 def _unless_zero(code: Builder, status: Expr) -> None:
     with code.when(status.ne(0)):
-        code.effect("return", status)
+        code.emit(effects.Return(status))
 
 
 def request(code: Builder, *words: Size) -> Expr:
@@ -116,11 +116,11 @@ class RunWriter(ABC):
                 with code.repeat_while(status.eq(0)):
                     code.assign(status, code.call(self._define(turn), CALL))
                 with code.when(status.ne(_LEFT)):
-                    code.effect("return", status)
+                    code.emit(effects.Return(status))
             case Leave():
                 with code.when(self.read(code, action.condition)):
                     self._assign(code, action)
-                    code.effect("return", _LEFT)
+                    code.emit(effects.Return(_LEFT))
             case Assignment():
                 self._assign(code, action)
             case Collective(values=(source,), targets=(target,)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, as_index, index, lane, lane_of
 from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import advance, minimum
-from tilecast.ir.kernel import Builder
+from tilecast.ir.kernel import Builder, effects
 
 CACHE_LINE = 64
 
@@ -60,4 +60,4 @@ def prefetch(code: Builder, read: Expr, along: Expr, count: int) -> None:
     """Ask for the memory that a load will read over the first `count` steps of an axis, if that is one run."""
     if read.op == "load" and not read.args[1].reads_memory and index.stride(read.args[1], along) is ONE:
         for step in range(0, count, CACHE_LINE // read.dtype.bytes):
-            code.effect("prefetch", advance(read.args[0], substitute(read.args[1], {along: step}), read.dtype))
+            code.emit(effects.Prefetch(advance(read.args[0], substitute(read.args[1], {along: step}), read.dtype)))

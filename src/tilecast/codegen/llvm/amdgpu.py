@@ -1,15 +1,18 @@
 """GPU kernels as LLVM modules for AMD's chips."""
 
 import math
+from collections.abc import Sequence
 
 from tilecast.codegen.llvm.gpu import GpuEmitter
 from tilecast.codegen.llvm.text import Value
 from tilecast.codegen.llvm.workers import Machine
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.rewrite import postorder
-from tilecast.ir.kernel import Effect, GpuFunction
+from tilecast.ir.kernel import GpuFunction, effects
+from tilecast.ir.kernel.effects import Effect
 from tilecast.support.dtypes import F32, INDEX
 from tilecast.targets.gpu import MOST_ORDINARY_ACCUMULATORS, Gpu
+from tilecast.targets.matrix_atoms import MatrixAtom
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
@@ -31,6 +34,7 @@ def _may_be_negated(term: Expr) -> bool:
 
 
 class AmdgpuEmitter(GpuEmitter):
+    LEGAL = effects.OnGpus, effects.OnAmd
     EXP2 = "llvm.amdgcn.exp2.f32"
     RECIPROCAL = "llvm.amdgcn.rcp.f32"
     # LLVM would wait for every transfer before each read of LDS. Told that they never meet, it leaves the waits to us.
@@ -101,14 +105,31 @@ class AmdgpuEmitter(GpuEmitter):
                 is_data[node] = node.dtype is not INDEX and any(is_data[operand] for operand in node.args)
         return is_data[root]
 
-    def _do_thread(self, effect: Effect) -> list[Value]:
-        return [self._as_index(self._call("i32", "llvm.amdgcn.workitem.id.x"))]
-
-    def _do_block(self, effect: Effect) -> list[Value]:
-        return [self._as_index(self._call("i32", "llvm.amdgcn.workgroup.id.x"))]
-
-    def _do_uniform(self, effect: Effect, value: Value) -> list[Value]:
-        return [self._as_index(self._call("i32", "llvm.amdgcn.readfirstlane.i32", self._as_word(value)))]
+    def _effect(self, effect: Effect, args: list[Value], results: Sequence[Expr]) -> Sequence[Value]:
+        match effect:
+            case effects.ThreadId():
+                return [self._as_index(self._call("i32", "llvm.amdgcn.workitem.id.x"))]
+            case effects.BlockId():
+                return [self._as_index(self._call("i32", "llvm.amdgcn.workgroup.id.x"))]
+            case effects.Uniform():
+                return [self._as_index(self._call("i32", "llvm.amdgcn.readfirstlane.i32", self._as_word(*args)))]
+            case effects.Exchange():
+                return self._exchange(effect, *args)
+            case effects.Barrier():
+                self._barrier()
+            case effects.KeepOrder():
+                self.out.line("call void @llvm.amdgcn.sched.barrier(i32 0)")
+            case effects.WaveBarrier():
+                self._fenced("wavefront", "wave.barrier")
+            case effects.AwaitTransfers(in_flight):
+                self._wait(min(in_flight, _LARGEST_COUNT), for_lds=False)
+            case effects.Transfer(size_bytes=size):
+                self._transfer(size, *args)
+            case effects.LoadTransposed():
+                return self._load_transposed(*args)
+            case effects.Multiply(atom):
+                return self._multiply(atom, *args)
+        return []
 
     def _exchange_word(self, word: Value, distance: int) -> Value:
         if distance < 32:  # The pattern is an AND mask, an OR mask and an XOR mask, of five bits each.
@@ -127,25 +148,14 @@ class AmdgpuEmitter(GpuEmitter):
         self.out.line(f"call void @llvm.amdgcn.{intrinsic}()")
         self.out.line(f'fence syncscope("{scope}") acquire')
 
-    def _do_barrier(self, effect: Effect) -> None:
+    def _barrier(self) -> None:
         if self._transfers:  # A workgroup's fence would wait for the transfers that are meant to stay in flight.
             self._wait(_LARGEST_COUNT, for_lds=True)
         self._fenced("wavefront" if self._transfers else "workgroup", "s.barrier")
 
-    def _do_keep_order(self, effect: Effect) -> None:
-        """Keeps the scheduler from gathering loads from both sides, for which there are too few registers."""
-        self.out.line("call void @llvm.amdgcn.sched.barrier(i32 0)")
-
-    def _do_wave_barrier(self, effect: Effect) -> None:
-        self._fenced("wavefront", "wave.barrier")
-
-    def _do_await_transfers(self, effect: Effect) -> None:
-        self._wait(min(effect.detail, _LARGEST_COUNT), for_lds=False)
-
-    def _do_transfer(
-        self, effect: Effect, destination: Value, base: Value, is_wanted: Value, offset: Value, is_real: Value
+    def _transfer(
+        self, size_bytes: int, destination: Value, base: Value, is_wanted: Value, offset: Value, is_real: Value
     ) -> None:
-        """DMA to LDS. Only `offset`, in bytes from `base`, and `is_real` may differ between lanes."""
         out = self.out
         self._transfers = True
         size = out.select(is_wanted, Value("i64", 0, str(_BUFFER_BYTES)), Value("i64", 0, "0"))
@@ -155,15 +165,14 @@ class AmdgpuEmitter(GpuEmitter):
             f"call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1({base}, i16 0, {size}, i32 {_BUFFER_FLAGS})",
         )
         offset = out.select(is_real, self._as_word(offset), Value("i32", 0, str(_BUFFER_BYTES - 2**32)))
-        arguments = f"{buffer}, {destination}, i32 {effect.detail}, {offset}, i32 0, i32 0, i32 0"
+        arguments = f"{buffer}, {destination}, i32 {size_bytes}, {offset}, i32 0, i32 0, i32 0"
         out.line(f"call void @llvm.amdgcn.raw.ptr.buffer.load.lds({arguments}), !alias.scope !1")
 
-    def _do_load_transposed(self, effect: Effect, address: Value) -> list[Value]:
+    def _load_transposed(self, address: Value) -> list[Value]:
         halves = self.out.effect("i16", 4, f"call <4 x i16> @llvm.amdgcn.ds.read.tr16.b64({address}), !noalias !1")
         return [self.out.pure("i32", 2, f"bitcast {halves} to <2 x i32>")]
 
-    def _do_multiply(self, effect: Effect, a: Value, b: Value, c: Value) -> list[Value]:
-        atom = effect.detail[0]
+    def _multiply(self, atom: MatrixAtom, a: Value, b: Value, c: Value) -> list[Value]:
         element = "float" if atom.total is F32 else "i32"
         for n in range(atom.repeats):
             words = range(n * max(a.width, 1) // atom.repeats, (n + 1) * max(a.width, 1) // atom.repeats)

@@ -6,21 +6,23 @@ from tilecast.codegen.llvm.statements import Statements
 from tilecast.codegen.llvm.text import Value, constant, integers, memory_type, register_type, vector_type
 from tilecast.codegen.llvm.workers import Machine
 from tilecast.ir.expr import TRUE, Expr
-from tilecast.ir.kernel import ZEROS, Effect, Function, width_of
+from tilecast.ir.kernel import ZEROS, Function, effects, width_of
+from tilecast.ir.kernel.effects import Effect
+from tilecast.ir.kernel.verify import verify_function
 from tilecast.support.dtypes import BOOL, F16, F32, F64, I32, U64, DType
 from tilecast.targets.architectures import Architecture
 from tilecast.targets.cpu import Cpu
 
 DATA_SUFFIX = ".data"  # Of a symbol that the linker supplies, and that is not a function.
 
-# Instructions for effects, by name. {n} is an argument with its type.
-_EFFECTS = {
-    "prefetch": "call void @llvm.prefetch({0}, i32 0, i32 2, i32 1)",
-    "pointer": "inttoptr {0} to ptr",
-    "address": "ptrtoint {0} to i64",
-    "atomic_load": "load atomic i64, {0} seq_cst, align 8",
-    "atomic_add": "atomicrmw add {0}, {1} seq_cst",
-    "atomic_exchange": "atomicrmw xchg {0}, {1} seq_cst",
+# The effects that are one instruction. {n} is an operand with its type.
+_EFFECTS: dict[type[Effect], str] = {
+    effects.Prefetch: "call void @llvm.prefetch({0}, i32 0, i32 2, i32 1)",
+    effects.PointerTo: "inttoptr {0} to ptr",
+    effects.AddressOf: "ptrtoint {0} to i64",
+    effects.AtomicLoad: "load atomic i64, {0} seq_cst, align 8",
+    effects.AtomicAdd: "atomicrmw add {0}, {1} seq_cst",
+    effects.AtomicExchange: "atomicrmw xchg {0}, {1} seq_cst",
 }
 _CONVERTING_F16 = {"f16c", "neon"}
 _WIDEST_STRIDED_LOAD = 4
@@ -49,6 +51,7 @@ def to_llvm(
     linkage = "hidden" if exported is None else "internal"
     symbols: dict[str, None] = {}
     for function in functions:
+        verify_function(function, (effects.OnCpus,))
         emitter = (_RvvEmitter if "v" in cpu.features else _Emitter)(cpu)
         lines += ["", *emitter.function(function, "dso_local" if function.name in (exported or ()) else linkage)]
         symbols |= emitter.symbols
@@ -75,7 +78,7 @@ def to_llvm(
 class _Emitter(Statements):
     def __init__(self, cpu: Cpu) -> None:
         super().__init__([F16] if _CONVERTING_F16.intersection(cpu.features) else [])
-        self._effects = _EFFECTS | {"pause": cpu.architecture.pause}
+        self._effects = _EFFECTS | {effects.Pause: cpu.architecture.pause}
         self._masks_are_vectors = "avx2" in cpu.features and "avx512f" not in cpu.features
 
     def function(self, function: Function, linkage: str) -> list[str]:
@@ -86,28 +89,27 @@ class _Emitter(Statements):
         head = f"define {linkage} i64 @{function.name}({', '.join(map(str, parameters))}) #0 align 64 {{"
         return [head, *self.out.entry, *self.out.lines, "  ret i64 0", "}"]
 
-    def _effect(self, effect: Effect) -> Sequence[Value]:
+    def _effect(self, effect: Effect, args: list[Value], results: Sequence[Expr]) -> Sequence[Value]:
         out = self.out
-        args = [self.value(arg) for arg in effect.args]
-        if effect.name == "return":
-            out.line(f"ret {args[0]}")
-            out.label(out.fresh("unreachable"))
-            return []
-        if effect.name == "allocate":
-            return [out.stack_slot(f"[{args[0].name} x i8], align 64")]
-        if effect.name == "instruction":  # One that has no intrinsic. The detail is its spelling and its registers.
-            types = ", ".join(register_type(result.dtype) for result in effect.results)
-            spelling, registers = effect.detail
-            call = f'call {{{types}}} asm sideeffect "{spelling}", "{registers}"({", ".join(map(str, args))})'
-            whole = out.effect(f"{{{types}}}", 0, call)
-            return [out.pure(part, 0, f"extractvalue {whole}, {n}") for n, part in enumerate(types.split(", "))]
-        if effect.name == "call":
-            instruction = f"call i64 {args[0].name}({', '.join(map(str, args[1:]))})"
-        else:
-            instruction = self._effects[effect.name].format(*args)
-        if not effect.results:
+        match effect:
+            case effects.Return():
+                out.line(f"ret {args[0]}")
+                out.label(out.fresh("unreachable"))
+                return []
+            case effects.Allocate(size_bytes):
+                return [out.stack_slot(f"[{size_bytes} x i8], align 64")]
+            case effects.Instruction(spelling, constraints):
+                types = ", ".join(register_type(result.dtype) for result in results)
+                call = f'call {{{types}}} asm sideeffect "{spelling}", "{constraints}"({", ".join(map(str, args))})'
+                whole = out.effect(f"{{{types}}}", 0, call)
+                return [out.pure(part, 0, f"extractvalue {whole}, {n}") for n, part in enumerate(types.split(", "))]
+            case effects.Call():
+                instruction = f"call i64 {args[0].name}({', '.join(map(str, args[1:]))})"
+            case _:
+                instruction = self._effects[type(effect)].format(*args)
+        if not results:
             out.line(instruction)
-        return [out.effect(register_type(result.dtype), 0, instruction) for result in effect.results]
+        return [out.effect(register_type(result.dtype), 0, instruction) for result in results]
 
     def _emit(self, node: Expr) -> Value:
         if node.op != "dot":

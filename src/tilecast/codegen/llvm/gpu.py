@@ -2,14 +2,15 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 
 from tilecast.codegen.llvm.statements import Statements
 from tilecast.codegen.llvm.text import Value, memory_type, register_type, vector_type
 from tilecast.ir.expr import TRUE, Expr, const, index, lane_of
 from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import apply, load
-from tilecast.ir.kernel import SHARED, ZEROS, Effect, GpuFunction, Store, rearranged, width_of
+from tilecast.ir.kernel import SHARED, ZEROS, GpuFunction, Store, rearranged, width_of
+from tilecast.ir.kernel.effects import Effect, Exchange
+from tilecast.ir.kernel.verify import verify_function
 from tilecast.support.dtypes import BF16, BOOL, F16, F32, INDEX, POINTER, DType
 from tilecast.targets.gpu import Gpu
 
@@ -30,14 +31,14 @@ def _alignment(offset: Expr, dtype: DType) -> int:
 
 
 class GpuEmitter(Statements):
-    """An effect called NAME is emitted by the method `_do_NAME`."""
-
+    LEGAL: tuple[type[Effect], ...]
     EXP2: str  # The intrinsics, on f32.
     RECIPROCAL: str
     shared_access = ""  # Metadata for reading and writing shared memory.
 
     def __init__(self, function: GpuFunction, gpu: Gpu) -> None:
         super().__init__([F16, BF16] if gpu.has("bf16_rounding") else [F16], function.index)
+        verify_function(function, self.LEGAL)
         self.function = function
         self.gpu = gpu
 
@@ -68,20 +69,15 @@ class GpuEmitter(Statements):
         instruction = f"call {vector_type(element, width)} @{name}({', '.join(map(str, args))})"
         return self.out.effect(element, width, instruction)
 
-    def _effect(self, effect: Effect) -> Sequence[Value]:
-        results: Sequence[Value] | None = getattr(self, f"_do_{effect.name}")(effect, *map(self.value, effect.args))
-        return results or []
-
-    def _do_exchange(self, effect: Effect, value: Value) -> list[Value]:
-        """The value of the lane whose number differs by an XOR with the detail."""
+    def _exchange(self, effect: Exchange, value: Value) -> list[Value]:
         out = self.out
-        bits = 1 if effect.args[0].dtype is BOOL else self._held_as(effect.args[0].dtype).bits
+        bits = 1 if effect.value.dtype is BOOL else self._held_as(effect.value.dtype).bits
         whole = out.convert("bitcast", value, f"i{bits}")
         if bits <= 32:
-            moved = out.convert("trunc", self._exchange_word(self._as_word(whole), effect.detail), whole.element)
+            moved = out.convert("trunc", self._exchange_word(self._as_word(whole), effect.distance), whole.element)
         else:
             halves = out.unpack(out.pure("i32", 2, f"bitcast {whole} to <2 x i32>"))
-            pair = out.pack([self._exchange_word(half, effect.detail) for half in halves])
+            pair = out.pack([self._exchange_word(half, effect.distance) for half in halves])
             moved = out.pure("i64", 0, f"bitcast {pair} to i64")
         return [out.convert("bitcast", moved, value.element)]
 

@@ -7,45 +7,51 @@ from tilecast.codegen.llvm.gpu import GLOBAL_POINTER, SHARED_POINTER, GpuEmitter
 from tilecast.codegen.llvm.text import Value, Writer
 from tilecast.codegen.llvm.workers import Machine
 from tilecast.ir.expr import Expr
-from tilecast.ir.kernel import Effect
+from tilecast.ir.kernel import effects
+from tilecast.ir.kernel.effects import Effect
 from tilecast.support.dtypes import F32, DType
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
 
 TRIPLE = "nvptx64-nvidia-cuda"
 
-# Effects that are one piece of PTX. $n is an argument, and {} the detail.
-_ASSEMBLY = {
-    "release_successor": "griddepcontrol.launch_dependents;",
-    "await_grid_dependency": "griddepcontrol.wait;",
-    "wave_barrier": "bar.warp.sync -1;",
-    "named_barrier": "bar.sync $0, {};",
-    "named_arrive": "bar.arrive $0, {};",
-    "cluster_arrive": "barrier.cluster.arrive.relaxed.aligned;",
-    "cluster_wait": "barrier.cluster.wait.aligned;",
-    "grow_registers": "setmaxnreg.inc.sync.aligned.u32 {};",
-    "shrink_registers": "setmaxnreg.dec.sync.aligned.u32 {};",
-    "commit_copies": "cp.async.commit_group;",
-    "await_copies": "cp.async.wait_group {};",
-    "mbarrier_init": "mbarrier.init.shared::cta.b64 [$0], {};",
-    "publish_mbarriers": "fence.mbarrier_init.release.cluster;",
-    "mbarrier_arrive": "mbarrier.arrive.shared::cta.b64 _, [$0];",
-    "mbarrier_arrive_in": "{{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $0, $1; "
+# Effects that are one piece of PTX. $n is an operand, and {0} the effect.
+_ASSEMBLY: dict[type[Effect], str] = {
+    effects.LaunchDependents: "griddepcontrol.launch_dependents;",
+    effects.GridDependencyWait: "griddepcontrol.wait;",
+    effects.WaveBarrier: "bar.warp.sync -1;",
+    effects.NamedBarrier: "bar.sync $0, {0.threads};",
+    effects.NamedArrive: "bar.arrive $0, {0.threads};",
+    effects.ClusterArrive: "barrier.cluster.arrive.relaxed.aligned;",
+    effects.ClusterWait: "barrier.cluster.wait.aligned;",
+    effects.GrowRegisters: "setmaxnreg.inc.sync.aligned.u32 {0.count};",
+    effects.ShrinkRegisters: "setmaxnreg.dec.sync.aligned.u32 {0.count};",
+    effects.CommitCopies: "cp.async.commit_group;",
+    effects.AwaitCopies: "cp.async.wait_group {0.in_flight};",
+    effects.MBarrierInit: "mbarrier.init.shared::cta.b64 [$0], {0.arrivals};",
+    effects.FenceMBarrierInit: "fence.mbarrier_init.release.cluster;",
+    effects.MBarrierArrive: "mbarrier.arrive.shared::cta.b64 _, [$0];",
+    effects.MBarrierArriveIn: "{{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $0, $1; "
     "mbarrier.arrive.shared::cluster.b64 _, [peer]; }}",
-    "mbarrier_arrive_after_copies": "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
-    "mbarrier_expect": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};",
-    "mbarrier_wait": "{{ .reg .pred done; wait${{:uid}}: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
+    effects.MBarrierArriveAfterCopies: "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
+    effects.MBarrierExpect: "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {0.size_bytes};",
+    effects.MBarrierWait: "{{ .reg .pred done; wait${{:uid}}: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
     "@!done bra wait${{:uid}}; }}",
-    "proxy_fence": "fence.proxy.async.shared::cta;",
-    "prefetch_map": "prefetch.tensormap [$0];",
-    "commit_stores": "cp.async.bulk.commit_group;",
-    "await_store_reads": "cp.async.bulk.wait_group.read {};",
-    "commit_products": "wgmma.commit_group.sync.aligned;",
+    effects.ProxyFence: "fence.proxy.async.shared::cta;",
+    effects.PrefetchTensorMap: "prefetch.tensormap [$0];",
+    effects.CommitStores: "cp.async.bulk.commit_group;",
+    effects.AwaitStoreReads: "cp.async.bulk.wait_group.read {0.in_flight};",
+    effects.CommitProducts: "wgmma.commit_group.sync.aligned;",
 }
 # These also hold the accumulators in place, so that LLVM moves no use of them across.
-_ASSEMBLY_AROUND_PRODUCTS = {
-    "open_products": "wgmma.fence.sync.aligned;",
-    "await_products": "wgmma.wait_group.sync.aligned {};",
+_ASSEMBLY_AROUND_PRODUCTS: dict[type[Effect], str] = {
+    effects.OpenProducts: "wgmma.fence.sync.aligned;",
+    effects.AwaitProducts: "wgmma.wait_group.sync.aligned {0.in_flight};",
+}
+_SPECIAL_REGISTERS: dict[type[Effect], str] = {
+    effects.ThreadId: "tid",
+    effects.BlockId: "ctaid",
+    effects.BlockCount: "nctaid",
 }
 _CONSTRAINTS = {"i32": "r", "float": "f", "i64": "l", "ptr": "l", GLOBAL_POINTER: "l"}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
@@ -76,6 +82,7 @@ def _references(first: int, count: int) -> str:
 
 
 class NvptxEmitter(GpuEmitter):
+    LEGAL = effects.OnGpus, effects.OnNvidia
     EXP2 = "llvm.nvvm.ex2.approx.ftz.f32"
     RECIPROCAL = "llvm.nvvm.rcp.approx.ftz.f"
     loop_notes = ", !llvm.loop !0"  # ptxas would unroll loops that are as long as they should be, and spill.
@@ -133,94 +140,101 @@ class NvptxEmitter(GpuEmitter):
         remaining = iter(scalars)
         return [self.out.pack([next(remaining) for _ in range(max(vector.width, 1))]) for vector in like]
 
-    def _effect(self, effect: Effect) -> Sequence[Value]:
-        if effect.name in _ASSEMBLY:
-            return self._assembly(_ASSEMBLY[effect.name].format(effect.detail), list(map(self.value, effect.args)))
-        if effect.name in _ASSEMBLY_AROUND_PRODUCTS:
-            held = list(map(self.value, effect.results))
-            text = _ASSEMBLY_AROUND_PRODUCTS[effect.name].format(effect.detail)
-            return self._vectors(self._assembly(text, outputs=self._scalars(held)), held)
-        return super()._effect(effect)
+    def _effect(self, effect: Effect, args: list[Value], results: Sequence[Expr]) -> Sequence[Value]:
+        match effect:
+            case effects.ThreadId() | effects.BlockId() | effects.BlockCount():
+                register = _SPECIAL_REGISTERS[type(effect)]
+                return [self._as_index(self._call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x"))]
+            case effects.Barrier():
+                self.out.line("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+            case effects.KeepOrder():
+                pass  # ptxas minds its registers without being told.
+            case effects.Uniform():
+                return self._uniform(*args)
+            case effects.Exchange():
+                return self._exchange(effect, *args)
+            case effects.CopyAsync(size_bytes=size):
+                self._copy_async(size, *args)
+            case effects.LoadMatrices():
+                return self._load_matrices(effect, *args)
+            case effects.StoreMatrices():
+                self._store_matrices(effect, *args)
+            case effects.TmaLoad():
+                self._tma_load(effect, args)
+            case effects.TmaStore():
+                self._tma_store(effect, args)
+            case effects.DescriptorBase():
+                return self._descriptor_base(*args)
+            case effects.Multiply():
+                return self._multiply(effect, *args)
+            case effects.MultiplyAsync():
+                return self._multiply_async(effect, list(map(self.value, results)), *args)
+            case effects.OpenProducts() | effects.AwaitProducts():
+                held = list(map(self.value, results))
+                text = _ASSEMBLY_AROUND_PRODUCTS[type(effect)].format(effect)
+                return self._vectors(self._assembly(text, outputs=self._scalars(held)), held)
+            case _:
+                self._assembly(_ASSEMBLY[type(effect)].format(effect), args)
+        return []
 
-    def _special(self, name: str) -> list[Value]:
-        return [self._as_index(self._call("i32", f"llvm.nvvm.read.ptx.sreg.{name}.x"))]
-
-    def _do_thread(self, effect: Effect) -> list[Value]:
-        return self._special("tid")
-
-    def _do_block(self, effect: Effect) -> list[Value]:
-        return self._special("ctaid")
-
-    def _do_blocks(self, effect: Effect) -> list[Value]:
-        return self._special("nctaid")
-
-    def _do_barrier(self, effect: Effect) -> None:
-        self.out.line("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
-
-    def _do_keep_order(self, effect: Effect) -> None:
-        """ptxas minds its registers without being told."""
-
-    def _do_uniform(self, effect: Effect, value: Value) -> list[Value]:
+    def _uniform(self, value: Value) -> list[Value]:
         word = self._call("i32", "llvm.nvvm.shfl.sync.idx.i32", "i32 -1", self._as_word(value), "i32 0", "i32 31")
         return [self._as_index(word)]
 
     def _exchange_word(self, word: Value, distance: int) -> Value:
         return self._call("i32", "llvm.nvvm.shfl.sync.bfly.i32", "i32 -1", word, f"i32 {distance}", "i32 31")
 
-    def _do_copy_async(self, effect: Effect, destination: Value, source: Value, is_real: Value) -> None:
-        size = effect.detail
+    def _copy_async(self, size: int, destination: Value, source: Value, is_real: Value) -> None:
         copied = self.out.select(is_real, Value("i32", 0, str(size)), Value("i32", 0, "0"))
         text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
         self._assembly(text, [destination, source, copied])
 
-    def _do_load_matrices(self, effect: Effect, address: Value) -> list[Value]:
-        count, is_transposed = effect.detail
-        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * is_transposed}.b16.p3"
+    def _load_matrices(self, effect: effects.LoadMatrices, address: Value) -> list[Value]:
+        count = effect.count
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' if effect.is_transposed else ''}.b16.p3"
         if count == 1:
             return [self._call("i32", name, address)]
         return [self.out.pack(_call_matrix_intrinsic(self.out, name, [address], [Value("i32", 0, "")] * count))]
 
-    def _do_store_matrices(self, effect: Effect, address: Value, words: Value) -> None:
-        text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * effect.detail}.shared.b16 [$0], {_references(1, 4)};"
+    def _store_matrices(self, effect: effects.StoreMatrices, address: Value, words: Value) -> None:
+        form = ".trans" if effect.is_transposed else ""
+        text = f"stmatrix.sync.aligned.m8n8.x4{form}.shared.b16 [$0], {_references(1, 4)};"
         self._assembly(text, [address, *self.out.unpack(words)])
 
-    def _do_load_tile(self, effect: Effect, *args: Value) -> None:
-        """From a destination, an mbarrier, a tensor map and coordinates. The detail is how many blocks receive it."""
-        rank = len(args) - 3
-        receivers = effect.detail
+    def _tma_load(self, effect: effects.TmaLoad, args: Sequence[Value]) -> None:
+        rank = len(effect.coordinates)
+        receivers = effect.receivers
         opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = f"[$0], [$2, {_references(3, rank)}], [$1]"
         multicast = f"{opcode}.multicast::cluster {operands}, {2**receivers - 1};"
         self._assembly(multicast if receivers > 1 else f"{opcode} {operands};", args)
 
-    def _do_store_tile(self, effect: Effect, *args: Value) -> None:
-        """From a source, a tensor map and coordinates."""
-        rank = len(args) - 2
+    def _tma_store(self, effect: effects.TmaStore, args: Sequence[Value]) -> None:
+        rank = len(effect.coordinates)
         text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$1, {_references(2, rank)}], [$0];"
         self._assembly(text, args)
 
-    def _do_descriptor_base(self, effect: Effect, address: Value) -> list[Value]:
+    def _descriptor_base(self, address: Value) -> list[Value]:
         """In a cluster, an address also holds the block's number, which a descriptor has no room for."""
         within_block = self.out.binary("and", self._as_word(address), Value("i32", 0, str(2**18 - 1)))
         return [self._as_index(self.out.binary("lshr", within_block, Value("i32", 0, "4")))]
 
-    def _do_multiply(self, effect: Effect, a: Value, b: Value, c: Value, *metadata: Value) -> list[Value]:
+    def _multiply(self, effect: effects.Multiply, a: Value, b: Value, c: Value, *metadata: Value) -> list[Value]:
         out = self.out
-        atom, step = effect.detail
+        atom = effect.atom
         registers = self._scalars([a, b])
         if atom.register != "i32":
             registers = [out.pure("half", 2, f"bitcast {word} to {atom.register}") for word in registers]
-        sparse = [*metadata, f"i32 {_selector(atom, step)}"] if metadata else []
+        sparse = [*metadata, f"i32 {_selector(atom, effect.step)}"] if metadata else []
         totals = out.unpack(c)
         return [out.pack(_call_matrix_intrinsic(out, atom.intrinsic, [*registers, *totals, *sparse], totals))]
 
-    def _do_multiply_async(self, effect: Effect, a: Value, b: Value, *metadata: Value) -> list[Value]:
-        """An operand is its place in shared memory, in units of 16 bytes, or for A perhaps its registers.
-
-        ptxas takes the accumulators as read even if they are only replaced, so they are always passed in.
-        """
-        atom, step, adds, *descriptors = effect.detail
-        held = list(map(self.value, effect.results))
+    def _multiply_async(
+        self, effect: effects.MultiplyAsync, held: list[Value], a: Value, b: Value, *metadata: Value
+    ) -> list[Value]:
+        """ptxas takes the accumulators as read even if they are only replaced, so they are always passed in."""
+        atom = effect.atom
+        descriptors = effect.descriptors
         inputs: list[Value] = []
         totals = self._scalars(held)
         operands = []
@@ -236,8 +250,8 @@ class NvptxEmitter(GpuEmitter):
             lines.append(f".reg .b64 tile_{name}; mov.b64 tile_{name}, {{${number}, {upper}}};")
             operands.append(f"tile_{name}")
         if metadata:
-            operands += [f"${len(totals) + len(inputs)}", str(_selector(atom, step))]
-        operands.append(str(int(adds)))
+            operands += [f"${len(totals) + len(inputs)}", str(_selector(atom, effect.step))]
+        operands.append(str(int(effect.adds)))
         if atom.total.is_float:
             operands += ["1", "1"]
         if atom.operand.bits == 16:

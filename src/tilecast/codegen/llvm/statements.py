@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from tilecast.codegen.llvm.expressions import Expressions
 from tilecast.codegen.llvm.text import Value
 from tilecast.ir.expr import TRUE, Expr
-from tilecast.ir.kernel import Assign, Block, Effect, For, If, Store, While, width_of
+from tilecast.ir.kernel import Assign, Block, For, If, Perform, Store, While, width_of
+from tilecast.ir.kernel.effects import Effect
 
 
 class Statements(Expressions):
@@ -16,8 +17,8 @@ class Statements(Expressions):
     def _store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None: ...
 
     @abstractmethod
-    def _effect(self, effect: Effect) -> Sequence[Value]:
-        """Emit it, and return its results."""
+    def _effect(self, effect: Effect, args: list[Value], results: Sequence[Expr]) -> Sequence[Value]:
+        """Emit it, given the values of its operands, and return those of its results."""
 
     def _define(self, target: Expr, value: Value) -> None:
         self.depth.setdefault(target, len(self.depth))
@@ -48,8 +49,9 @@ class Statements(Expressions):
                         self.out.line(f"br label %{again}")
                         self.out.label(again)
                         self._when(condition, body, then=again)
-                    case Effect():
-                        for target, result in zip(statement.results, self._effect(statement), strict=True):
+                    case Perform(effect, results):
+                        values = self._effect(effect, list(map(self.value, effect.operands)), results)
+                        for target, result in zip(results, values, strict=True):
                             self._define(target, result)
 
     def _when(self, condition: Expr, body: Block, then: str | None = None) -> None:

@@ -20,7 +20,7 @@ from tilecast.deploy.c_library.messages import Messages, message_functions
 from tilecast.ir.expr import ZERO, Expr, Size, as_index, const, index, lane, variable
 from tilecast.ir.expr.scalar import advance, load
 from tilecast.ir.graph import literally
-from tilecast.ir.kernel import Builder, Function, symbol
+from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.program.run import LARGEST_TENSOR
 from tilecast.runtime.abi import ALIGNMENT, FAILED, UNSEEDED_STATE, Call
 from tilecast.runtime.manifest import Derived, Dimension, Quantity
@@ -47,7 +47,7 @@ def aligned(size: Size, alignment: Size = ALIGNMENT) -> Expr:
 
 
 def address(code: Builder, pointer: Expr) -> Expr:
-    return code.effect("address", pointer, returns=INDEX)
+    return code.emit(effects.AddressOf(pointer))
 
 
 def fill_bytes(code: Builder, target: Expr, count: Size, source: Expr | None = None) -> None:
@@ -63,7 +63,7 @@ def fill_bytes(code: Builder, target: Expr, count: Size, source: Expr | None = N
 
 def leave_if(code: Builder, condition: Expr, value: Size) -> None:
     with code.when(condition):
-        code.effect("return", value)
+        code.emit(effects.Return(value))
 
 
 class Slots:
@@ -162,7 +162,7 @@ class Entries(ABC):
 
     def fail(self, code: Builder, status: Status, message: str, *values: Size) -> None:
         self.messages.write(code, advance(MODEL, self._text_at, INDEX), message, values)
-        code.effect("return", status)
+        code.emit(effects.Return(status))
 
     def start_record(self, code: Builder, model: Expr, threads: Size) -> None:
         """Set up an instance as far as its state."""
@@ -198,7 +198,7 @@ class Entries(ABC):
         code = Builder()
         failure = self.messages.template(self.messages.add(self.creation_failure))
         leave_if(code, address(code, MODEL).eq(0), address(code, failure))
-        code.effect("return", address(code, advance(MODEL, self._text_at, INDEX)))
+        code.emit(effects.Return(address(code, advance(MODEL, self._text_at, INDEX))))
         return self.export("error", [MODEL], code)
 
     def _state_functions(self) -> Iterator[Function]:
@@ -236,7 +236,7 @@ class Entries(ABC):
         leave_if(code, address(code, MODEL).eq(0), Status.BAD_INPUT)
         with self._turn(code):
             status = code.call(symbol(inner.name), *inner.parameters)
-        code.effect("return", status)
+        code.emit(effects.Return(status))
         return self.export(name, inner.parameters, code)
 
     def _call_model(self, code: Builder, slots: Slots, entry: str) -> None:
@@ -248,7 +248,7 @@ class Entries(ABC):
         with code.when(status > 0):
             text, values = (advance(MODEL, word, INDEX) for word in (self._text_at, slots.derived_at))
             self.messages.fill(code, text, load(symbol(table), status - 1, INDEX), values)
-            code.effect("return", Status.BAD_INPUT)
+            code.emit(effects.Return(Status.BAD_INPUT))
         if entry == "run" and slots.function.manifest.growable_count:
             with code.when(status.eq(FAILED)):
                 self.fail(code, Status.OUT_OF_MEMORY, "out of memory for a tensor whose size depends on the data")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tilecast.ir.expr import Expr, const
-from tilecast.ir.kernel import Builder
+from tilecast.ir.kernel import Builder, effects
 from tilecast.support.dtypes import U32
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -43,7 +43,7 @@ _FEATURES = {
 
 def _instruction(code: Builder, detail: tuple[str, str], *operands: int) -> list[Expr]:
     registers = [code.local(const(0, U32)) for _ in range(detail[1].count("="))]
-    code.update(registers, "instruction", *(const(operand, U32) for operand in operands), detail=detail)
+    code.update(registers, effects.Instruction(*detail, tuple(const(operand, U32) for operand in operands)))
     return registers
 
 

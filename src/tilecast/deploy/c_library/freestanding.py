@@ -6,7 +6,7 @@ from tilecast.deploy.c_library.entries import MODEL, Entries, Own, Slots, addres
 from tilecast.deploy.c_library.interface import Status
 from tilecast.ir.expr import Expr, variable
 from tilecast.ir.expr.scalar import advance, load
-from tilecast.ir.kernel import Builder, Function, symbol
+from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.runtime.abi import ALIGNMENT, Call
 from tilecast.support.dtypes import INDEX, POINTER, U8
 
@@ -39,7 +39,7 @@ class FreestandingEntries(Entries):
         self.start(code, model := advance(memory, skipped, U8), 1)
         code.store(model, Call.WORKSPACE, advance(model, workspace_at, U8))
         code.store(model, self.own(Own.WORKSPACE_BYTES), size - skipped - workspace_at)
-        code.effect("return", start + skipped)
+        code.emit(effects.Return(start + skipped))
         return self.export("init", [memory, size], code)
 
     def _memory_bytes(self, slots: Slots, suffix: str) -> Function:
@@ -48,7 +48,7 @@ class FreestandingEntries(Entries):
         model = code.allocate(self.state_at)
         self.start_record(code, model, 1)
         leave_if(code, code.call(symbol(f"plan{slots.number}"), model, *slots.sizes).ne(0), 0)
-        code.effect("return", self._needed(slots, model))
+        code.emit(effects.Return(self._needed(slots, model)))
         return self.export(f"memory_bytes{suffix}", slots.sizes, code)
 
 

@@ -9,7 +9,7 @@ from tilecast.deploy.c_library.interface import Status
 from tilecast.errors import InputError
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, const, index, variable
 from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, select
-from tilecast.ir.kernel import Builder, Function, symbol
+from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.program.pool import dismiss, pool_functions, worker_of
 from tilecast.program.run import LARGEST_TENSOR
 from tilecast.runtime.abi import ALIGNMENT, FAILED, MOST_THREADS, Call, Pool, Worker
@@ -79,7 +79,7 @@ class HostedEntries(Entries):
         memory = self._libc(code, "aligned_alloc", alignment, aligned(size, alignment))
         with code.when((size > HUGE_PAGE) & memory.ne(0)):
             self._libc(code, "madvise", memory, aligned(size, alignment), _MADV_HUGEPAGE)
-        code.effect("return", memory)
+        code.emit(effects.Return(memory))
         return Function("allocate", (size,), code.body)
 
     def _grow(self) -> Function:
@@ -99,7 +99,7 @@ class HostedEntries(Entries):
         message = load(MODEL, Call.MESSAGE, POINTER)
         growable = code.let(advance(load(MODEL, Call.LOCALS, POINTER), 2 * load(message, 1, INDEX), INDEX))
         size = maximum(load(message, 2, INDEX), load(growable, 1, INDEX) * 3 // 2)
-        code.effect("return", code.call(symbol("grow"), growable, advance(growable, 1, INDEX), size))
+        code.emit(effects.Return(code.call(symbol("grow"), growable, advance(growable, 1, INDEX), size)))
         return Function("serve", (MODEL,), code.body)
 
     def _scan_file(self) -> Function:
@@ -150,7 +150,7 @@ class HostedEntries(Entries):
                 with code.when(slash > 0):
                     code.store(group, slash - address(code, group), const(0, U8))
         self._libc(code, "fclose", file)
-        code.effect("return", least)
+        code.emit(effects.Return(least))
         return Function("cpu_quota", (), code.body)
 
     def _default_threads(self) -> Function:
@@ -165,7 +165,7 @@ class HostedEntries(Entries):
         with code.when((setting := self._libc(code, "getenv", self._text("OMP_NUM_THREADS"))).ne(0)):
             requested = self._libc(code, "atol", setting)
             code.assign(cores, select(requested > 0, minimum(cores, requested), cores))
-        code.effect("return", clamp(cores, 1, code.call(symbol("cpu_quota"))))
+        code.emit(effects.Return(clamp(cores, 1, code.call(symbol("cpu_quota")))))
         return Function("default_threads", (), code.body)
 
     def _create(self) -> Function:
@@ -179,7 +179,7 @@ class HostedEntries(Entries):
         pool_at = self.scratch_at + threads * self.scratch_bytes
         pool_bytes = 8 * (Pool.WORKERS + threads * Worker.WORDS)
         leave_if(code, (memory := code.call(symbol("allocate"), pool_at + pool_bytes)).eq(0), 0)
-        model = code.effect("pointer", memory, returns=POINTER)
+        model = code.emit(effects.PointerTo(memory))
         self.start(code, model, threads)
         fill_bytes(code, pool := advance(model, pool_at, U8), pool_bytes)
         for word, name in POOL_FUNCTIONS.items():
@@ -195,7 +195,7 @@ class HostedEntries(Entries):
             self._libc(code, "sem_init", advance(worker, Worker.SEMAPHORE, INDEX), 0, 0)
             error = self._libc(code, "pthread_create", advance(worker, Worker.THREAD, INDEX), 0, symbol("work"), worker)
             code.store(worker, Worker.THREAD, ZERO, error.to(I32).ne(0))  # The others take over its share.
-        code.effect("return", memory)
+        code.emit(effects.Return(memory))
         return self.export("create", [wanted], code)
 
     def _destroy(self) -> Function:

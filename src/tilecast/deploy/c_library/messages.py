@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, const, variable
 from tilecast.ir.expr.scalar import advance, apply, bitcast, is_nan, load, select
-from tilecast.ir.kernel import Builder, Function, symbol
+from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.support.dtypes import F64, I64, INDEX, POINTER, U8, U64
 
 _INTEGER = 1
@@ -78,7 +78,7 @@ def _append_integer() -> Function:
     with code.loop(code.let(digits)) as n:
         code.store(_TEXT, end + digits - 1 - n, (rest - apply("quotient", rest, 10) * 10 + ord("0")).to(U8))
         code.assign(rest, apply("quotient", rest, 10))
-    code.effect("return", end + digits)
+    code.emit(effects.Return(end + digits))
     return Function("append_integer", (_TEXT, _END, value, least), code.body)
 
 
@@ -94,7 +94,7 @@ def _append_float() -> Function:
     for condition, spelling in ((is_nan(scaled), "nan"), (scaled.eq(float("inf")), "inf"), (scaled.eq(0), "0")):
         with code.when(condition):
             _append(code, end, spelling)
-            code.effect("return", end)
+            code.emit(effects.Return(end))
     for is_outside, step in ((scaled < 1, -1), (scaled >= 10 - 0.5 / unit, 1)):
         with code.repeat_while(is_outside):
             code.assign(scaled, scaled * 10.0**-step)
@@ -103,7 +103,7 @@ def _append_float() -> Function:
     for before, number, least in (("", digits // unit, 1), (".", digits % unit, _FRACTION_DIGITS), ("e", exponent, 1)):
         _append(code, end, before)
         code.assign(end, code.call(symbol("append_integer"), _TEXT, end, number.to(I64), least))
-    code.effect("return", end)
+    code.emit(effects.Return(end))
     return Function("append_float", (_TEXT, _END, value), code.body)
 
 

@@ -14,10 +14,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, intern, lane, lane_of, variable
-from tilecast.support.dtypes import INDEX, POINTER, U32, DType
+from tilecast.ir.kernel.effects import Allocate, Call, Effect
+from tilecast.support.dtypes import POINTER, U32, DType
 
 # Points at zeros, so that a masked read can be an ordinary read from somewhere else.
 ZEROS = intern("symbol", POINTER, (), "zeros")
@@ -59,22 +59,18 @@ class If:
 
 
 @dataclass(frozen=True)
-class Effect:
-    """A call, an atomic access, a hint, or `return`: whatever must happen exactly where it stands."""
-
-    name: str
-    args: tuple[Expr, ...]
+class Perform:
+    effect: Effect
     results: tuple[Expr, ...] = ()
-    detail: Any = None  # What is known at compile time, such as which matrix instruction it is.
 
 
-Statement = Assign | Store | For | While | If | Effect
+Statement = Assign | Store | For | While | If | Perform
 Block = list[Statement]
 
 
 @dataclass(frozen=True)
 class Function:
-    """Returns an index: 0, unless a `return` says otherwise."""
+    """Returns an index: 0, unless a `Return` says otherwise."""
 
     name: str
     parameters: tuple[Expr, ...]
@@ -170,22 +166,25 @@ class Builder:
         if mask is not FALSE:
             self.body.append(Store(pointer, as_index(offset), value, mask))
 
-    def effect(self, name: str, *args: Size, returns: DType | None = None, width: int = 0, detail: Any = None) -> Expr:
-        lanes = lane(width) if width > 1 else None
-        results = [variable(f"v{next(self._names)}", returns, lanes, returns is POINTER)] if returns else []
-        self.update(results, name, *args, detail=detail)
-        return results[0] if results else ZERO
+    def emit(self, effect: Effect) -> Expr:
+        """Returns its result, or 0 if it has none."""
+        if effect.result is None:
+            self.update([], effect)
+            return ZERO
+        dtype, width = effect.result
+        result = variable(f"v{next(self._names)}", dtype, lane(width) if width > 1 else None, dtype is POINTER)
+        self.update([result], effect)
+        return result
 
-    def update(self, targets: Sequence[Expr], name: str, *args: Size, detail: Any = None) -> None:
+    def update(self, targets: Sequence[Expr], effect: Effect) -> None:
         """An effect whose results go to variables that exist."""
-        self.body.append(Effect(name, tuple(map(as_index, args)), tuple(targets), detail))
+        self.body.append(Perform(effect, tuple(targets)))
 
     def call(self, function: Expr, *args: Size) -> Expr:
-        return self.effect("call", function, *args, returns=INDEX)
+        return self.emit(Call(function, args))
 
     def allocate(self, size_bytes: int) -> Expr:
-        """Memory on the stack."""
-        return self.effect("allocate", size_bytes, returns=POINTER)
+        return self.emit(Allocate(size_bytes))
 
     @contextmanager
     def _nested(self) -> Iterator[Block]:

@@ -13,9 +13,8 @@ def _show_block(block: kernel.Block) -> list[str]:
                 lines.append(f"{target} = {value}")
             case kernel.Store(pointer, offset, value, mask):
                 lines.append(f"{pointer}[{offset}{'' if mask is TRUE else f' if {mask}'}] = {value}")
-            case kernel.Effect(name, args, results, detail):
-                call = f"{name}{'' if detail is None else f'<{detail}>'}({', '.join(map(str, args))})"
-                lines.append(f"{', '.join(map(str, results))} = {call}" if results else call)
+            case kernel.Perform(effect, results):
+                lines.append(f"{', '.join(map(str, results))} = {effect}" if results else str(effect))
             case kernel.For(axis):
                 lines.append(f"for {show_axes([axis])}:")
             case kernel.While(condition):

@@ -21,7 +21,7 @@ from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.reduction import LONGEST_RUN, reduce_lanes
 from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, select
-from tilecast.ir.kernel import ZEROS, Builder
+from tilecast.ir.kernel import ZEROS, Builder, effects
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
@@ -234,7 +234,7 @@ class GemmKernel(CpuKernel):
                     vectors = [load(right, step * s.tile_columns + column, self.right.dtype) for column in columns]
                     ahead = advance(right, steps * (step_bytes + tile * pace), I8)
                     for line in range(lines):
-                        code.effect("prefetch", advance(ahead, step * pace + line * CACHE_LINE, I8))
+                        code.emit(effects.Prefetch(advance(ahead, step * pace + line * CACHE_LINE, I8)))
                 numbers = [substitute(left, {self.depth: k}) for left in lefts]
                 registers.multiply_add(numbers, [vector.to(self.left.dtype) for vector in vectors])
         has_sums = block.first_tap + block.start > 0

@@ -13,7 +13,7 @@ from tilecast.ir.expr.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES
 from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import advance, bitcast, load, minimum, multiply_add
-from tilecast.ir.kernel import Builder
+from tilecast.ir.kernel import Builder, effects
 from tilecast.ir.nest import RESULT, LoopNest
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
@@ -100,7 +100,7 @@ class MatvecKernel(CpuKernel):
         """For `count` elements of a stream. Past the end lie the weights of the next dispatch."""
         pointer, offset, _ = substitute(substitute(read, at), {lane(self.width): ZERO}).args
         for line in range(0, count * read.dtype.bytes, CACHE_LINE):
-            code.effect("prefetch", advance(advance(pointer, offset, read.dtype), ahead + line, I8))
+            code.emit(effects.Prefetch(advance(advance(pointer, offset, read.dtype), ahead + line, I8)))
 
     def _sum(self, code: Builder, columns: list[Expr], data: Expr) -> dict[tuple[int, int], Expr]:
         c = self.c

@@ -8,7 +8,7 @@ from functools import cached_property
 from tilecast.ir.expr import Expr, index, variable
 from tilecast.ir.expr.rewrite import walk
 from tilecast.ir.graph.steps import Requirement
-from tilecast.ir.kernel import ZEROS, Builder, GpuFunction
+from tilecast.ir.kernel import ZEROS, Builder, GpuFunction, effects
 from tilecast.ir.nest import LoopNest
 from tilecast.kernels.base import Kernel
 from tilecast.runtime.gpu.device import most_blocks
@@ -91,10 +91,10 @@ class GpuKernel(Kernel):
     def function(self, name: str) -> GpuFunction:
         code = Builder()
         if self.gpu.has("dependent_launch"):
-            code.effect("release_successor")
+            code.emit(effects.LaunchDependents())
         first_block = [_FIRST_BLOCK] if self.takes_first_block else []
-        block = code.bounded(sum(first_block, code.effect("block", returns=INDEX)), self.tasks)
-        self.emit(code, block, code.bounded(code.effect("thread", returns=INDEX), self.threads))
+        block = code.bounded(sum(first_block, code.emit(effects.BlockId())), self.tasks)
+        self.emit(code, block, code.bounded(code.emit(effects.ThreadId()), self.threads))
         return GpuFunction(
             name,
             (*self.parameters, ZEROS, *first_block, *self.tensor_maps),

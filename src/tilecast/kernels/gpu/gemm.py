@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, index
 from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.scalar import minimum
-from tilecast.ir.kernel import Builder
+from tilecast.ir.kernel import Builder, effects
 from tilecast.ir.nest import LoopNest, extents
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.gpu import sparsity
@@ -318,5 +318,5 @@ class GemmKernel(StagedKernel):
             return
         stage = ring.acquire(addends[0])
         results.store(addends[0].tiles(stage)[0])
-        code.effect("wave_barrier")
+        code.emit(effects.WaveBarrier())
         ring.release(addends[0], stage)

@@ -14,7 +14,7 @@ from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, Reducer
 from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import advance, load, minimum, select
-from tilecast.ir.kernel import SHARED, Builder, elements, lanes_for
+from tilecast.ir.kernel import SHARED, Builder, effects, elements, lanes_for
 from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
 from tilecast.kernels.gpu.base import GpuKernel
 from tilecast.kernels.rows import Reduction, Rows
@@ -240,7 +240,7 @@ class LoopKernel(GpuKernel):
         nearest = max(distances[0], self.gpu.wave)
         span = 2 * distances[-1]
         code.store(mbarrier, thread * width + lanes_for(width), value)
-        code.effect("barrier")
+        code.emit(effects.Barrier())
         first = thread // span * span + thread % nearest
         if self.across is None and span > UNROLL * nearest:  # Each lane fetches one wave's part.
             own = load(mbarrier, first - thread % nearest + thread % (span // nearest) * nearest, value.dtype)

@@ -9,7 +9,7 @@ from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, axis, const
 from tilecast.ir.expr.reduction import SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_NAN
 from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import all_of, apply, multiply_add, select
-from tilecast.ir.kernel import elements, lanes_for, rearranged, words
+from tilecast.ir.kernel import effects, elements, lanes_for, rearranged, words
 from tilecast.kernels.gpu.scores import DOT, Score
 from tilecast.support.dtypes import F16, F32
 from tilecast.targets.layouts import Layout
@@ -126,18 +126,18 @@ class OnlineSoftmax:
 
         finish_scores(self._multiply_keys(ring.acquire(self.key_channel)), ZERO, 0)
         with code.when(takes_turns & group.eq(groups - 1) & (self.steps > 1)):
-            code.effect("named_arrive", _FIRST_TURN, detail=pair)
+            code.emit(effects.NamedArrive(_FIRST_TURN, pair))
         with code.loop(self.steps - 1) as previous:
             stages = ring.acquire(self.key_channel), ring.acquire(self.value_channel)
             finish_values(previous > 0)
             weights = self._weights()
             with code.when(takes_turns):
-                code.effect("named_barrier", _FIRST_TURN + group, detail=pair)
+                code.emit(effects.NamedBarrier(_FIRST_TURN + group, pair))
             key_stage = self._multiply_keys(stages[0])
             self._rescale(self.decays)
             code.assign(value_stage, self._multiply_values(weights, stages[1]))
             with code.when(takes_turns & (group.ne(groups - 1) | (previous + 2 < self.steps))):
-                code.effect("named_arrive", _FIRST_TURN + (group + 1) % groups, detail=pair)
+                code.emit(effects.NamedArrive(_FIRST_TURN + (group + 1) % groups, pair))
             finish_scores(key_stage, previous + 1, 1)
         ring.release(self.query_channel, self.query_stage)
         finish_values(self.steps > 1)
@@ -249,7 +249,7 @@ class OnlineSoftmax:
         for run in self.scores.runs(0):
             offset = staged.tile.offset((run.row, run.column)) + lanes_for(run.width)
             code.store(staged.pointer, offset, self.scores.value(run).to(atom.operand))
-        code.effect("wave_barrier")  # A wave reads only the rows that it wrote.
+        code.emit(effects.WaveBarrier())  # A wave reads only the rows that it wrote.
         return staged
 
     def _normalise(self) -> None:

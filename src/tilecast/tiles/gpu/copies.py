@@ -11,7 +11,7 @@ from typing import Literal
 from tilecast.ir.expr import TRUE, ZERO, Expr, Size, as_index, index
 from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import advance
-from tilecast.ir.kernel import Builder, lanes_for
+from tilecast.ir.kernel import Builder, effects, lanes_for
 from tilecast.tiles.gpu.shared import WIDEST_ACCESS, SharedTile, Staged
 from tilecast.tiles.gpu.threads import Bindings, Threads
 from tilecast.tiles.gpu.windows import TensorMap, Window
@@ -65,7 +65,7 @@ class Copy:
             with code.when(is_inside):
                 address = advance(pointer, position, source.dtype)
                 size = self.width * source.dtype.bytes
-                code.effect("copy_async", staged.address(offset), address, mask & is_wanted, detail=size)
+                code.emit(effects.CopyAsync(staged.address(offset), address, mask & is_wanted, size))
 
         def finish() -> None:
             for offset, value, mask in stores:
@@ -87,7 +87,7 @@ class Copy:
             common = ZERO
         base = advance(pointer, common, source.dtype)
         own = (position - common) * source.dtype.bytes
-        threads.code.effect("transfer", destination, base, is_wanted, own, mask, detail=self.width * source.dtype.bytes)
+        threads.code.emit(effects.Transfer(destination, base, is_wanted, own, mask, self.width * source.dtype.bytes))
 
     def request(self, code: Builder, at: Bindings, stage: Size, mbarrier: Expr, rank: Expr) -> None:
         """Have TMA do it, from one thread. Blocks that want the same tile each fetch some rows for all."""
@@ -96,13 +96,13 @@ class Copy:
         parameter, described = self.tensor_map
         parts = tile.rows // described.box[1]
         first_row = rank * described.box[1] if parts > 1 else ZERO
-        code.effect("mbarrier_expect", mbarrier, detail=tile.size * tile.dtype.bytes)
+        code.emit(effects.MBarrierExpect(mbarrier, tile.size * tile.dtype.bytes))
         for column in range(0, tile.columns, tile.panel):
             corner = tile.oriented((first_row, column))
             here = {**at, **dict(zip(self.window.axes, corner, strict=True))}
             coordinates = [substitute(dimension.coordinate, here) for dimension in described.dimensions]
             destination = self.staged(stage).address(tile.unswizzled(corner))
-            code.effect("load_tile", destination, mbarrier, parameter, *coordinates, detail=parts)
+            code.emit(effects.TmaLoad(destination, mbarrier, parameter, tuple(coordinates), parts))
 
 
 def transfer_width(window: Window, tile: SharedTile, threads: int) -> int:

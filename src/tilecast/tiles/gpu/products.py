@@ -11,8 +11,8 @@ from typing import Any
 
 from tilecast.ir.expr import Expr, Size, const, lane
 from tilecast.ir.expr.scalar import load, multiply_add
-from tilecast.ir.kernel import SHARED, elements, rearranged, width_of
-from tilecast.support.dtypes import INDEX, U32
+from tilecast.ir.kernel import SHARED, effects, elements, rearranged, width_of
+from tilecast.support.dtypes import U32
 from tilecast.targets.gpu import MOST_ORDINARY_ACCUMULATORS
 from tilecast.targets.layouts import Layout, Point, along
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom, MatrixDescriptor
@@ -53,7 +53,7 @@ class WaveTile:
             for _ in range(shape[0] // (waves_down * atom.shape[0]))
         ]
         if atom.is_async:
-            self._descriptor_base = self.code.effect("descriptor_base", SHARED, returns=INDEX)
+            self._descriptor_base = self.code.emit(effects.DescriptorBase(SHARED))
 
     def first_row(self, i: int) -> Expr:
         return (i * self.waves_down + self.wave_row) * self.atom.shape[0]
@@ -120,11 +120,11 @@ class WaveTile:
                 operands: Iterable[tuple[Expr, Expr, Expr, int]] = self._operands(left, right, right_layout, step)
                 if len(self.all_accumulators) * self.atom.c.count > MOST_ORDINARY_ACCUMULATORS:
                     operands = list(operands)  # No other wave is there to hide a read, so they all go out together.
-                    self.code.effect("keep_order")
+                    self.code.emit(effects.KeepOrder())
                 for total, a, b, i in operands:
-                    self.code.update([total], "multiply", a, b, total, *kept[step][i], detail=(self.atom, step))
+                    self.code.update([total], effects.Multiply(self.atom, step, a, b, total, tuple(kept[step][i])))
                 if is_hungry:
-                    self.code.effect("keep_order")
+                    self.code.emit(effects.KeepOrder())
             return
         with self.code.loop(len(steps)) as turn:  # Unrolled, all fragments would be loaded first, and would spill.
             for total, a, b, _ in self._operands(left, right, None, turn):
@@ -174,18 +174,18 @@ class WaveTile:
                 if isinstance(left, Staged)
                 else (code.let(left[step][i]), None)
             )
-            calls.append(
-                (self.accumulators[i], (a, b, *kept[step][i]), (atom, step, adds or step > 0, left_form, right_form))
-            )
-        code.update(self.all_accumulators, "open_products")
-        for accumulators, operands, detail in calls:
-            code.update(accumulators, "multiply_async", *operands, detail=detail)
-        code.effect("commit_products")
+            forms = left_form, right_form
+            product = effects.MultiplyAsync(atom, step, adds or step > 0, forms, a, b, tuple(kept[step][i]))
+            calls.append((self.accumulators[i], product))
+        code.update(self.all_accumulators, effects.OpenProducts())
+        for accumulators, product in calls:
+            code.update(accumulators, product)
+        code.emit(effects.CommitProducts())
 
     def wait(self, in_flight: int = 0) -> None:
         """Until all but the latest few products of any tile are done."""
         if self.atom.is_async:
-            self.code.update(self.all_accumulators, "await_products", detail=in_flight)
+            self.code.update(self.all_accumulators, effects.AwaitProducts(in_flight))
 
 
 def _multiply_adds(a: Expr, b: Expr, total: Expr) -> Expr:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tilecast.ir.expr import FALSE, ONE, ZERO, Expr, axis
 from tilecast.ir.expr.rewrite import masked, postorder, substitute
 from tilecast.ir.expr.scalar import load
-from tilecast.ir.kernel import lanes_for, rearranged, width_of, words
+from tilecast.ir.kernel import effects, lanes_for, rearranged, width_of, words
 from tilecast.ir.nest import RESULT, stride_of
 from tilecast.tiles.gpu.products import Run, WaveTile
 from tilecast.tiles.gpu.shared import SharedTile, Staged
@@ -154,7 +154,7 @@ class Results:
                     self.code.store(
                         RESULT, substitute(self.epilogue.offset, at), values[-1], row_inside & column_inside
                     )
-            self.code.effect("keep_order")
+            self.code.emit(effects.KeepOrder())
             if self.staging:
                 self._send(self.staging, number, values)
 
@@ -172,15 +172,15 @@ class Results:
         members = WAVES_OF_A_GROUP * threads.gpu.wave
         pairs = [code.let(words(value)) for value in values]
         with code.when(is_leader if staging.tensor_map else FALSE):
-            code.effect("await_store_reads", detail=staging.slots - 1)
-        code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
+            code.emit(effects.AwaitStoreReads(staging.slots - 1))
+        code.emit(effects.NamedBarrier(FIRST_BARRIER + group, members))
         for first in range(0, len(pairs), 4):
             _, (offset,) = slot.offsets(threads, wave_tile.atom.c.extended([(0, 8)]), (16 * wave, 4 * first))
             four = rearranged(pairs[first : first + 4])
-            code.effect("store_matrices", slot.address(offset), four, detail=staging.tile.is_transposed)
+            code.emit(effects.StoreMatrices(slot.address(offset), four, staging.tile.is_transposed))
         if staging.tensor_map:
-            code.effect("proxy_fence")
-        code.effect("named_barrier", FIRST_BARRIER + group, detail=members)
+            code.emit(effects.ProxyFence())
+        code.emit(effects.NamedBarrier(FIRST_BARRIER + group, members))
         starts = self.corner[0] + wave_tile.group_row(i), self.corner[1] + wave_tile.first_column + columns.start
         spans = zip((self.epilogue.m, self.epilogue.n), starts, staging.tile.shape, strict=True)
         at = self.at | {piece_number(along, length): start // length for along, start, length in spans}
@@ -191,8 +191,8 @@ class Results:
         at = at | dict.fromkeys(staging.window.axes, ZERO)
         with code.when(is_leader):
             coordinates = [substitute(dimension.coordinate, at) for dimension in described.dimensions]
-            code.effect("store_tile", slot.pointer, parameter, *coordinates)
-            code.effect("commit_stores")
+            code.emit(effects.TmaStore(slot.pointer, parameter, tuple(coordinates)))
+            code.emit(effects.CommitStores())
 
     def _store_rows(self, window: Window, slot: Staged, at: Bindings, member: Expr, members: int) -> None:
         """Neighbouring threads store neighbouring elements, so that few sectors are written in part."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from tilecast.ir.expr import TRUE, ZERO, Expr, const, index
 from tilecast.ir.expr.scalar import advance, select
-from tilecast.ir.kernel import SHARED, Builder
-from tilecast.support.dtypes import INDEX, U64
+from tilecast.ir.kernel import SHARED, Builder, effects
+from tilecast.support.dtypes import U64
 from tilecast.tiles.gpu.copies import Copy
 from tilecast.tiles.gpu.shared import Staged
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Bindings, Threads, await_grid_dependency
@@ -90,23 +90,23 @@ class BarrierRing(Ring):
         copies = (copy for channel in channels for copy in channel.copies)
         unfinished = [copy.begin(self.threads, at, stage, step < steps) for copy in copies]
         if "async" in self._methods:
-            self.code.effect("commit_copies")
+            self.code.emit(effects.CommitCopies())
         return unfinished
 
     def _await(self, steps_in_flight: int) -> None:
         """Each wave waits for its own copies. The barrier then makes them everyone's."""
         if "async" in self._methods:
-            self.code.effect("await_copies", detail=steps_in_flight)
+            self.code.emit(effects.AwaitCopies(steps_in_flight))
         if "dma" in self._methods:
             transfers = sum(copy.rounds(self.threads) for channel in self._streams for copy in channel.copies)
-            self.code.effect("await_transfers", detail=steps_in_flight * transfers)
+            self.code.emit(effects.AwaitTransfers(steps_in_flight * transfers))
 
     def acquire(self, channel: Channel, step: Expr = ZERO) -> Expr:
         code = self.code
         stages = self._stages
         if channel.is_per_job or channel is self._streams[0]:
             self._await(max(stages - 2, 0) + channel.is_per_job)
-            code.effect("barrier")
+            code.emit(effects.Barrier())
         if channel.is_per_job:
             return ZERO
         if channel is self._streams[0]:
@@ -139,7 +139,7 @@ class _Cursor:
     def wait(self, mbarriers: Expr) -> Expr:
         code = self.code
         stage = code.bounded(self.stage, self.stages)
-        code.effect("mbarrier_wait", advance(mbarriers, stage, U64), self.parity)
+        code.emit(effects.MBarrierWait(advance(mbarriers, stage, U64), self.parity))
         code.assign(self.parity, select(stage.eq(self.stages - 1), 1 - self.parity, self.parity))
         code.assign(self.stage, _following(stage, self.stages))
         return stage
@@ -178,21 +178,21 @@ class MBarrierRing(Ring):
         threads = self.threads
         self._first = block // self.cluster
         self._rank = block % self.cluster
-        self._stride = code.effect("blocks", returns=INDEX) // self.cluster
+        self._stride = code.emit(effects.BlockCount()) // self.cluster
         self._open_mbarriers()
         with code.when(threads.wave < WAVES_OF_A_GROUP):
             if self.registers:
-                code.effect("shrink_registers", detail=self.registers[0])
+                code.emit(effects.ShrinkRegisters(self.registers[0]))
             self._produce(threads.part(0, WAVES_OF_A_GROUP))
             self._leave()
         with code.when(threads.wave >= WAVES_OF_A_GROUP):
             if self.registers:
-                code.effect("grow_registers", detail=self.registers[1])
+                code.emit(effects.GrowRegisters(self.registers[1]))
             consumers = threads.part(WAVES_OF_A_GROUP, threads.waves - WAVES_OF_A_GROUP)
             self._cursors = {channel: _Cursor(code, channel.stages, 0) for channel in self.channels}
             await_grid_dependency(code, threads.gpu)
             self._for_each_job(lambda at: work(consumers, at))
-            code.effect("await_store_reads", detail=0)
+            code.emit(effects.AwaitStoreReads(0))
             self._leave()
 
     def _open_mbarriers(self) -> None:
@@ -203,22 +203,22 @@ class MBarrierRing(Ring):
                 by_engine = [copy.tensor_map[0] for copy in channel.copies if copy.tensor_map]
                 by_threads = WAVES_OF_A_GROUP * threads.gpu.wave * (len(by_engine) < len(channel.copies))
                 for parameter in by_engine:
-                    code.effect("prefetch_map", parameter)
+                    code.emit(effects.PrefetchTensorMap(parameter))
                 for stage in range(channel.stages):
                     readers = (threads.waves - WAVES_OF_A_GROUP) * self.cluster
-                    code.effect("mbarrier_init", advance(self.empty[channel], stage, U64), detail=readers)
+                    code.emit(effects.MBarrierInit(advance(self.empty[channel], stage, U64), readers))
                     writers = len(by_engine) + by_threads
-                    code.effect("mbarrier_init", advance(self.full[channel], stage, U64), detail=writers)
-            code.effect("publish_mbarriers")
-        code.effect("barrier")
+                    code.emit(effects.MBarrierInit(advance(self.full[channel], stage, U64), writers))
+            code.emit(effects.FenceMBarrierInit())
+        code.emit(effects.Barrier())
         self._leave()
 
     def _leave(self) -> None:
         """No block may signal a partner that has not begun, or that has ended."""
         if self.cluster > 1:
-            self.code.effect("wave_barrier")
-            self.code.effect("cluster_arrive")
-            self.code.effect("cluster_wait")
+            self.code.emit(effects.WaveBarrier())
+            self.code.emit(effects.ClusterArrive())
+            self.code.emit(effects.ClusterWait())
 
     def _for_each_job(self, body: Callable[[Bindings], None]) -> None:
         code = self.code
@@ -257,7 +257,7 @@ class MBarrierRing(Ring):
                         with code.when(is_leader):
                             copy.request(code, at, stage, mbarrier, self._rank)
                 if any(copy.tensor_map is None for copy in copies):
-                    code.effect("mbarrier_arrive_after_copies", mbarrier)
+                    code.emit(effects.MBarrierArriveAfterCopies(mbarrier))
 
         def job(at: Bindings) -> None:
             if not all(channel.is_per_job for channel in cursors):
@@ -267,13 +267,13 @@ class MBarrierRing(Ring):
 
         self._for_each_job(job)
         if any(copy.tensor_map is None for _, copy in pairs):
-            code.effect("commit_copies")
-            code.effect("await_copies", detail=0)
+            code.emit(effects.CommitCopies())
+            code.emit(effects.AwaitCopies(0))
 
     def acquire(self, channel: Channel, step: Expr = ZERO) -> Expr:
         stage = self._cursors[channel].wait(self.full[channel])
         if any(copy.tensor_map is None for copy in channel.copies):
-            self.code.effect("proxy_fence")  # Threads wrote what the tensor cores are about to read.
+            self.code.emit(effects.ProxyFence())  # Threads wrote what the tensor cores are about to read.
         return stage
 
     def release(self, channel: Channel, stage: Expr) -> None:
@@ -281,9 +281,9 @@ class MBarrierRing(Ring):
         mbarrier = advance(self.empty[channel], stage, U64)
         with self.code.when(lane < self.cluster):
             if self.cluster > 1:
-                self.code.effect("mbarrier_arrive_in", mbarrier, lane)
+                self.code.emit(effects.MBarrierArriveIn(mbarrier, lane))
             else:
-                self.code.effect("mbarrier_arrive", mbarrier)
+                self.code.emit(effects.MBarrierArrive(mbarrier))
 
 
 def steps_over(extent: Expr, length: int) -> Expr:

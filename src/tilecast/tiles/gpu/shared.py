@@ -16,8 +16,8 @@ import numpy as np
 
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.scalar import advance, load
-from tilecast.ir.kernel import SHARED, lanes_for, rearranged, words
-from tilecast.support.dtypes import U8, U32, DType
+from tilecast.ir.kernel import SHARED, effects, lanes_for, rearranged, words
+from tilecast.support.dtypes import U8, DType
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, Point, Swizzle, XorSwizzle, along, combine, repeated
 from tilecast.tiles.gpu.threads import Threads
@@ -171,13 +171,12 @@ class Staged:
         code = threads.code
         dtype = self.tile.dtype
         reads, offsets = self.offsets(threads, layout, corner)
-        if reads.kind != "plain":
+        if reads.kind == "transposing":
+            return rearranged([code.emit(effects.LoadTransposed(self.address(at))) for at in offsets])
+        if reads.kind == "matrices":
             count = (1 << len(reads.delivered)) * dtype.bytes // 4
-            name = "load_matrices" if reads.kind == "matrices" else "load_transposed"
-            detail = count, self.tile.is_transposed
-            return rearranged(
-                [code.effect(name, self.address(at), returns=U32, width=count, detail=detail) for at in offsets]
-            )
+            loads = (effects.LoadMatrices(self.address(at), count, self.tile.is_transposed) for at in offsets)
+            return rearranged(list(map(code.emit, loads)))
         runs = [code.let(load(self.pointer, at + lanes_for(reads.run), dtype)) for at in offsets]
         order = [*reads.delivered, *(bit for bit in range(len(layout.element)) if bit not in reads.delivered)]
         if as_words and order == sorted(order) and reads.run * dtype.bytes >= 4:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tilecast.ir.expr import Expr
-from tilecast.ir.kernel import Builder, elements, rearranged
-from tilecast.support.dtypes import INDEX
+from tilecast.ir.kernel import Builder, effects, elements, rearranged
 from tilecast.targets.gpu import Gpu
 
 Bindings = dict[Expr, Expr]
@@ -26,7 +25,7 @@ class Threads:
     def of_block(cls, code: Builder, gpu: Gpu, thread: Expr, count: int) -> "Threads":
         """The wave's number is marked as the same in all lanes, so that what follows from it is scalar."""
         waves = count // gpu.wave
-        wave = code.bounded(code.effect("uniform", thread // gpu.wave, returns=INDEX), waves)
+        wave = code.bounded(code.emit(effects.Uniform(thread // gpu.wave)), waves)
         return cls(code, gpu, wave, code.bounded(thread % gpu.wave, gpu.wave), waves)
 
     def part(self, first: int, waves: int) -> "Threads":
@@ -44,12 +43,12 @@ class Threads:
 def await_grid_dependency(code: Builder, gpu: Gpu) -> None:
     """A kernel may start while the one before it still runs. Until this, it may touch only constants."""
     if gpu.has("dependent_launch"):
-        code.effect("await_grid_dependency")
+        code.emit(effects.GridDependencyWait())
 
 
 def exchanged(code: Builder, value: Expr, distance: int) -> Expr:
     """The value of the lane whose number is this one's XOR `distance`."""
-    moved = [code.effect("exchange", x, returns=x.dtype, detail=distance) for x in elements(value)]
+    moved = [code.emit(effects.Exchange(x, distance)) for x in elements(value)]
     return code.let(rearranged(moved))
 
 
