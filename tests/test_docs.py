@@ -1,4 +1,4 @@
-"""The manual's Python snippets run, and its links lead somewhere."""
+"""The manual's Python snippets run, its excerpts of IR are true, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -21,3 +21,6 @@ def test_page(page, tmp_path, monkeypatch):
     if snippets := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         subprocess.run([sys.executable, ROOT / "examples" / "make_model.py", "."], check=True)
         exec("\n".join(snippets), {"x": np.load("input.npy")})
+    dumped = " ".join(" ".join(path.read_text().split()) for path in tmp_path.glob("stages/*"))
+    for excerpt in re.findall(r"```ir\n(.*?)```", text, re.DOTALL):
+        assert " ".join(excerpt.split()) in dumped

@@ -1,4 +1,4 @@
-"""Branches, loops, and sizes that come from data. These record steps; see `ir.steps`."""
+"""Branches, loops, and sizes that come from data. These record steps; see `ir.graph.steps`."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
