@@ -431,3 +431,11 @@ def test_what_a_library_cannot_hold_is_refused(tmp_path):
     tilecast.compile(torch.nn.Linear(4, 4), (x,), external_parameters=True).save(tmp_path / "model.tcm")
     with pytest.raises(tilecast.UnsupportedError, match="parameters are external"):
         tilecast.save_library(tilecast.load(tmp_path / "model.tcm"), tmp_path / "model.so")
+
+
+@pytest.mark.parametrize("name", ["model.so", "model.o"])
+def test_the_table_of_imports_is_as_aligned_as_llvm_was_told(name, tmp_path):
+    tilecast.save_library(tilecast.load(TESTS / "version_5.tcm"), tmp_path / name)
+    binary = Elf((tmp_path / name).read_bytes())
+    table = binary.sections[binary.names.index(".data.rel.ro")]
+    assert (table.alignment, table.address % 64) == (64, 0)

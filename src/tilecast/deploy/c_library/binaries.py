@@ -60,7 +60,8 @@ class Parts:
         return b"".join(elf.RELOCATION.pack(table + 8 * n, kind, first_symbol + n, 0) for n in range(count))
 
     def add_imports(self, out: ElfWriter) -> int:
-        return out.add(".data.rel.ro", bytes(8 * len(self.entries.imports)), DATA, ALLOCATED | WRITABLE, 8)
+        """LLVM is told that all such data is aligned, and may load neighbouring entries as one vector."""
+        return out.add(".data.rel.ro", bytes(8 * len(self.entries.imports)), DATA, ALLOCATED | WRITABLE, ALIGNMENT)
 
 
 def _code_symbols(parts: Parts, section: int, address: int) -> Iterator[Symbol]:
