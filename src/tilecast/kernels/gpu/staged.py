@@ -128,12 +128,10 @@ class StagedKernel(GpuKernel):
             slots = [n for n in range(1, pieces + 1) if pieces % n == 0 and groups * n * tile.footprint <= room]
             if slots:
                 described = window.tensor_map(tile)
-                # The engine stores whole chunks, so a row must not end within one.
+                # TMA stores whole chunks, so a row must not end within one.
                 is_whole = described is not None and described.dimensions[0].extent * 2 % WIDEST_ACCESS is ZERO
-                engine, count = (
-                    ((self.describe(described), described), slots[-1]) if described and is_whole else (None, 1)
-                )
-                self.staging = OutputStaging(window, tile, self.reserve(groups * count * tile.footprint), count, engine)
+                tma, count = ((self.describe(described), described), slots[-1]) if described and is_whole else (None, 1)
+                self.staging = OutputStaging(window, tile, self.reserve(groups * count * tile.footprint), count, tma)
         self._mbarriers = self.reserve(mbarrier_bytes(self.channels))
 
     def emit(self, code: Builder, block: Expr, thread: Expr) -> None:

@@ -200,14 +200,14 @@ class MBarrierRing(Ring):
         threads = self.threads
         with code.when(threads.number.eq(0)):
             for channel in self.channels:
-                by_engine = [copy.tensor_map[0] for copy in channel.copies if copy.tensor_map]
-                by_threads = WAVES_OF_A_GROUP * threads.gpu.wave * (len(by_engine) < len(channel.copies))
-                for parameter in by_engine:
+                by_tma = [copy.tensor_map[0] for copy in channel.copies if copy.tensor_map]
+                by_threads = WAVES_OF_A_GROUP * threads.gpu.wave * (len(by_tma) < len(channel.copies))
+                for parameter in by_tma:
                     code.emit(effects.PrefetchTensorMap(parameter))
                 for stage in range(channel.stages):
                     readers = (threads.waves - WAVES_OF_A_GROUP) * self.cluster
                     code.emit(effects.MBarrierInit(advance(self.empty[channel], stage, U64), readers))
-                    writers = len(by_engine) + by_threads
+                    writers = len(by_tma) + by_threads
                     code.emit(effects.MBarrierInit(advance(self.full[channel], stage, U64), writers))
             code.emit(effects.FenceMBarrierInit())
         code.emit(effects.Barrier())
