@@ -36,18 +36,19 @@ def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
     declined = list(graph.declined)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        result = tensor.with_body(body)
         for fused, locations in _as_attention(tensor, body, private):
             if (refusal := _why_no_kernel(tensor, fused, deepest_head)) is None:
                 result = stored(tensor.shape, fused, locations)
                 break
             declined.extend((place, f"no attention kernel: {refusal}") for place in tensor.locations[:1])
+        else:
+            result = tensor.with_body(body)
         if len(graph.users[tensor]) == 1:
             private.add(result)
         return result
 
     rewritten = graph.rewrite(rule)
-    return replace(rewritten, declined=tuple(declined)) if declined else rewritten
+    return replace(rewritten, declined=tuple(declined))
 
 
 def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:

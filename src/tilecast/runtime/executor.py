@@ -44,6 +44,10 @@ class Executor(ABC):
     def results(self, tensors: Sequence[Any]) -> list[Any]:
         """They are NumPy arrays, unless an input is on the executor's own device."""
 
+    def arrays(self, tensors: Sequence[Any]) -> list[Array]:
+        """The results, on the host."""
+        return self.results(tensors)
+
     @abstractmethod
     def profile(self, tensors: Sequence[Any], runs: int) -> Profile: ...
 

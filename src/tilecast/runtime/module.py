@@ -11,12 +11,7 @@ import numpy as np
 from tilecast.errors import InputError
 from tilecast.runtime import structure
 from tilecast.runtime.archive import Archive, read_archive, write_archive
-from tilecast.runtime.arrays import (
-    Array,
-    converter_to_kind_of,
-    is_torch,
-    torch_to_numpy,
-)
+from tilecast.runtime.arrays import Array, converter_to_kind_of
 from tilecast.runtime.cpu.executor import CpuPlacement
 from tilecast.runtime.executor import Executor, Placement
 from tilecast.runtime.lazy import lazy
@@ -190,7 +185,7 @@ class Module:
 
     def run(self, tensors: Sequence[Any]) -> list[Array]:
         """Like a call, but with flat lists that follow `inputs` and `outputs`. The results are NumPy arrays."""
-        return [torch_to_numpy(y.cpu()) if is_torch(y) else y for y in self._executor.results(tensors)]
+        return self._executor.arrays(tensors)
 
     @refusing_exhaustion()
     def example_inputs(self, sizes: Mapping[str, int] | None = None) -> list[Array]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilecast.errors import DeviceError, InputError
 from tilecast.runtime.archive import Archive
-from tilecast.runtime.arrays import Array, converter_to_kind_of, dense, is_torch, to_numpy
+from tilecast.runtime.arrays import Array, converter_to_kind_of, dense, is_torch, to_numpy, torch_to_numpy
 from tilecast.runtime.executor import Executor, Placement, Plan
 from tilecast.runtime.gpu import device_number, open_device
 from tilecast.runtime.gpu.device import Measurement
@@ -66,6 +66,9 @@ class GpuExecutor(Executor):
 
     def results(self, tensors: Sequence[Any]) -> list[Any]:
         return self._call(tensors, self._program.run)[0]
+
+    def arrays(self, tensors: Sequence[Any]) -> list[Array]:
+        return [torch_to_numpy(y.cpu()) if is_torch(y) else y for y in self.results(tensors)]
 
     def _operand(self, value: Any, number: int) -> Any:
         """A NumPy array, or a tensor on the module's own device."""
