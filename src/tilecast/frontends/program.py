@@ -160,7 +160,7 @@ class Translation:
             lines.append(f"  {op} at node {', '.join(nodes)}{more}: {reason}")
         message = "\n".join(["the model has operations that are not supported:", *lines])
         # With fixed values for the inputs that decide its structure, the model might be supported.
-        deciding = inputs_behind(read.attr for value in self._recording.consulted for read in find(value, "element"))
+        deciding = inputs_behind(read.tensor for value in self._recording.consulted for read in find(value, "element"))
         if lines and (deciding or all(self._needed_inputs)):
             raise DataDependenceError(message, deciding.union(*self._needed_inputs))
         if lines:

@@ -36,7 +36,7 @@ class LoopNest:
 
     def __str__(self) -> str:
         loops = ", ".join(f"{a} < {a.extent}" for a in self.axes)
-        pointers = {load.args[0] for load in find(self.value, "load")}
+        pointers = {load.pointer for load in find(self.value, "load")}
         types = sorted(
             f"{p}{' constant' * (p in self.constants)}{' laid out' * (p in self.laid_out)}" for p in pointers
         )
@@ -55,7 +55,7 @@ def as_loads(value: Expr, pointers: dict[Tensor, Expr]) -> Expr:
     def load(node: Expr) -> Expr:
         if node.op != "element":
             return node
-        return scalar.load(pointers[node.attr], node.attr.offset(node.args[:-1]), node.dtype, node.args[-1])
+        return scalar.load(pointers[node.tensor], node.tensor.offset(node.indices), node.dtype, node.mask)
 
     return transform(value, load)
 
@@ -133,7 +133,7 @@ def normalized(nest: LoopNest, least_innermost: int) -> LoopNest:
 
 def stride_of(load: Expr, along: Expr) -> Expr | None:
     """How far apart the elements are that a load reads along an axis, or None if that is uneven."""
-    return index.stride(load.args[1], along)
+    return index.stride(load.offset, along)
 
 
 def typical_stride(load: Expr, along: Expr) -> int:

@@ -32,7 +32,7 @@ def _choosers(value: Expr) -> set[Expr]:
 
     def picks_slice(size: Expr, read: Expr) -> bool:
         step = stride_of(read, size)
-        return step is not None and (step is ZERO or index.within(read.args[1] - step * size, step))
+        return step is not None and (step is ZERO or index.within(read.offset - step * size, step))
 
     bounded = (v for v in value.free if is_data_dependent(v) and v.low >= 0 and v.high < LARGEST_REPACKED)
     return {size for size in bounded if all(picks_slice(size, read) for read in find(value, "load"))}
@@ -96,7 +96,7 @@ class Kernel(ABC):
         )
 
     def is_worth_packing(self, read: Expr) -> bool:
-        is_plain = read.args[2] is TRUE and all(stride_of(read, a) is not None for a in axes_in(read))
+        is_plain = read.mask is TRUE and all(stride_of(read, a) is not None for a in axes_in(read))
         return (
             is_plain
             and self.is_packable(read)

@@ -38,7 +38,7 @@ class Contraction:
         if not roles.right or (roles.left and nest.axes.index(roles.left[-1]) > nest.axes.index(roles.right[-1])):
             left, right = right, left
             roles = Roles.of(nest.axes, left, right)
-        is_constant = [find(without_casts(side), "load")[-1].args[0] in nest.constants for side in (left, right)]
+        is_constant = [find(without_casts(side), "load")[-1].pointer in nest.constants for side in (left, right)]
         if not roles.right or not (roles.left or is_constant[1]):
             return None
 
@@ -73,7 +73,7 @@ def _summed_axes(axes: tuple[Expr, ...], operand: Expr) -> tuple[list[Expr], dic
 
     def merit(run: Expr) -> tuple[bool, bool, int]:
         length = estimate(run.extent)
-        return run not in read.args[2].free, stride_of(read, run) is ONE and length >= 16, length
+        return run not in read.mask.free, stride_of(read, run) is ONE and length >= 16, length
 
     best = max(reversed(merged), key=merit)
     return [*(a for a in merged if a is not best), best], bindings

@@ -126,8 +126,8 @@ def evaluated(value: Expr) -> Expr:
     known: dict[Expr, Expr] = {}
 
     def one_step(node: Expr) -> Expr | None:
-        if node.op == "element" and isinstance(node.attr, Compute) and all(arg.op == "const" for arg in node.args[:-1]):
-            return transform(node.attr.at(node.args[:-1], node.args[-1]), unrolled)
+        if node.op == "element" and isinstance(node.tensor, Compute) and all(arg.op == "const" for arg in node.indices):
+            return transform(node.tensor.at(node.indices, node.mask), unrolled)
         return None
 
     def needs(node: Expr) -> list[Expr]:

@@ -52,8 +52,8 @@ def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
 
 
 def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:
-    if read.op == "element" and isinstance(read.attr, Compute) and read.attr in private and read.args[-1] is TRUE:
-        return None if read.attr.is_constant else read.attr.at(read.args[:-1])
+    if read.op == "element" and isinstance(read.tensor, Compute) and read.tensor in private and read.mask is TRUE:
+        return None if read.tensor.is_constant else read.tensor.at(read.indices)
     return None
 
 
@@ -76,7 +76,7 @@ def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Iterator
             if formula is None or dot is None or is_attention(dot):
                 continue
             fused = substitute(body, {anchor: bind(reducer, [substitute(score, {read: formula}), value], [keys])})
-            parts = (read.attr, without_casts(weight).attr, tensor)
+            parts = (read.tensor, without_casts(weight).tensor, tensor)
             yield fused, list(dict.fromkeys(place for part in parts for place in part.locations))
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilecast.ir.expr import TRUE, Expr, const
 from tilecast.ir.expr.rewrite import transform
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Graph, Location, Tensor, positions_for, stored
+from tilecast.ir.graph import Compute, Graph, Location, Storage, Tensor, positions_for, stored
 from tilecast.passes.refused_updates import withhold_refused_updates
 from tilecast.support.dtypes import I64
 
@@ -36,9 +36,7 @@ def add_check_result(graph: Graph) -> Graph:
 
 
 def _for_the_host(shape: list[int], value: Expr) -> Tensor:
-    tensor = stored(shape, transform(value, _folded), [Location("check", "of the data")])
-    tensor.is_constant = False
-    return tensor
+    return Compute(shape, transform(value, _folded), [Location("check", "of the data")], storage=Storage.FRESH)
 
 
 def _stored_for_the_host(value: Expr | Tensor) -> Expr | Tensor:

@@ -100,7 +100,7 @@ class _Group:
             _, producer = heapq.heappop(self.frontier)
             reads = list(self.reads[producer])
             if isinstance(producer, Compute) and self._accepts(producer, reads):
-                formulas = [producer.at(read.args[:-1], read.args[-1]) for read in reads]
+                formulas = [producer.at(read.indices, read.mask) for read in reads]
                 self._absorb(producer, formulas, axes_in(reads[0]))
         return list(self.members)
 
@@ -116,9 +116,9 @@ class _Group:
             else:
                 self.rows = rows
         for read in (read for formula in formulas for read in find(formula, "element")):
-            if read.attr not in self.reads:
-                heapq.heappush(self.frontier, (-self.facts.position[read.attr], read.attr))
-            self.reads.setdefault(read.attr, {})[read] = None
+            if read.tensor not in self.reads:
+                heapq.heappush(self.frontier, (-self.facts.position[read.tensor], read.tensor))
+            self.reads.setdefault(read.tensor, {})[read] = None
 
     def _accepts(self, producer: Compute, reads: list[Expr]) -> bool:
         if producer.is_constant != self.root.is_constant or stands_alone(producer.body) or is_scatter(self.root.body):
@@ -141,14 +141,12 @@ class _Group:
     def _is_reshuffle(self, producer: Compute, reads: list[Expr]) -> bool:
         """Whether each element of the root reads its own element of `producer`, by an index that tiles well."""
         read = reads[0]
-        if len(reads) > 1 or axes_in(read) != self.axes or read.args[-1] is not TRUE:
+        if len(reads) > 1 or axes_in(read) != self.axes or read.mask is not TRUE:
             return False
         if _count(self.axes) > estimate(producer.size) or _is_gather(read):
             return False
         axes, read = split_axes([axis for axis in self.root.axes if axis in self.axes], read)
-        slopes = [
-            [index.stride(position, axis) for position in read.args[:-1] if axis in position.free] for axis in axes
-        ]
+        slopes = [[index.stride(position, axis) for position in read.indices if axis in position.free] for axis in axes]
         return all(len(slope) == 1 and slope[0] is not None for slope in slopes)
 
     def _is_row_shaped(self, producer: Compute, reads: list[Expr]) -> bool:
@@ -157,7 +155,7 @@ class _Group:
         rows = axes_in(reads[0])
         if producer not in self.facts.statistics or len(reads) > 1 or self.contracted or self.root.body.op == "scan":
             return False
-        if not rows <= self.axes or self.rows not in (None, rows) or read.args[-1] is not TRUE:
+        if not rows <= self.axes or self.rows not in (None, rows) or read.mask is not TRUE:
             return False
         return _count(rows) <= estimate(producer.size) and not _is_gather(read)
 

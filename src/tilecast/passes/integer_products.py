@@ -35,10 +35,10 @@ def quantize_products(graph: Graph) -> Graph:
     """Round weights to 8 bits with a scale for each channel, and data with one for each row or image."""
 
     def rounded(read: Expr, dimensions: list[int], zero: Tensor) -> Expr:
-        source = ops.cast(read.attr, F32)
+        source = ops.cast(read.tensor, F32)
         peak = ops.reduce("max", ops.elementwise(abs, source), dimensions, keepdims=True)
         scale = ops.elementwise(lambda top: select(top.eq(0), 1, top / 127), peak)
-        return ops.dequantize(ops.quantize(source, scale, zero), scale, zero).element(read.args[:-1], read.args[-1])
+        return ops.dequantize(ops.quantize(source, scale, zero), scale, zero).element(read.indices, read.mask)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         operands = _weighted_contraction(tensor, body)
@@ -64,9 +64,9 @@ class _Quantized:
 
     @classmethod
     def of(cls, read: Expr, summed: tuple[Expr, ...]) -> "_Quantized | None":
-        if not isinstance(read.attr, Compute) or read.attr.reductions:
+        if not isinstance(read.tensor, Compute) or read.tensor.reductions:
             return None
-        whole = read.attr.at(read.args[:-1])
+        whole = read.tensor.at(read.indices)
         value = whole
         scale = None
         if value.op == "mul" and value.dtype is F32:
@@ -75,7 +75,7 @@ class _Quantized:
         integers, zero = value.args if value.op == "sub" and value.dtype is I32 else (value, const(0, I32))
         integers = without_casts(integers)
         parts = [zero] if scale is None else [zero, scale]
-        if integers.op != "element" or integers.dtype not in (I8, U8) or integers.args[-1] is not TRUE:
+        if integers.op != "element" or integers.dtype not in (I8, U8) or integers.mask is not TRUE:
             return None
         formula = integers.to(I32) - zero
         is_exact = whole is (formula.to(read.dtype) if scale is None else formula.to(F32) * scale)
@@ -83,7 +83,7 @@ class _Quantized:
 
     def stored_as(self, dtype: DType) -> "_Quantized":
         """The same numbers in the other signedness, if need be: integers and zero both move by 128."""
-        source = self.integers.attr
+        source = self.integers.tensor
         if dtype is self.integers.dtype:
             shift = 0
         elif dtype is U8:
@@ -91,7 +91,7 @@ class _Quantized:
         else:
             shift = -128
         moved = compute(source.shape, lambda *i: (source[i].to(I32) + shift).to(dtype)) if shift else source
-        return _Quantized(moved[self.integers.args[:-1]], self.zero + shift, self.scale)
+        return _Quantized(moved[self.integers.indices], self.zero + shift, self.scale)
 
 
 def use_integer_products(graph: Graph, data_type: DType) -> Graph:
@@ -109,11 +109,11 @@ def use_integer_products(graph: Graph, data_type: DType) -> Graph:
 
 def _in_integers(tensor: Compute, operands: Operands, data_type: DType) -> Expr | None:
     data, weight = (_Quantized.of(read, operands.summed) for read in (operands.data, operands.weight))
-    if data is None or weight is None or operands.weight.args[-1] is not TRUE:
+    if data is None or weight is None or operands.weight.mask is not TRUE:
         return None
     data, weight = data.stored_as(data_type), weight.stored_as(I8)
-    a: Expr | None = data.integers.attr.element(data.integers.args[:-1], operands.data.args[-1])
-    if a is not None and operands.data.args[-1] is not TRUE and data.zero.value != 0:  # Padding stands for a real 0.
+    a: Expr | None = data.integers.tensor.element(data.integers.indices, operands.data.mask)
+    if a is not None and operands.data.mask is not TRUE and data.zero.value != 0:  # Padding stands for a real 0.
         a = None if axes_in(data.zero) else from_padded_copy(a, data.zero, tensor.locations)
     if a is None:
         return None

@@ -72,7 +72,7 @@ def _wants_channels_last(output: Compute, anchor: Expr | None) -> bool:
 
 def _reads_in_place(operands: Operands, channels: Sequence[Expr]) -> bool:
     data = operands.data
-    runs = [axis for axis in channels if axis not in data.args[-1].free and index.stride(_offset(data), axis) is ONE]
+    runs = [axis for axis in channels if axis not in data.mask.free and index.stride(_offset(data), axis) is ONE]
     return not operands.sliding or any(estimate(axis.extent) >= SHORTEST_RUN for axis in runs)
 
 
@@ -81,37 +81,37 @@ def _with_padded_channels(tensor: Compute, anchor: Expr, operands: Operands) -> 
     data = operands.data
     weight = operands.weight
     channels = operands.summed[0]
-    is_plain = data.args[-1] in (TRUE, all_of(map(in_range, data.args[:-1], data.attr.shape)))
+    is_plain = data.mask in (TRUE, all_of(map(in_range, data.indices, data.tensor.shape)))
     if (
         _reads_in_place(operands, operands.summed)
         or not is_plain
-        or channels not in data.args[:-1]
+        or channels not in data.indices
         or not channels.extent.value
     ):
         return None
     piece = PIXEL_PIECE // data.dtype.bytes
-    is_whole = data.attr.shape[data.args.index(channels)] is channels.extent
+    is_whole = data.tensor.shape[data.args.index(channels)] is channels.extent
     if channels.extent.value % max(piece, 1) == 0 or not is_whole or operands.is_depthwise(tensor):
         return None
     more = fresh_axis(index.ceildiv(channels.extent, piece) * piece)
-    indices, weight_indices = ([substitute(i, {channels: more}) for i in read.args[:-1]] for read in (data, weight))
+    indices, weight_indices = ([substitute(i, {channels: more}) for i in read.indices] for read in (data, weight))
     padded = {
-        data: data.attr.element(indices, all_of(map(in_range, indices, data.attr.shape))),
-        weight: weight.attr.element(
-            weight_indices, substitute(weight.args[-1], {channels: more}) & (more < channels.extent)
+        data: data.tensor.element(indices, all_of(map(in_range, indices, data.tensor.shape))),
+        weight: weight.tensor.element(
+            weight_indices, substitute(weight.mask, {channels: more}) & (more < channels.extent)
         ),
     }
     return bind("sum", [substitute(operands_of(anchor)[0], padded)], [more, *operands.summed[1:]])
 
 
 def _offset(read: Expr) -> Expr:
-    source: Tensor = read.attr
-    return source.offset(read.args[:-1])
+    source: Tensor = read.tensor
+    return source.offset(read.indices)
 
 
 def _largest_read(body: Expr) -> Expr | None:
-    reads = [read for read in find(body, "element") if not read.attr.is_constant]
-    return max(reads, key=lambda read: (estimate(read.attr.size), read.attr.layout), default=None)
+    reads = [read for read in find(body, "element") if not read.tensor.is_constant]
+    return max(reads, key=lambda read: (estimate(read.tensor.size), read.tensor.layout), default=None)
 
 
 def _average_stride(read: Expr, axis: Expr) -> float:
@@ -150,6 +150,6 @@ def _weights_innermost(tensor: Compute, operands: Operands) -> tuple[list[int], 
     channels = own if is_depthwise else operands.summed
     if _reads_in_place(operands, channels):
         return layout, data
-    innermost = [d for d, i in enumerate(data.args[:-1]) if i.free & set(channels) and d not in operands.sliding]
+    innermost = [d for d, i in enumerate(data.indices) if i.free & set(channels) and d not in operands.sliding]
     copied = from_padded_copy(data, 0, tensor.locations[:1], innermost)
     return layout, data if copied is None else copied

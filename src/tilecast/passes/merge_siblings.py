@@ -61,8 +61,8 @@ def _stacked_product(family: Sequence[Compute], body: Expr) -> Tensor:
     stacks = {same[0]: _stacked(same) for same in zip(*(x.operands for x in family), strict=True) if len(set(same)) > 1}
 
     def from_stack(node: Expr) -> Expr:
-        is_stacked = node.op == "element" and node.attr in stacks
-        return stacks[node.attr].element([which, *node.args[:-1]], node.args[-1]) if is_stacked else node
+        is_stacked = node.op == "element" and node.tensor in stacks
+        return stacks[node.tensor].element([which, *node.indices], node.mask) if is_stacked else node
 
     body = transform(substitute(body, dict(zip(first.axes, at, strict=True))), from_stack)
     return stored(shape, body, [place for tensor in family for place in tensor.locations])

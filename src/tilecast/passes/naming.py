@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilecast.ir.expr import ONE, ZERO, Expr, index
-from tilecast.ir.expr.patterns import AttentionParts, Roles, anchor_of, axes_in, factors, is_attention, without_casts
+from tilecast.ir.expr.patterns import (
+    AttentionParts,
+    Roles,
+    anchor_of,
+    axes_in,
+    factors,
+    is_attention,
+    stored_type,
+    without_casts,
+)
 from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder, walk
 from tilecast.ir.graph import Compute
@@ -61,7 +70,7 @@ def _category(tensor: Compute, axes: Sequence[Expr], reductions: Sequence[Expr])
     if reductions:
         sums = (operands_of(reduction)[0] for reduction in reductions if reducer_of(reduction) == "sum")
         return "softmax" if any(term.op == "exp" for term in sums) else "norm"
-    if any(position.reads_memory for read in tensor.reads for position in read.args[:-1]):
+    if any(position.reads_memory for read in tensor.reads for position in read.indices):
         return "gather"
     nest = nest_of(tensor)
     nest_axes, value = split_axes(nest.axes, nest.value)
@@ -74,18 +83,18 @@ def _category(tensor: Compute, axes: Sequence[Expr], reductions: Sequence[Expr])
     moves_only = all(
         node.op in ("element", "select", "const") for node in walk(tensor.body) if node.dtype is tensor.dtype
     )
-    is_identity = all(load.args[1] is nest.offset for load in find(nest.value, "load"))
+    is_identity = all(load.offset is nest.offset for load in find(nest.value, "load"))
     return "copy" if moves_only and (cost(tensor.body) == 0 or not is_identity) else "elementwise"
 
 
 def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -> Description:
     reads = [without_casts(factor) for factor in factors(anchor) or ()]
-    types = [*(read.attr if read.op == "decoded" else read.dtype for read in reads), tensor.dtype]
+    types = [*map(stored_type, reads), tensor.dtype]
     flops = 2 * tensor.size * extent_of(anchor)
     summed = set(axes_of(anchor))
     if tensor.body.op == "only_where":  # As a rule it has nothing to do.
         return Description("fallback", extents([*axes, *axes_of(anchor)]), types, ZERO)
-    left, right = ({a for i in read.args[:-1] if axes_in(i) & summed for a in axes_in(i) - summed} for read in reads)
+    left, right = ({a for i in read.indices if axes_in(i) & summed for a in axes_in(i) - summed} for read in reads)
     if left ^ right:  # What moves along the sum in both operands is no window, but the part of a split sum.
         return Description("conv", extents([*axes, *axes_of(anchor)]), types, flops)
     has_panels = any(operand.is_laid_out for operand in tensor.operands)

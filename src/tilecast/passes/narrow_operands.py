@@ -39,15 +39,17 @@ def convert_operands(graph: Graph, rounding: DType | None, conversions: Policy) 
     copies: dict[tuple[Tensor, Conversion], Tensor] = {}
 
     def from_copy(read: Expr, conversion: Conversion, reader: Compute) -> Expr:
-        source = read.attr
+        source = read.tensor
         if (source, conversion) not in copies:
             value = reduce(_converted, conversion, source[positions_for(source.shape)])
             copies[source, conversion] = stored(source.shape, value, reader.locations[:1])
-        return copies[source, conversion].element(read.args[:-1], read.args[-1])
+        return copies[source, conversion].element(read.indices, read.mask)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         wanted = {
-            read: how for read, how in _wanted(tensor, body, conversions, rounding).items() if read.attr not in finished
+            read: how
+            for read, how in _wanted(tensor, body, conversions, rounding).items()
+            if read.tensor not in finished
         }
         body = substitute(body, {read.to(F32): from_copy(read, how, tensor).to(F32) for read, how in wanted.items()})
         if tensor not in by_producer:
@@ -65,7 +67,7 @@ def _left_to_producers(graph: Graph, conversions: Policy, rounding: DType | None
         if isinstance(reader, Compute):
             wanted = _wanted(reader, reader.body, conversions, rounding)
             for read in reader.reads:
-                asked.setdefault(read.attr, set()).add(wanted.get(read, ()))
+                asked.setdefault(read.tensor, set()).add(wanted.get(read, ()))
     able = (x for x in asked if isinstance(x, Compute) and x.dtype is F32 and not stands_alone(x.body))
     return {tensor: how for tensor in able if len(asked[tensor]) == 1 for how in asked[tensor] if how}
 

@@ -12,7 +12,7 @@ def store_narrow(graph: Graph) -> Graph:
     for reader in (tensor for tensor in graph.tensors if isinstance(tensor, Compute)):
         pairs = [(node, arg) for node in walk(reader.body) for arg in node.args if arg.op == "element"]
         for node, read in [*pairs, *[(reader.body, reader.body)] * (reader.body.op == "element")]:
-            uses.setdefault(read.attr, set()).add(node.dtype if node.op == "cast" else read.dtype)
+            uses.setdefault(read.tensor, set()).add(node.dtype if node.op == "cast" else read.dtype)
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         kept = [source.dtype for source in body.args if body.op == "cast"] + list(uses[tensor]) * (

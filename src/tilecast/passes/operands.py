@@ -22,15 +22,15 @@ class Operands:
 
     @classmethod
     def of(cls, contraction: Expr) -> "Operands":
-        data, weight = sorted(map(without_casts, factors(contraction) or ()), key=lambda read: read.attr.is_constant)
+        data, weight = sorted(map(without_casts, factors(contraction) or ()), key=lambda read: read.tensor.is_constant)
         return cls(data, weight, axes_of(contraction))
 
     @property
     def has_weights(self) -> bool:
-        return self.weight.attr.is_constant and not self.data.attr.is_constant
+        return self.weight.tensor.is_constant and not self.data.tensor.is_constant
 
     def summed_dimensions(self, read: Expr) -> list[int]:
-        return [d for d, position in enumerate(read.args[:-1]) if not position.free.isdisjoint(self.summed)]
+        return [d for d, position in enumerate(read.indices) if not position.free.isdisjoint(self.summed)]
 
     @property
     def sliding(self) -> list[int]:
@@ -53,7 +53,7 @@ def from_padded_copy(
     read: Expr, fill: Operand, locations: Sequence[Location], innermost: Sequence[int] = ()
 ) -> Expr | None:
     """The same read from a copy that holds its padding, with the `innermost` dimensions stored last."""
-    source: Tensor = read.attr
+    source: Tensor = read.tensor
     *indices, mask = read.args
     ends = [(index.extreme(i, -1), index.extreme(i, 1)) for i in indices]
     spans = [(low, high - low + 1) for low, high in ends if low is not None and high is not None]

@@ -54,9 +54,9 @@ def _scatters_from(state: State, value: Tensor) -> list[Tensor]:
     while isinstance(value, Compute) and is_scatter(value.body):
         chain.append(value)
         start = operands_of(value.body)[1]
-        if start.op != "element" or start.attr.shape != value.shape:
+        if start.op != "element" or start.tensor.shape != value.shape:
             return []
-        value = start.attr
+        value = start.tensor
         if value[positions_for(value.shape)] is not start:
             return []
     return chain if value is state else []

@@ -34,7 +34,7 @@ def _scale_after_summing(body: Expr) -> Expr:
 
 
 def _unscaled(read: Expr) -> tuple[Expr, Expr | None]:
-    source = read.attr if read.op == "element" and read.args[-1] is TRUE else None
+    source = read.tensor if read.op == "element" and read.mask is TRUE else None
     if isinstance(source, Compute) and source.body.op == "mul" and not source.is_constant:
         for operand, scale in (source.body.args, source.body.args[::-1]):
             if is_read(operand) and not scale.reads_memory and not axes_in(scale) and _is_moderate(scale):

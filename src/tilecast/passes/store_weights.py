@@ -12,7 +12,7 @@ from tilecast.ir.expr import ONE, TRUE, Expr, Size, index, is_data_dependent, re
 from tilecast.ir.expr.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES, anchor_of, decoded, is_attention
 from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import apply, clamp, select
-from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
+from tilecast.ir.graph import Compute, Graph, Storage, Tensor, positions_for, stored
 from tilecast.passes.operands import Operands
 from tilecast.support.dtypes import BF16, BY_NAME, F32, I8, I32, U32, DType
 
@@ -76,14 +76,14 @@ class _Matrix:
         axes = [tensor.axes[d] for d in tensor.layout if tensor.shape[d] is not ONE]
         own = [axis for axis in axes if axis in read.free]
         slices = sorted(read.free - {*own, *operands.summed}, key=str)
-        if not operands.has_weights or len(operands.summed) != 1 or operands.sliding or read.args[-1] is not TRUE:
+        if not operands.has_weights or len(operands.summed) != 1 or operands.sliding or read.mask is not TRUE:
             return None
         is_matrix = own == axes[len(axes) - len(own) :] and own and operands.data.free.isdisjoint(own)
         count = index.product(axis.extent for axis in (*own, *operands.summed)).value or 0
         if not is_matrix or count < FEWEST_WEIGHTS or any(i.reads_memory for i in read.args):
             return None
         if not all(
-            is_data_dependent(s) and s.low >= 0 and (s.high + 1) * count <= read.attr.size.value for s in slices
+            is_data_dependent(s) and s.low >= 0 and (s.high + 1) * count <= read.tensor.size.value for s in slices
         ):
             return None
         return cls(read, slices, own, operands.summed[0], panel)
@@ -104,8 +104,8 @@ class _Matrix:
             row = i[-3] * self.panel + i[-1]
             return masked(formula([*i[:-3], row], i[-2]), row < count)
 
-        tensor = _made([*slices, index.ceildiv(count, self.panel), length, self.panel], element)
-        tensor.is_laid_out = True
+        shape = [*slices, index.ceildiv(count, self.panel), length, self.panel]
+        tensor = Compute(shape, element(*positions_for(shape)), (), storage=Storage.LAID_OUT)
         row = index.ravel(self.own, [axis.extent for axis in self.own])
         return tensor[[*self.slices, row // self.panel, position, row % self.panel]]
 

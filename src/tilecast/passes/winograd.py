@@ -74,9 +74,9 @@ class _Convolution:
         channel, *taps = summed
         axes = [axis for axis in tensor.axes if axis.extent is not ONE]
         outputs = tensor.axes[tensor.layout[-1]]
-        if not weight.attr.is_constant or axes_in(weight) != {outputs, *summed} or outputs in data.free:
+        if not weight.tensor.is_constant or axes_in(weight) != {outputs, *summed} or outputs in data.free:
             return None
-        if index.stride(data.attr.offset(data.args[:-1]), channel) is not ONE or channel in data.args[-1].free:
+        if index.stride(data.tensor.offset(data.indices), channel) is not ONE or channel in data.mask.free:
             return None
         # Unit strides and dilations: a step of the result is the same as a step within the window.
         space = [a for tap in taps for a in axes if a in data.free and substitute(data, {a: a + tap, tap: 0}) is data]
@@ -102,7 +102,7 @@ def use_winograd(graph: Graph) -> Graph:
         if anchor is not None and conv is not None:
             tile = min(POINTS, key=conv.cost)
             is_wide = min(conv.channel.extent.low, conv.outputs.extent.low) >= FEWEST_CHANNELS
-            if is_wide and conv.cost(tile) * LEAST_GAIN < conv.cost(None) and not _has_many_zeros(conv.weight.attr):
+            if is_wide and conv.cost(tile) * LEAST_GAIN < conv.cost(None) and not _has_many_zeros(conv.weight.tensor):
                 return _rewritten(tensor, body, anchor, conv, tile)
         return tensor.with_body(body)
 
@@ -166,7 +166,7 @@ class _Tiling:
 
     def _patch(self, place: Sequence[Expr], channel: Expr) -> list[list[Expr]]:
         conv = self.conv
-        source: Tensor = conv.data.attr
+        source: Tensor = conv.data.tensor
 
         def pixel(i: int, j: int) -> Expr:
             here = self.at(place, i, j) | dict.fromkeys(conv.taps, ZERO) | {conv.channel: channel}

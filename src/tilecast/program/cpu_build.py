@@ -100,5 +100,5 @@ class _Run(RunWriter):
             spend(code, host.now(kernel.work))
 
     def read(self, code: Builder, value: Expr) -> Expr:
-        pointers = {read.attr: self.host.pointer(read.attr) for read in find(value, "element")}
+        pointers = {read.tensor: self.host.pointer(read.tensor) for read in find(value, "element")}
         return self.host.evaluate(code, as_loads(value, pointers))

@@ -126,7 +126,7 @@ class Dispatcher:
 
     def _sparse_read(self, nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Expr | None:
         for read, others, depth in self._sparse_candidates(nest):
-            if is_two_of_four(read, self._values_if_sparse(weights := tensors[read.args[0]]), others, depth):
+            if is_two_of_four(read, self._values_if_sparse(weights := tensors[read.pointer]), others, depth):
                 names = (x.names[0] for x in Graph((), (weights,)).tensors if isinstance(x, Constant) and x.names)
                 if name := next(names, None):  # Other parameters may take its place.
                     message = (
@@ -138,11 +138,10 @@ class Dispatcher:
 
     def _pack(self, nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Tensor:
         kernel = self._host_kernel(nest)
-        result = Tensor([nest.size], nest.value.dtype)
+        result = Tensor([nest.size], nest.value.dtype, is_constant=True)
         key = nest, *(tensor for pointer, tensor in _used(kernel, tensors).items() if pointer is not RESULT)
         if key not in self._constants:
             self._constants[key] = result
-            result.is_constant = True
             used = _used(kernel, {**tensors, RESULT: result})
             self._setup.append(Dispatch(f"setup_{len(self._setup)}_pack", kernel, used, nest.size))
         return self._constants[key]

@@ -147,5 +147,5 @@ class _Run(RunWriter):
     def read(self, code: Builder, value: Expr) -> Expr:
         """`passes.check_result` has left only reads of single i64s."""
         reads = find(value, "element")
-        fetched = {read: request(code, Request.FETCH, self.host.pointer(read.attr)).to(I64) for read in reads}
+        fetched = {read: request(code, Request.FETCH, self.host.pointer(read.tensor)).to(I64) for read in reads}
         return self.host.evaluate(code, substitute(value, fetched))

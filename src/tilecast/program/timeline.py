@@ -113,12 +113,12 @@ def _overwritten_by(tensor: Event) -> Tensor | None:
     position, start, update = operands_of(tensor.body)
     if (
         start.op != "element"
-        or start.attr.shape != tensor.shape
-        or start.attr[positions_for(tensor.shape)] is not start
+        or start.tensor.shape != tensor.shape
+        or start.tensor[positions_for(tensor.shape)] is not start
     ):
         return None
-    is_read = any(read.attr is start.attr for part in (position, update) for read in find(part, "element"))
-    return None if is_read else start.attr
+    is_read = any(read.tensor is start.tensor for part in (position, update) for read in find(part, "element"))
+    return None if is_read else start.tensor
 
 
 def _updates_in_place(events: Sequence[Event], graph: Graph) -> dict[Tensor, Tensor]:

@@ -16,5 +16,5 @@ def bytes_moved(dispatch: Dispatch) -> Expr:
         return 2 * extent_of(result.body) * result.dtype.bytes
     reached = dict.fromkeys(result.operands, ZERO)
     for read in result.reads:
-        reached[read.attr] += index.product(axis.extent for axis in axes_in(read))
+        reached[read.tensor] += index.product(axis.extent for axis in axes_in(read))
     return sum((index.minimum(n, x.size) * x.dtype.bytes for x, n in reached.items()), result.size * result.dtype.bytes)

@@ -49,7 +49,7 @@ class _WatchedGraph(Graph):
         watched = {}
         for name, (shape, value) in self.watched.items():
             if (read := _read_in(value)) is not None:
-                replacement = new.get(read.attr, read.attr).element(read.args[:-1], read.args[-1])
+                replacement = new.get(read.tensor, read.tensor).element(read.indices, read.mask)
                 watched[name] = shape, substitute(value, {read: replacement})
         rewritten: Graph = replace(graph, watched=watched)
         return rewritten
@@ -59,7 +59,7 @@ class _WatchedGraph(Graph):
         chosen: dict[Tensor, tuple[str, Tensor]] = {}
         for name, (shape, value) in sorted(self.watched.items(), key=lambda item: -estimate(product(item[1][0]))):
             if (read := _read_in(value)) is not None:
-                chosen.setdefault(read.attr, (name, stored(shape, value, ())))
+                chosen.setdefault(read.tensor, (name, stored(shape, value, ())))
         return chosen
 
 

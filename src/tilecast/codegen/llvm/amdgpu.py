@@ -34,7 +34,7 @@ def _may_be_negated(term: Expr) -> bool:
 
 
 class AmdgpuEmitter(GpuEmitter):
-    LEGAL = effects.OnGpus, effects.OnAmd
+    EFFECTS = effects.OnGpus, effects.OnAmd
     EXP2 = "llvm.amdgcn.exp2.f32"
     RECIPROCAL = "llvm.amdgcn.rcp.f32"
     # LLVM would wait for every transfer before each read of LDS. Told that they never meet, it leaves the waits to us.

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from tilecast.codegen.llvm.statements import Statements
 from tilecast.codegen.llvm.text import Value, constant, integers, memory_type, register_type, vector_type
 from tilecast.codegen.llvm.workers import Machine
+from tilecast.codegen.lower import lower
+from tilecast.codegen.lower.legal import Legal
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.kernel import ZEROS, Function, effects, width_of
 from tilecast.ir.kernel.effects import Effect
-from tilecast.ir.kernel.verify import verify_function
 from tilecast.support.dtypes import BOOL, F16, F32, F64, I32, U64, DType
 from tilecast.targets.architectures import Architecture
 from tilecast.targets.cpu import Cpu
@@ -38,6 +39,11 @@ def _enabled(features: Sequence[str]) -> str:
     return ",".join(f"+{feature}" for feature in features)
 
 
+def _legal(cpu: Cpu) -> Legal:
+    conversions = [(F16, F32), (F32, F16)] if _CONVERTING_F16.intersection(cpu.features) else []
+    return Legal((effects.OnCpus,), conversions, has_masked_vectors=True)
+
+
 def to_llvm(
     functions: Sequence[Function],
     cpu: Cpu,
@@ -51,9 +57,9 @@ def to_llvm(
     linkage = "hidden" if exported is None else "internal"
     symbols: dict[str, None] = {}
     for function in functions:
-        verify_function(function, (effects.OnCpus,))
+        lowered = lower(function, _legal(cpu))
         emitter = (_RvvEmitter if "v" in cpu.features else _Emitter)(cpu)
-        lines += ["", *emitter.function(function, "dso_local" if function.name in (exported or ()) else linkage)]
+        lines += ["", *emitter.function(lowered, "dso_local" if function.name in (exported or ()) else linkage)]
         symbols |= emitter.symbols
     lines.append("")
     for name, contents in constants.items():
@@ -77,7 +83,7 @@ def to_llvm(
 
 class _Emitter(Statements):
     def __init__(self, cpu: Cpu) -> None:
-        super().__init__([F16] if _CONVERTING_F16.intersection(cpu.features) else [])
+        super().__init__()
         self._effects = _EFFECTS | {effects.Pause: cpu.architecture.pause}
         self._masks_are_vectors = "avx2" in cpu.features and "avx512f" not in cpu.features
 

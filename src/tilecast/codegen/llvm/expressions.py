@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from tilecast.codegen.llvm.text import Value, Writer, constant, integers, memory_type, register_type, vector_type
-from tilecast.ir.expr import VARIABLES, ZERO, Expr, index, lane_of, maths, narrow_floats, variable
+from tilecast.ir.expr import VARIABLES, Expr, index
+from tilecast.ir.expr.index import Polynomial
 from tilecast.ir.expr.rewrite import postorder
-from tilecast.ir.expr.scalar import apply
-from tilecast.ir.kernel import width_of
-from tilecast.support.dtypes import BF16, BOOL, F16, F32, I32, INDEX, DType
+from tilecast.ir.kernel import lane_stride, width_of
+from tilecast.support.dtypes import BF16, BOOL, F16, I32, INDEX, DType
 
 # For floats, signed integers, and unsigned ones.
 _OPCODES = {
@@ -18,6 +18,7 @@ _OPCODES = {
     "mul": ("fmul", "mul", "mul"),
     "div": ("fdiv", "", ""),
     "moderate_div": ("fdiv", "", ""),
+    "unguarded_quotient": ("", "sdiv", "udiv"),
     "and": ("", "and", "and"),
     "or": ("", "or", "or"),
     "xor": ("", "xor", "xor"),
@@ -47,9 +48,12 @@ def _fits_32_bits(*indices: Expr) -> bool:
     return all(x.low > -(2**31) and x.high < 2**31 for x in indices)
 
 
+def _in_first_lane(position: Expr) -> Polynomial:
+    return {monomial: c for monomial, c in index.terms(position).items() if not width_of(*monomial)}
+
+
 class Expressions(ABC):
-    def __init__(self, native_floats: Collection[DType], index_type: DType = INDEX) -> None:
-        self.native_floats = native_floats  # The narrow ones that an instruction converts.
+    def __init__(self, index_type: DType = INDEX) -> None:
         self.index_type = index_type
         self.out = Writer()
         self.slots: dict[Expr, Value] = {}  # The stack slots of mutable variables.
@@ -99,21 +103,20 @@ class Expressions(ABC):
                 element = register_type(self._held_as(node.dtype))
                 return out.effect(element, width, f"load {vector_type(element, width)}, {self.slots[node]}")
             case "poly":
-                return self._polynomial(node, width)
+                return self._polynomial(index.terms(node))
             case "load":
                 return self._load(node, width)
             case "advance":
-                return self._address(node.args[0], node.args[1], node.attr)
+                return self._address(node.pointer, index.terms(node.offset), node.attr)
             case "floordiv" | "mod":
                 return self._floor_division(node, width)
             case "lt" if node.args[0].dtype is INDEX:
                 return self._is_negative(node.args[0])
             case "cast":
                 return self._cast(node)
-            case "decoded":
-                return self.value(node.args[0])
-            case "reduce_lanes":
-                return self._reduce_lanes(node)
+            case "reduce_lanes":  # Of a mask.
+                kind = "or" if node.attr == "max" else "and"
+                return out.pure("i1", 0, f"call i1 @llvm.vector.reduce.{kind}({self.value(node.args[0])})")
             case "shuffle":
                 return out.shuffle(self.value(node.args[0], width), self.value(node.args[1], width), node.attr)
             case "rearrange":
@@ -122,8 +125,6 @@ class Expressions(ABC):
                 return out.pure("i32", width, f"bitcast {self.value(node.args[0])} to {vector_type('i32', width)}")
             case "select":
                 return out.select(self.value(node.args[0]), *(self.value(arg, width) for arg in node.args[1:]))
-            case op if op in maths.EXPANSIONS:
-                return self.value(maths.EXPANSIONS[op](*node.args))
         return self._arithmetic(node, [self.value(arg, width) for arg in node.args])
 
     def _arithmetic(self, node: Expr, args: list[Value]) -> Value:
@@ -157,8 +158,6 @@ class Expressions(ABC):
                     if numbers[0]
                     else self._extreme(node.op, dtype, a, b, numbers[1])
                 )
-            case "quotient":
-                return self._quotient(dtype, a, b)
         raise NotImplementedError(node.op)
 
     def _extreme(self, op: str, dtype: DType, a: Value, b: Value, b_is_number: bool) -> Value:
@@ -168,18 +167,7 @@ class Expressions(ABC):
         best = self.out.select(self.out.binary("fcmp ogt" if op == "max" else "fcmp olt", b, a), b, a)
         return best if b_is_number else self.out.select(self.out.binary("fcmp uno", b, b), b, best)
 
-    def _quotient(self, dtype: DType, a: Value, b: Value) -> Value:
-        """The machine traps on a divisor of 0, and on the least integer divided by -1."""
-        out = self.out
-        zero = constant(0, dtype, a.width)
-        one = constant(1, dtype, a.width)
-        if not _is_signed(dtype):
-            is_zero = out.binary("icmp eq", b, zero)
-            return out.select(is_zero, zero, out.binary("udiv", a, out.select(is_zero, one, b)))
-        is_risky = out.binary("icmp ule", out.binary("add", b, one), one)
-        return out.select(is_risky, out.binary("mul", a, b), out.binary("sdiv", a, out.select(is_risky, one, b)))
-
-    def _polynomial(self, node: Expr, width: int) -> Value:
+    def _polynomial(self, terms: Polynomial) -> Value:
         """Sum the terms from the outermost loop's inwards, so that the partial sums can be hoisted and shared."""
 
         def depth(atom: Expr) -> float:
@@ -190,16 +178,14 @@ class Expressions(ABC):
             return b if a is None else self.out.binary(opcode, self.out.splat(a, lanes), self.out.splat(b, lanes))
 
         total = None
-        for monomial, coefficient in sorted(
-            index.terms(node).items(), key=lambda term: max(map(depth, term[0]), default=math.inf)
-        ):
+        for monomial in sorted(terms, key=lambda monomial: max(map(depth, monomial), default=math.inf)):
+            coefficient = terms[monomial]
             term = self._index(coefficient) if coefficient != 1 or not monomial else None
             for atom in sorted(monomial, key=depth):
                 term = combine("mul", term, self.value(atom))
             assert term is not None
             total = combine("add", total, term)
-        assert total is not None
-        return total
+        return total or self._index(0)
 
     def _floor_division(self, node: Expr, width: int) -> Value:
         out = self.out
@@ -222,13 +208,11 @@ class Expressions(ABC):
     def _is_negative(self, x: Expr) -> Value:
         """Vectors are compared in 32 bits where they can be, which is one instruction rather than three."""
         out = self.out
-        lanes = lane_of(x)
         width = width_of(x)
-        step = None if lanes is None else index.stride(x, lanes)
-        if lanes is not None and step is not None and abs(step.value or math.inf) < 2**20:
-            room = self.value(step * lanes - x)
+        if (step := lane_stride(x)) and abs(step) < 2**20:
+            room = self._polynomial({monomial: -c for monomial, c in _in_first_lane(x).items()})
             room = out.intrinsic("smax", out.intrinsic("smin", room, self._index(2**30)), self._index(-(2**30)))
-            ramp = integers("i32", [step.value * n for n in range(width)])
+            ramp = integers("i32", [step * n for n in range(width)])
             return out.binary("icmp slt", ramp, out.splat(out.convert("trunc", room, "i32"), width))
         dtype = I32 if width and _fits_32_bits(x) else self.index_type
         return out.binary(
@@ -241,12 +225,10 @@ class Expressions(ABC):
         target = self._held_as(node.dtype)
         x = self.value(node.args[0])
         element = register_type(target)
-        if (source, target) == (F16, F32) and F16 in self.native_floats:
-            return out.convert("fpext", out.convert("bitcast", x, "half"), element)
-        if source is F32 and target in self.native_floats:
+        if source in _NARROW_FLOATS:
+            return out.convert("fpext", out.convert("bitcast", x, _NARROW_FLOATS[source]), element)
+        if target in _NARROW_FLOATS:
             return out.convert("bitcast", out.convert("fptrunc", x, _NARROW_FLOATS[target]), element)
-        if (source, target) in narrow_floats.CONVERSIONS:
-            return self.value(narrow_floats.CONVERSIONS[source, target](node.args[0]))
         if source.is_float and target.is_float:
             return out.convert("fpext" if target.bits > source.bits else "fptrunc", x, element)
         if target.is_float:
@@ -258,32 +240,20 @@ class Expressions(ABC):
         grows = source is BOOL or target.bits > source.bits
         return out.convert("trunc" if not grows else "sext" if _is_signed(source) else "zext", x, element)
 
-    def _reduce_lanes(self, node: Expr) -> Value:
-        out = self.out
-        vector = self.value(node.args[0])
-        # The halves get placeholder names, so that `_arithmetic` combines them as it would any two values.
-        step = apply(node.attr, variable("low", node.dtype), variable("high", node.dtype))
-        while (half := vector.width // 2) > 0:
-            vector = self._arithmetic(step, [out.shuffle(vector, vector, range(n, n + half)) for n in (0, half)])
-        return out.pure(vector.element, 0, f"extractelement {vector}, i32 0")
-
-    def _address(self, pointer: Expr, offset: Expr, dtype: DType) -> Value:
+    def _address(self, pointer: Expr, offset: Polynomial, dtype: DType) -> Value:
         """A constant part of the offset is added last, where it becomes part of the instruction."""
         address = self.value(pointer)
-        fixed = index.terms(offset).get((), 0)
-        for part in (offset - fixed, offset - (offset - fixed)):
-            if part is not ZERO:
-                step = self.value(part)
-                step = self.out.convert("trunc", step, "i32") if step.width and _fits_32_bits(part) else step
-                width = max(address.width, step.width)
-                instruction = f"getelementptr {memory_type(dtype)}, {address}, {step}"
-                address = self.out.pure(address.element, width, instruction)
+        moving = {monomial: c for monomial, c in offset.items() if monomial}
+        fixed = {monomial: c for monomial, c in offset.items() if not monomial}
+        for part in filter(None, (moving, fixed)):
+            step = self._polynomial(part)
+            if step.width and max(map(abs, index.bounds(part))) < 2**31:
+                step = self.out.convert("trunc", step, "i32")
+            width = max(address.width, step.width)
+            address = self.out.pure(address.element, width, f"getelementptr {memory_type(dtype)}, {address}, {step}")
         return address
 
     def _access(self, pointer: Expr, offset: Expr, dtype: DType) -> tuple[Value, int | None]:
         """The first lane's address and the stride between lanes, or else every lane's address and None."""
-        lanes = lane_of(offset)
-        step = ZERO if lanes is None else index.stride(offset, lanes)
-        if step is None or step.value is None:
-            return self._address(pointer, offset, dtype), None
-        return self._address(pointer, offset if lanes is None else offset - step * lanes, dtype), step.value
+        step = lane_stride(offset)
+        return self._address(pointer, index.terms(offset) if step is None else _in_first_lane(offset), dtype), step

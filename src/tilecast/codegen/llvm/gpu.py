@@ -5,12 +5,11 @@ from abc import abstractmethod
 
 from tilecast.codegen.llvm.statements import Statements
 from tilecast.codegen.llvm.text import Value, memory_type, register_type, vector_type
-from tilecast.ir.expr import TRUE, Expr, const, index, lane_of
-from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import apply, load
-from tilecast.ir.kernel import SHARED, ZEROS, GpuFunction, Store, rearranged, width_of
+from tilecast.codegen.lower import lower
+from tilecast.codegen.lower.legal import Legal
+from tilecast.ir.expr import TRUE, Expr, index
+from tilecast.ir.kernel import SHARED, ZEROS, GpuFunction, width_of
 from tilecast.ir.kernel.effects import Effect, Exchange
-from tilecast.ir.kernel.verify import verify_function
 from tilecast.support.dtypes import BF16, BOOL, F16, F32, INDEX, POINTER, DType
 from tilecast.targets.gpu import Gpu
 
@@ -19,27 +18,22 @@ SHARED_POINTER = "ptr addrspace(3)"
 WIDEST_ACCESS = 16  # Bytes. Every tensor starts at a multiple of it.
 
 
-def _in_lane(value: Expr, number: int) -> Expr:
-    vectors = {v: rearranged([v], [number]) for v in value.free if v.op == "variable" and v.args}
-    lanes = lane_of(value)
-    return value if lanes is None else substitute(value, vectors | {lanes: const(number)})
-
-
 def _alignment(offset: Expr, dtype: DType) -> int:
     steps = (c for monomial, c in index.terms(offset).items() if not monomial or monomial[0].op != "lane")
     return math.gcd(WIDEST_ACCESS, *(step * dtype.bytes for step in steps))
 
 
 class GpuEmitter(Statements):
-    LEGAL: tuple[type[Effect], ...]
+    EFFECTS: tuple[type[Effect], ...]
     EXP2: str  # The intrinsics, on f32.
     RECIPROCAL: str
     shared_access = ""  # Metadata for reading and writing shared memory.
 
     def __init__(self, function: GpuFunction, gpu: Gpu) -> None:
-        super().__init__([F16, BF16] if gpu.has("bf16_rounding") else [F16], function.index)
-        verify_function(function, self.LEGAL)
-        self.function = function
+        super().__init__(function.index)
+        rounded = (F16, BF16) if gpu.has("bf16_rounding") else (F16,)
+        conversions = [(F16, F32), *((F32, dtype) for dtype in rounded)]
+        self.function = lower(function, Legal(self.EFFECTS, conversions, has_exp2=True))
         self.gpu = gpu
 
     @abstractmethod
@@ -84,8 +78,6 @@ class GpuEmitter(Statements):
     def _emit(self, node: Expr) -> Value:
         if node is SHARED:
             return Value(SHARED_POINTER, 0, "@shared")
-        if node.op == "exp_of_nonpositive" and node.dtype is F32:
-            return self.value(apply("exp2", node.args[0] * math.log2(math.e)))
         return super()._emit(node)
 
     def _arithmetic(self, node: Expr, args: list[Value]) -> Value:
@@ -98,19 +90,10 @@ class GpuEmitter(Statements):
             return self.out.binary("fmul", args[0], in_each_lane(self.RECIPROCAL, args[1]))
         return super()._arithmetic(node, args)
 
-    def _is_one_access(self, offset: Expr, mask: Expr) -> bool:
-        lanes = lane_of(offset, mask)
-        if lanes is None:
-            return True
-        return not width_of(mask) and (step := index.stride(offset, lanes)) is not None and step.value == 1
-
     def _load(self, node: Expr, width: int) -> Value:
         out = self.out
         pointer, offset, mask = node.args
         element = memory_type(node.dtype)
-        if not self._is_one_access(offset, mask):
-            each = (load(pointer, _in_lane(offset, n), node.dtype, _in_lane(mask, n)) for n in range(width))
-            return out.pack([self.value(one) for one in each])
         address = self._access(pointer, offset, node.dtype)[0]
         if mask is not TRUE:
             address = out.select(self.value(mask), address, self.value(ZEROS))
@@ -122,17 +105,7 @@ class GpuEmitter(Statements):
         return out.binary("icmp ne", loaded, Value("i8", width, "zeroinitializer")) if node.dtype is BOOL else loaded
 
     def _store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None:
-        width = width_of(offset, mask)
-        data = self.value(value, width)
-        if not self._is_one_access(offset, mask):
-            for n, one in enumerate(self.out.unpack(data)):
-                held = rearranged([value], [n]) if width_of(value) else value
-                (self.volatile if held.volatile else self.out.known)[held] = one
-                self._block([Store(pointer, _in_lane(offset, n), held, _in_lane(mask, n))])
-        elif mask is not TRUE:
-            self._when(mask, [Store(pointer, offset, value, TRUE)])
-        else:
-            data = self.out.convert("zext", data, memory_type(value.dtype))
-            address = self._access(pointer, offset, value.dtype)[0]
-            notes = self.shared_access * (SHARED in pointer.free)
-            self.out.line(f"store {data}, {address}, align {_alignment(offset, value.dtype)}{notes}")
+        data = self.out.convert("zext", self.value(value, width_of(offset)), memory_type(value.dtype))
+        address = self._access(pointer, offset, value.dtype)[0]
+        notes = self.shared_access * (SHARED in pointer.free)
+        self.out.line(f"store {data}, {address}, align {_alignment(offset, value.dtype)}{notes}")

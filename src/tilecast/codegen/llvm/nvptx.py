@@ -82,7 +82,7 @@ def _references(first: int, count: int) -> str:
 
 
 class NvptxEmitter(GpuEmitter):
-    LEGAL = effects.OnGpus, effects.OnNvidia
+    EFFECTS = effects.OnGpus, effects.OnNvidia
     EXP2 = "llvm.nvvm.ex2.approx.ftz.f32"
     RECIPROCAL = "llvm.nvvm.rcp.approx.ftz.f"
     loop_notes = ", !llvm.loop !0"  # ptxas would unroll loops that are as long as they should be, and spill.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilecast.codegen.llvm.expressions import Expressions
 from tilecast.codegen.llvm.text import Value
-from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.expr import Expr
 from tilecast.ir.kernel import Assign, Block, For, If, Perform, Store, While, width_of
 from tilecast.ir.kernel.effects import Effect
 
@@ -36,12 +36,10 @@ class Statements(Expressions):
                 match statement:
                     case Assign(target, value):
                         self._define(target, self.value(value, width_of(target)))
-                    case Store(pointer, offset, value, mask) if mask is TRUE or width_of(offset, mask):
-                        self._store(pointer, offset, value, mask)
                     case Store(pointer, offset, value, mask):
-                        self._when(mask, [Store(pointer, offset, value, TRUE)])
-                    case For(axis, body):
-                        self._for(axis, body)
+                        self._store(pointer, offset, value, mask)
+                    case For(axis, count, body):
+                        self._for(axis, self.value(count), body)
                     case If(condition, body):
                         self._when(condition, body)
                     case While(condition, body):
@@ -63,9 +61,8 @@ class Statements(Expressions):
         out.line(f"br label %{then or after}")
         out.label(after)
 
-    def _for(self, axis: Expr, body: Block) -> None:
+    def _for(self, axis: Expr, count: Value, body: Block) -> None:
         out = self.out
-        count = self.value(axis.extent)
         before, loop, latch, after = (out.fresh(word) for word in ("before", "loop", "latch", "after"))
         out.line(f"br {out.binary('icmp sgt', count, self._index(0))}, label %{before}, label %{after}")
         out.label(before)

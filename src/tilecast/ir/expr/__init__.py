@@ -24,11 +24,14 @@ import threading
 import weakref
 import zlib
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilecast.support.dtypes import BOOL, INDEX, DType
+
+if TYPE_CHECKING:
+    from tilecast.ir.graph import Tensor
 
 VARIABLES = frozenset({"size", "axis", "lane", "variable"})
 _BINDERS = VARIABLES | {"reduce", "reduce_lanes", "rearrange", "words"}
@@ -73,7 +76,32 @@ class Expr:
 
     @property
     def extent(self) -> Expr:
+        """Of an axis or a lane."""
         return self.args[0]
+
+    @property
+    def tensor(self) -> Tensor:
+        """Of an `element`, as `indices` are."""
+        tensor: Tensor = self.attr
+        return tensor
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return self.args[:-1]
+
+    @property
+    def pointer(self) -> Expr:
+        """Of a `load` or an `advance`, as `offset` is."""
+        return self.args[0]
+
+    @property
+    def offset(self) -> Expr:
+        return self.args[1]
+
+    @property
+    def mask(self) -> Expr:
+        """Of an `element` or a `load`."""
+        return self.args[-1]
 
     def __add__(self, other: Operand) -> Expr:
         return scalar.apply("add", self, other)

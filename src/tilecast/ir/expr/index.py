@@ -78,7 +78,7 @@ def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     return total
 
 
-def _bounds(polynomial: Polynomial) -> tuple[float, float]:
+def bounds(polynomial: Polynomial) -> tuple[float, float]:
     low: float = 0
     high: float = 0
     for monomial, coefficient in polynomial.items():
@@ -93,7 +93,7 @@ def _bounds(polynomial: Polynomial) -> tuple[float, float]:
 
 def from_terms(polynomial: Polynomial) -> Expr:
     polynomial = _rejoin_remainders(polynomial)
-    low, high = _bounds(polynomial)
+    low, high = bounds(polynomial)
     if low == high:
         return const(low)
     if len(polynomial) == 1:

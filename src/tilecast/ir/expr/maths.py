@@ -204,6 +204,7 @@ def power(x: Expr, y: Expr) -> Expr:
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "in_order": lambda precedes: precedes,
     "only_where": lambda condition, value: value,
+    "decoded": lambda formula: formula,
     "exp": exp,
     "exp_of_nonpositive": exp_of_nonpositive,
     "log": log,

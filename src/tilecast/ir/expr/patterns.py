@@ -25,6 +25,13 @@ def decoded(formula: Expr, stored_as: DType) -> Expr:
     return intern("decoded", formula.dtype, (formula,), stored_as)
 
 
+def stored_type(factor: Expr) -> DType:
+    """That of a read, or of the codes behind a decoded weight."""
+    read = without_casts(factor)
+    dtype: DType = read.attr if read.op == "decoded" else read.dtype
+    return dtype
+
+
 def only_where(condition: Expr, value: Expr) -> Expr:
     """`value`, as the body of a tensor that is read only where `condition` holds. A kernel may skip the rest."""
     return intern("only_where", value.dtype, (condition, value))

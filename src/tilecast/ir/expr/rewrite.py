@@ -54,8 +54,7 @@ def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
         case "cast":
             return scalar.cast(args[0], node.dtype)
         case "element":
-            element: Expr = node.attr.element(args[:-1], args[-1])
-            return element
+            return node.tensor.element(args[:-1], args[-1])
         case "load" if args[-1] is FALSE:
             return const(0, node.dtype)
         case op if op in scalar.OPERATIONS and op != "bitcast":
@@ -63,7 +62,8 @@ def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
     return intern(node.op, node.dtype, tuple(args), node.attr)
 
 
-def _rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
+def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
+    """`node` with those of its operands replaced that are in `done`."""
     args = tuple(map(done.get, node.args, node.args))
     return node if args == node.args or node.op in VARIABLES else rebuild(node, args)
 
@@ -72,7 +72,7 @@ def transform(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Apply `rule` to every subexpression, from the leaves up."""
     done: dict[Expr, Expr] = {}
     for node in walk(root):
-        done[node] = rule(_rebuilt(node, done))
+        done[node] = rule(rebuilt(node, done))
     return done[root]
 
 
@@ -91,7 +91,7 @@ def substitute(root: Expr, replacements: Mapping[Expr, Size]) -> Expr:
 
     for node in postorder([root], affected):
         if node not in done:
-            done[node] = _rebuilt(node, done)
+            done[node] = rebuilt(node, done)
     return done[root]
 
 
@@ -101,7 +101,7 @@ def masked(root: Expr, mask: Expr, depending_on: Expr | None = None) -> Expr:
         return root
     done: dict[Expr, Expr] = {}
     for node in _towards_reads(root):
-        new = _rebuilt(node, done)
+        new = rebuilt(node, done)
         if new.op in _READS and (depending_on is None or depending_on in new.free):
             new = rebuild(new, (*new.args[:-1], new.args[-1] & mask))
         done[node] = new

@@ -41,6 +41,7 @@ OPERATIONS = {
     "div": Operation(6, np.divide),  # Floats only.
     "moderate_div": Operation(6),  # By a number far from 0 and from infinity, so that its reciprocal will do.
     "quotient": Operation(30),  # Integers, rounded towards zero. Dividing by zero gives zero.
+    "unguarded_quotient": Operation(30),  # What `lower` leaves of it.
     "floordiv": Operation(4, None, index.floordiv),  # Indices only, as is mod.
     "mod": Operation(4, None, index.mod),
     "min": Operation(1, np.minimum, index.minimum),  # NaN wins, in max too.

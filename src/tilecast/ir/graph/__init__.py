@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 from numpy.typing import NDArray
 
@@ -71,20 +72,43 @@ def check_rank(rank: int) -> None:
         raise UnsupportedError(f"a tensor has {rank} dimensions; the limit is {MOST_DIMENSIONS}")
 
 
-class Tensor:
-    operands: tuple[Tensor, ...] = ()
-    locations: tuple[Location, ...] = ()
-    is_constant = False  # Whether the compiler can work out its value.
-    is_laid_out = False  # Whether kernels must read a constant as it lies, and pack no copy of it.
+class Storage(Enum):
+    """Where the elements of a computed tensor come from."""
 
-    def __init__(self, shape: Sequence[Size], dtype: DType) -> None:
-        self.shape: Shape = tuple(map(as_index, shape))
+    VIEW = auto()  # Whoever reads it gets its formula.
+    MEMORY = auto()
+    FRESH = auto()  # Memory that each call writes, even if the compiler could know the value.
+    LAID_OUT = auto()  # A constant that kernels must read as it lies, and pack no copy of.
+
+
+class Tensor:
+    """Tensors never change. A pass makes new ones."""
+
+    def __init__(
+        self,
+        shape: Sequence[Size],
+        dtype: DType,
+        *,
+        operands: Sequence[Tensor] = (),
+        locations: Sequence[Location] = (),
+        layout: Sequence[int] | None = None,
+        is_constant: bool = False,
+    ) -> None:
+        self.shape: Final[Shape] = tuple(map(as_index, shape))
         check_rank(len(shape))
         if math.prod(max(extent.low, 1) for extent in self.shape) > MOST_ELEMENTS:
             raise UnsupportedError(f"a tensor of [{', '.join(map(str, self.shape))}] passes the limit of 2^56 elements")
-        self.dtype = dtype
-        self.serial = next(_serials)
-        self.layout = tuple(range(len(shape)))  # The dimensions as they are stored, outermost first.
+        self.dtype: Final = dtype
+        self.serial: Final = next(_serials)
+        self.operands: Final = tuple(operands)
+        self.locations: Final = tuple(locations)
+        # The dimensions as they are stored, outermost first.
+        self.layout: Final = tuple(range(len(shape)) if layout is None else layout)
+        self.is_constant: Final = is_constant  # Whether the compiler can work out its value.
+
+    @property
+    def is_laid_out(self) -> bool:
+        return False
 
     @property
     def rank(self) -> int:
@@ -141,19 +165,17 @@ class Complex(Tensor):
     """Two real tensors. Reading it reads them, so a graph never holds one."""
 
     def __init__(self, real: Tensor, imaginary: Tensor) -> None:
-        super().__init__(real.shape, dtypes.C128 if real.dtype is dtypes.F64 else dtypes.C64)
-        self.operands = real, imaginary
+        dtype = dtypes.C128 if real.dtype is dtypes.F64 else dtypes.C64
+        super().__init__(real.shape, dtype, operands=(real, imaginary))
 
     def _known_element(self, indices: Sequence[Expr], mask: Expr) -> Expr | None:
         return complex_numbers.pair(*(part.element(indices, mask) for part in self.operands))
 
 
 class Constant(Tensor):
-    is_constant = True
-
     def __init__(self, array: NDArray[Any], names: Sequence[str] = ()) -> None:
         """One with names is a parameter that stays outside the module, so no code may depend on its values."""
-        super().__init__(array.shape, dtypes.from_numpy_name(array.dtype.name))
+        super().__init__(array.shape, dtypes.from_numpy_name(array.dtype.name), is_constant=True)
         self.array = array
         self.names = names
 
@@ -175,26 +197,43 @@ class Constant(Tensor):
 
 class Compute(Tensor):
     def __init__(
-        self, shape: Sequence[Size], body: Expr, locations: Sequence[Location], layout: Sequence[int] | None = None
+        self,
+        shape: Sequence[Size],
+        body: Expr,
+        locations: Sequence[Location],
+        layout: Sequence[int] | None = None,
+        storage: Storage | None = None,
     ) -> None:
-        super().__init__(shape, body.dtype)
-        self.axes = axes_for(self.shape)
-        self.body = body
-        self.locations = tuple(locations)
-        if layout is not None:
-            self.layout = tuple(layout)
+        """By default it is a view if that costs nothing."""
         nodes = walk(body)
-        self.reads = [node for node in nodes if node.op == "element"]
-        self.reductions = [node for node in nodes if node.op in ("reduce", "scan")]
-        self.operands = tuple(dict.fromkeys(read.attr for read in self.reads))
-        is_static = all(v.op != "size" for v in body.free) and all(extent.op == "const" for extent in self.shape)
-        self.is_constant = is_static and all(operand.is_constant for operand in self.operands)
-        # A view is never stored: whoever reads it gets its formula. That covers aranges and masks too.
+        self.body: Final = body
+        self.reads: Final = [node for node in nodes if node.op == "element"]
+        self.reductions: Final = [node for node in nodes if node.op in ("reduce", "scan")]
+        operands = list(dict.fromkeys(read.tensor for read in self.reads))
+        is_static = all(v.op != "size" for v in body.free) and all(as_index(extent).op == "const" for extent in shape)
+        is_constant = is_static and storage is not Storage.FRESH and all(operand.is_constant for operand in operands)
+        super().__init__(
+            shape, body.dtype, operands=operands, locations=locations, layout=layout, is_constant=is_constant
+        )
+        self.axes: Final = axes_for(self.shape)
+        self.storage: Final = storage or (Storage.VIEW if self._is_free(nodes) else Storage.MEMORY)
+
+    def _is_free(self, nodes: Sequence[Expr]) -> bool:
+        body = self.body
+        # That covers aranges and masks.
         is_formula = not self.reads and all(OPERATIONS[n.op].cost <= 4 for n in nodes if n.op in OPERATIONS)
         # Weights are widened in registers, which loses nothing and halves their traffic.
         is_widened = self.is_constant and body.op == "cast" and body.args[0].dtype.widened is body.dtype
         is_alias = self.reads == [body.args[0] if is_widened else body]
-        self.is_view = (is_alias or is_formula) and not self.reductions and len(nodes) <= _LARGEST_VIEW
+        return (is_alias or is_formula) and not self.reductions and len(nodes) <= _LARGEST_VIEW
+
+    @property
+    def is_view(self) -> bool:
+        return self.storage is Storage.VIEW
+
+    @property
+    def is_laid_out(self) -> bool:
+        return self.storage is Storage.LAID_OUT
 
     @property
     def targets(self) -> tuple[Tensor, ...]:
@@ -211,30 +250,26 @@ class Compute(Tensor):
         return self.at(indices, mask) if self.is_view else None
 
     def with_body(self, body: Expr) -> Compute:
-        return self if body is self.body else stored(self.shape, body, self.locations, self.layout)
+        if body is self.body:
+            return self
+        return Compute(self.shape, body, self.locations, self.layout, Storage.MEMORY if self.is_view else self.storage)
 
 
 def stored(
     shape: Sequence[Size], body: Expr, locations: Sequence[Location], layout: Sequence[int] | None = None
 ) -> Compute:
     """A tensor that is kept in memory even if it could be a view."""
-    tensor = Compute(shape, body, locations, layout)
-    tensor.is_view = False
-    return tensor
+    return Compute(shape, body, locations, layout, Storage.MEMORY)
 
 
 def copy_of(tensor: Tensor) -> Compute:
     """The same elements in row-major memory of their own, made afresh by each call."""
-    copy = stored(tensor.shape, tensor[positions_for(tensor.shape)], tensor.locations)
-    copy.is_constant = False
-    return copy
+    return Compute(tensor.shape, tensor[positions_for(tensor.shape)], tensor.locations, storage=Storage.FRESH)
 
 
 def inlined(shape: Sequence[Size], body: Expr) -> Compute:
     """A tensor that is a view whatever its formula costs."""
-    tensor = Compute(shape, body, ())
-    tensor.is_view = True
-    return tensor
+    return Compute(shape, body, (), storage=Storage.VIEW)
 
 
 def axes_for(shape: Sequence[Size]) -> tuple[Expr, ...]:
@@ -288,9 +323,9 @@ class Graph:
         def redirect(expression: Expr, reads: Sequence[Expr]) -> Expr:
             changed: dict[Expr, Expr] = {}
             for read in reads:  # Inner reads come first, since they may be the indices of later ones.
-                if read.attr in new:
+                if read.tensor in new:
                     *indices, mask = (substitute(arg, changed) if arg.reads_memory else arg for arg in read.args)
-                    changed[read] = new[read.attr].element(indices, mask)
+                    changed[read] = new[read.tensor].element(indices, mask)
             return substitute(expression, changed)
 
         for tensor in self.tensors:

@@ -34,7 +34,7 @@ class Step:
     @property
     def operands(self) -> tuple[Tensor, ...]:
         parts = (self.condition, *self.values)
-        read = ([each.attr for each in find(part, "element")] if isinstance(part, Expr) else [part] for part in parts)
+        read = ([each.tensor for each in find(part, "element")] if isinstance(part, Expr) else [part] for part in parts)
         return tuple(dict.fromkeys(tensor for tensors in read for tensor in tensors))
 
     def map(self, change: Callable[[Any], Any]) -> Self:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, intern, lane, lane_of, variable
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, index, intern, lane, lane_of, variable
 from tilecast.ir.kernel.effects import Allocate, Call, Effect
 from tilecast.support.dtypes import POINTER, U32, DType
 
@@ -39,10 +39,15 @@ class Store:
     value: Expr
     mask: Expr
 
+    @property
+    def operands(self) -> tuple[Expr, Expr, Expr, Expr]:
+        return self.pointer, self.offset, self.value, self.mask
+
 
 @dataclass(frozen=True)
 class For:
     axis: Expr
+    count: Expr  # Its extent, which `lower` may spell otherwise.
     body: Block
 
 
@@ -105,6 +110,15 @@ def width_of(*expressions: Expr) -> int:
     """The number of lanes, or 0 for scalars."""
     lanes = lane_of(*expressions)
     return 0 if lanes is None else int(lanes.extent.value)
+
+
+def lane_stride(position: Expr) -> int | None:
+    """How far an index moves from one lane to the next, or None unless that is a constant."""
+    if (lanes := lane_of(position)) is None:
+        return 0
+    terms = index.terms(position)
+    is_uneven = any(lanes in atom.free for monomial in terms if monomial != (lanes,) for atom in monomial)
+    return None if is_uneven else terms.get((lanes,), 0)
 
 
 def lanes_for(width: int) -> Expr:
@@ -201,7 +215,7 @@ class Builder:
         if counter.extent is ONE:
             self.body += body
         elif counter.extent.high > 0:
-            self.body.append(For(counter, body))
+            self.body.append(For(counter, counter.extent, body))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

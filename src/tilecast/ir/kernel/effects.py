@@ -6,9 +6,10 @@ known at compile time. Its base class says which chips have it. Names follow NVI
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tilecast.ir.expr import Expr, Size, as_index
 from tilecast.support.dtypes import INDEX, POINTER, U32, DType
@@ -31,6 +32,16 @@ class Effect(Struct, frozen=True, eq=False):
     def operands(self) -> list[Expr]:
         values = (getattr(self, name) for name, kind in type(self).__annotations__.items() if kind in _OPERAND_TYPES)
         return [as_index(x) for value in values for x in (value if isinstance(value, tuple) else [value])]
+
+    def map(self, change: Callable[[Expr], Expr]) -> Self:
+        """The same effect on other operands."""
+        changed = {}
+        for name, kind in type(self).__annotations__.items():
+            if kind in _OPERAND_TYPES:
+                value = getattr(self, name)
+                is_several = isinstance(value, tuple)
+                changed[name] = tuple(change(as_index(x)) for x in value) if is_several else change(as_index(value))
+        return structs.replace(self, **changed)
 
 
 class OnCpus(Effect, frozen=True): ...

@@ -1,8 +1,9 @@
 """Checking a kernel's types and scopes, and that the chip has each of its effects."""
 
+from functools import partial
+
 from tilecast.errors import InternalError
 from tilecast.ir.expr import Expr
-from tilecast.ir.expr.rewrite import walk
 from tilecast.ir.kernel import SHARED, Assign, Block, For, Function, If, Perform, Store, While, width_of
 from tilecast.ir.kernel.effects import Effect
 from tilecast.support.dtypes import BOOL, INDEX, POINTER, DType
@@ -10,15 +11,20 @@ from tilecast.support.dtypes import BOOL, INDEX, POINTER, DType
 _OF_GRAPHS = ("element", "reduce", "scan")
 
 
-def verify_function(function: Function, legal: tuple[type[Effect], ...]) -> None:
-    read: list[Expr] = []
+def _require(name: str, holds: object, fault: str) -> None:
+    if not holds:
+        raise InternalError(f"the kernel IR of {name} is malformed: {fault}")
 
-    def require(holds: object, fault: str) -> None:
-        if not holds:
-            raise InternalError(f"the kernel IR of {function.name} is malformed: {fault}")
+
+def verify_operation(name: str, node: Expr) -> None:
+    if node.op in _OF_GRAPHS:
+        _require(name, False, f"it holds a graph's '{node.op}'")
+
+
+def verify_function(function: Function, legal: tuple[type[Effect], ...]) -> None:
+    require = partial(_require, function.name)
 
     def use(value: Expr, known: set[Expr], dtype: DType | None = None) -> None:
-        read.append(value)
         unknown = [str(variable) for variable in value.free - known if variable.op != "lane"]
         require(not unknown, f"{min(unknown, default='')} is read outside its scope")
         require(dtype in (None, value.dtype), f"a value of type {value.dtype} stands where {dtype} must")
@@ -34,8 +40,8 @@ def verify_function(function: Function, legal: tuple[type[Effect], ...]) -> None
                 case Store(pointer, offset, value, mask):
                     for operand, dtype in (pointer, POINTER), (offset, INDEX), (value, None), (mask, BOOL):
                         use(operand, known, dtype)
-                case For(axis, body):
-                    use(axis.extent, known, INDEX)
+                case For(axis, count, body):
+                    use(count, known, INDEX)
                     check(body, known | {axis})
                 case If(condition, body) | While(condition, body):
                     use(condition, known, BOOL)
@@ -48,5 +54,3 @@ def verify_function(function: Function, legal: tuple[type[Effect], ...]) -> None
                     known.update(results)
 
     check(function.body, {SHARED, *function.parameters})
-    for node in walk(*read):
-        require(node.op not in _OF_GRAPHS, f"it holds a graph's '{node.op}'")

@@ -28,7 +28,7 @@ def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
         if is_attention(anchor):
             return AttentionKernel(split, cpu)
         if (contraction := Contraction.of(split)) is not None:
-            is_constant = without_casts(contraction.right).args[0] in nest.constants
+            is_constant = without_casts(contraction.right).pointer in nest.constants
             if not is_constant and suits_dots(contraction, cpu):
                 return DotKernel(split, cpu, contraction)
             return GemmKernel(split, cpu, contraction)

@@ -259,7 +259,7 @@ class GemmKernel(CpuKernel):
         depth = self.depth
         left = substitute(self.left, at)
         read = without_casts(left)
-        if read.op != "load" or read.args[2] is TRUE or depth in read.args[2].free or stride_of(read, depth) is not ONE:
+        if read.op != "load" or read.mask is TRUE or depth in read.mask.free or stride_of(read, depth) is not ONE:
             return left
         pointer, offset, mask = read.args
         row = code.let(select(mask, advance(pointer, offset - depth, read.dtype), ZEROS))

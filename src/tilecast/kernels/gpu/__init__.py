@@ -35,7 +35,7 @@ def sparse_candidates(gpu: Gpu, permissions: Permissions, nest: LoopNest) -> lis
     ):
         return []
     sides = [(without_casts(side), [c.batch, own], c.depth) for side, own in ((c.right, c.n), (c.left, c.m))]
-    return [side for side in sides if side[0].args[0] in nest.constants]
+    return [side for side in sides if side[0].pointer in nest.constants]
 
 
 def match_kernel(gpu: Gpu, permissions: Permissions, nest: LoopNest, sparse: Expr | None) -> GpuKernel:

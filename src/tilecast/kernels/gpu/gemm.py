@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, index
-from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.patterns import stored_type, without_casts
 from tilecast.ir.expr.scalar import minimum
 from tilecast.ir.kernel import Builder, effects
 from tilecast.ir.nest import LoopNest, extents
@@ -194,7 +194,7 @@ class GemmKernel(StagedKernel):
 
     def _dma_refusal(self, atom: MatrixAtom) -> str | None:
         c = self._contraction
-        types = {read.attr if read.op == "decoded" else read.dtype for read in map(without_casts, (c.left, c.right))}
+        types = {stored_type(c.left), stored_type(c.right)}
         operands = [(side, own) for side, own in ((c.left, c.m), (c.right, c.n)) if not self.is_packable(side)]
         has_16_bit_floats = types <= {F16, BF16} and atom.operand in types
         is_narrow = limits_of(self.nest.value) is not None

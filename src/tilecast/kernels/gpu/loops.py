@@ -121,7 +121,7 @@ class LoopKernel(GpuKernel):
             runs = [self.across]
         else:
             runs = [*(_in_memory_order(r)[-1] for r in rows.reductions), *rows.inner[-1:]]
-        streamed = [r for part in self.values() for r in find(part, "load") if r.args[0] not in self.nest.constants]
+        streamed = [r for part in self.values() for r in find(part, "load") if r.pointer not in self.nest.constants]
         narrow = [read.dtype.bytes for read in streamed if any(stride_of(read, a) is ONE for a in runs)]
         widest = WIDEST_ACCESS // max(
             [2, *narrow] if rows.reductions and narrow else [2, rows.value.dtype.bytes, *narrow]

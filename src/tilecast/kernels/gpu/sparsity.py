@@ -30,7 +30,7 @@ def _evaluated(position: Expr, axes: dict[Expr, Any]) -> Any:
         elif node.op in ("floordiv", "mod"):
             values[node] = getattr(operator, node.op)(*map(values.get, node.args))
         elif node not in values:
-            values[node] = node.attr
+            values[node] = node.value
     return values[position]
 
 
@@ -64,7 +64,7 @@ def stays_two_of_four(read: Expr, weights: Tensor, others: Sequence[Expr], depth
     def is_sparse(group: Expr, *at: Expr) -> Expr:
         count = const(0, U32)
         for k in (4 * group + n for n in range(4)):
-            offset = substitute(read.args[1], {depth: k, **dict(zip(axes, at, strict=True))})
+            offset = substitute(read.offset, {depth: k, **dict(zip(axes, at, strict=True))})
             stored = index.unravel(offset, [weights.shape[d] for d in weights.layout])
             count += (
                 weights.element([stored[weights.layout.index(d)] for d in range(weights.rank)], k < depth.extent)

@@ -94,7 +94,7 @@ class StagedKernel(GpuKernel):
         else:
             width = min(widest, window.widest_run(not tile.is_transposed))
         described = window.tensor_map(tile, parts) if method == "tma" else None
-        pointer = without_casts(window.value).args[0]
+        pointer = without_casts(window.value).pointer
         is_constant = pointer in self.nest.constants or any(part.pointer is pointer for part in self.packed)
         start = self.reserve(stages * tile.footprint)
         return Copy(

@@ -26,11 +26,11 @@ def why_no_dma(
     if not gpu.has("dma"):
         return "this chip has no 16-byte transfers to LDS"
     reads = [(without_casts(value), own) for value, own in operands]
-    if any(read.op != "load" or read.args[2] is not TRUE or stride_of(read, depth) is None for read, _ in reads):
+    if any(read.op != "load" or read.mask is not TRUE or stride_of(read, depth) is None for read, _ in reads):
         return "this is not a plain matrix product"
     if not has_16_bit_floats:
         return "the operands are not both f16 or both bf16"
-    if not has_narrow_indices and any(read.args[1].high > LARGEST_NARROW_INDEX for read, _ in reads):
+    if not has_narrow_indices and any(read.offset.high > LARGEST_NARROW_INDEX for read, _ in reads):
         return "an operand may be larger than the 4 GiB that a transfer can address"
     if len(reads) == 2 and all(
         stride_of(read, depth) is not ONE and stride_of(read, own) is ONE for read, own in reads

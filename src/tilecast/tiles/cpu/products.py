@@ -31,7 +31,7 @@ class Product:
         """An instruction applies if the broadcast operand lies in whole words along `depth`."""
         reads = [without_casts(number), without_casts(vector)]
         atom = find_atom(cpu, reads[0].dtype, reads[1].dtype, number.dtype)
-        if atom is None or stride_of(reads[0], depth) is not ONE or depth in reads[0].args[2].free:
+        if atom is None or stride_of(reads[0], depth) is not ONE or depth in reads[0].mask.free:
             return cls(number, vector, depth)
         pointer, offset, mask = reads[0].args
         group = const(atom.group)

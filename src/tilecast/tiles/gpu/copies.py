@@ -75,7 +75,7 @@ class Copy:
 
     def _nothing(self) -> tuple[Expr, Expr]:
         """Some address, for a round that lies wholly beyond the tensor's edge."""
-        return self.window.value.args[0], ZERO
+        return self.window.value.pointer, ZERO
 
     def _transfer(self, threads: Threads, destination: Expr, source: Expr, is_wanted: Expr) -> None:
         """What all lanes share goes into the buffer's base, so that the lanes' own offsets stay fixed in the loop."""

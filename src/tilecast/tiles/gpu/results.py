@@ -204,4 +204,4 @@ class Results:
             values = [code.let(load(slot.pointer, tile.offset(point), tile.dtype)) for point in points]
             for point, value in zip(points, values, strict=True):
                 if (place := window.at(at, point)).op == "load":
-                    code.store(RESULT, place.args[1], value, place.args[2])
+                    code.store(RESULT, place.offset, value, place.mask)

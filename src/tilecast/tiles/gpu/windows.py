@@ -75,15 +75,15 @@ class Window:
             if index.stride(offset, lanes) is ONE and not width_of(mask) and is_aligned:
                 return width
             width //= 2
-        return int(index.stride(find(self.element, "load")[-1].args[1], along) is ONE)
+        return int(index.stride(find(self.element, "load")[-1].offset, along) is ONE)
 
     def tensor_map(self, tile: SharedTile, parts: int = 1) -> TensorMap | None:
         """Each term of the offset is a dimension. The rows of a tile may come in several `parts`."""
-        if self.value.op != "load" or self.value.args[2] is not TRUE or self.value.args[1].reads_memory:
+        if self.value.op != "load" or self.value.mask is not TRUE or self.value.offset.reads_memory:
             return None
         row, column = tile.oriented(self.axes)
         strides: dict[Expr, Expr] = {}
-        for monomial, coefficient in index.terms(self.value.args[1]).items():
+        for monomial, coefficient in index.terms(self.value.offset).items():
             moving = [atom for atom in monomial if not index.is_size(atom)]
             if len(moving) > 1:
                 return None
@@ -109,7 +109,7 @@ class Window:
         if len(ordered) > MOST_MAP_DIMENSIONS or tile.rows > LARGEST_BOX * parts:
             return None
         box = tile.panel, tile.rows // parts
-        return TensorMap(self.value.args[0], offset, tile.dtype, ordered, box, bool(tile.swizzles))
+        return TensorMap(self.value.pointer, offset, tile.dtype, ordered, box, bool(tile.swizzles))
 
     def _boxed(self, dimensions: Mapping[Expr, Dimension], own: Expr, unit: Expr) -> Dimension | None:
         """The one dimension that runs along an axis of the tile, and that ends where the tensor does."""
