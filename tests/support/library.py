@@ -64,6 +64,7 @@ EMULATED = {
         ("aarch64", "cortex-a53"),
         ("aarch64-dotprod", "neoverse-n1"),
         ("aarch64-bf16", "max"),
+        ("aarch64-i8mm", "max"),
         ("riscv64", RVV),
     )
 }

@@ -17,7 +17,7 @@ from tilecast.passes.winograd import use_winograd
 from tilecast.program.backend import Backend, Pass
 from tilecast.program.cpu_build import cpu_backend
 from tilecast.support.dtypes import F32, I8, I32, U8
-from tilecast.targets.atoms import find_atom
+from tilecast.targets.atoms import cpu_atoms
 from tilecast.targets.cpu import Cpu
 
 DEEPEST_HEAD = 1024
@@ -27,7 +27,7 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     if settings.precision == "int8":
         yield quantize_products
     # Without an instruction for bytes, products stay in floats: right, and no slower.
-    if data_type := next((dtype for dtype in (U8, I8) if find_atom(cpu, dtype, I8, I32)), None):
+    if data_type := next((dtype for dtype in (U8, I8) if cpu_atoms(cpu, dtype, I8, I32)), None):
         yield partial(use_integer_products, data_type=data_type)
     yield simplify
     yield fuse
@@ -41,7 +41,7 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
             store_weights,
             bits=settings.weight_bits,
             panel=cpu.panel,
-            is_packed_anyway=lambda data, weight: find_atom(cpu, data, weight, F32) is not None,
+            is_packed_anyway=lambda data, weight: bool(cpu_atoms(cpu, data, weight, F32)),
         )
     yield own_outputs
 

@@ -16,7 +16,7 @@ from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
 from tilecast.passes.operands import Operands
 from tilecast.support.dtypes import F32, TF32, DType
-from tilecast.targets.atoms import find_atom
+from tilecast.targets.atoms import cpu_atoms
 from tilecast.targets.cpu import Cpu
 
 SMALLEST_WIDENED = 2**22  # Multiply-adds.
@@ -98,12 +98,12 @@ def for_vector_units(cpu: Cpu, tensor: Compute, anchor: Expr, rounding: DType | 
         last = (read.dtype, *steps.get(read, ()))[-1]
         return F32 if last is TF32 else last
 
-    atom = find_atom(cpu, final_type(operands.data), final_type(operands.weight), F32)
+    atoms = cpu_atoms(cpu, final_type(operands.data), final_type(operands.weight), F32)
     if is_attention(anchor):
-        is_native = atom is not None and (extent_of(product) % atom.group).value == 0
+        is_native = any((extent_of(product) % atom.depth).value == 0 for atom in atoms)
         broadcast = [*(() if is_native else steps), without_casts(operands_of(anchor)[1])]
     else:
-        is_native = atom is not None and operands.sums_in_groups(tensor, atom.group)
+        is_native = any(operands.sums_in_groups(tensor, atom.depth) for atom in atoms)
         broadcast = [operands.data] if operands.has_weights and not is_native else []
     for read in broadcast if estimate(tensor.size * extent_of(anchor)) >= SMALLEST_WIDENED else ():
         reuse = estimate(index.product(axis.extent for axis in tensor.axes if axis not in read.free))

@@ -1,4 +1,4 @@
-"""Dot-product instructions. Each multiplies the narrow numbers in a 32-bit word by another's, and adds them up."""
+"""Atoms: instructions that add A[m, k] times B[n, k] to C[m, n]. These are the CPUs'; `matrix_atoms` has the GPUs'."""
 
 from dataclasses import dataclass
 
@@ -6,29 +6,35 @@ from tilecast.support.dtypes import BF16, F32, I8, I32, U8, DType
 from tilecast.targets.cpu import Cpu
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Atom:
     name: str
+    feature: str  # What a chip needs to have it.
+    shape: tuple[int, int, int]  # m, n and k.
     operands: tuple[DType, DType]
     total: DType
-    feature: str
-    intrinsic: str  # Takes the sums, then the operands.
+    intrinsic: str
 
     @property
-    def group(self) -> int:
-        """How many steps of a sum one instruction takes."""
-        return 4 // self.operands[0].bytes
+    def depth(self) -> int:
+        return self.shape[2]
+
+    def __repr__(self) -> str:
+        return self.name
 
 
-ATOMS = (
-    Atom("vdpbf16ps", (BF16, BF16), F32, "avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
-    Atom("vpdpbusd", (U8, I8), I32, "avx512vnni", "x86.avx512.vpdpbusd.512"),
-    Atom("bfdot", (BF16, BF16), F32, "bf16", "aarch64.neon.bfdot"),
-    Atom("sdot", (I8, I8), I32, "dotprod", "aarch64.neon.sdot"),
+# An intrinsic takes C, A and B, each row-major in one register. Where m is 1, A's row fills its register in copies.
+# Of those that fit, the first is the default.
+CPU_ATOMS = (
+    Atom("vdpbf16ps", "avx512bf16", (1, 16, 2), (BF16, BF16), F32, "x86.avx512bf16.dpbf16ps.512"),
+    Atom("vpdpbusd", "avx512vnni", (1, 16, 4), (U8, I8), I32, "x86.avx512.vpdpbusd.512"),
+    Atom("bfdot", "bf16", (1, 4, 2), (BF16, BF16), F32, "aarch64.neon.bfdot"),
+    Atom("smmla", "i8mm", (2, 2, 8), (I8, I8), I32, "aarch64.neon.smmla"),
+    Atom("sdot", "dotprod", (1, 4, 4), (I8, I8), I32, "aarch64.neon.sdot"),
 )
 
 
-def find_atom(cpu: Cpu, a: DType, b: DType, total: DType) -> Atom | None:
-    """The instruction for operands of these types, in either order."""
-    fitting = (atom for atom in ATOMS if set(atom.operands) == {a, b} and atom.total is total)
-    return next((atom for atom in fitting if atom.feature in cpu.features), None)
+def cpu_atoms(cpu: Cpu, a: DType, b: DType, total: DType) -> list[Atom]:
+    """The instructions for operands of these types, in either order."""
+    fitting = (atom for atom in CPU_ATOMS if set(atom.operands) == {a, b} and atom.total is total)
+    return [atom for atom in fitting if atom.feature in cpu.features]

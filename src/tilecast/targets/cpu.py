@@ -48,6 +48,7 @@ _AVX512 = Cpu(
 _NEON = Cpu("aarch64", ("neon",), 16, 30, l2_bytes=512 * KIB, architecture=AARCH64, tuning="generic")
 _NEON_DOT = replace(_NEON, name="aarch64-dotprod", features=(*_NEON.features, "dotprod"))
 _NEON_BF16 = replace(_NEON, name="aarch64-bf16", features=(*_NEON_DOT.features, "bf16"))
+_NEON_I8MM = replace(_NEON, name="aarch64-i8mm", features=(*_NEON_BF16.features, "i8mm"))
 # The extension promises 128 bits, and the code runs on any longer vectors too. Register v0 is kept for masks.
 _RVV = Cpu("riscv64", ("v",), 16, 31, architecture=RISCV64, tuning="generic")
 
@@ -57,7 +58,7 @@ def _chips(level: Cpu, names: str, *extra: str, l1: int = 32, l2: int) -> list[C
     return [replace(chip, name=name) for name in names.split()]
 
 
-_LEVELS = {X86_64: (_SSE4, _AVX2, _AVX512), AARCH64: (_NEON, _NEON_DOT, _NEON_BF16), RISCV64: (_RVV,)}
+_LEVELS = {X86_64: (_SSE4, _AVX2, _AVX512), AARCH64: (_NEON, _NEON_DOT, _NEON_BF16, _NEON_I8MM), RISCV64: (_RVV,)}
 _HOST_LEVELS = _LEVELS[ARCHITECTURES[HOST_ARCHITECTURE]]
 OLDEST_CPU = _HOST_LEVELS[0]  # Of this machine's architecture.
 CPUS = {
@@ -87,7 +88,7 @@ CPUS = {
         *_chips(_NEON, "cortex-a72", l2=512),
         *_chips(_NEON_DOT, "cortex-a76 cortex-a78", l1=64, l2=512),
         *_chips(_NEON_DOT, "neoverse-n1", l1=64, l2=1024),
-        *_chips(_NEON_BF16, "neoverse-n2 neoverse-v1 neoverse-v2", l1=64, l2=1024),
+        *_chips(_NEON_I8MM, "neoverse-n2 neoverse-v1 neoverse-v2", l1=64, l2=1024),
         *_LEVELS[RISCV64],
     )
 }

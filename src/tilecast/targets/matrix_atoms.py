@@ -6,8 +6,10 @@ runs of C along n, as results are stored and as attention's second product wants
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from tilecast.support.dtypes import BF16, F16, F32, I8, I32, TF32, DType
+from tilecast.targets.atoms import Atom
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, along, repeated
 from tilecast.targets.sparse_mma import BITS, VARIANTS
@@ -17,24 +19,26 @@ COLUMNS = 1
 METADATA_DEPTH = 64  # One word of each lane says which elements of 16 rows are kept, over this much of k.
 
 
-@dataclass(frozen=True)
-class MatrixAtom:
-    name: str
-    shape: tuple[int, int, int]
-    operand: DType
-    total: DType
+@dataclass(frozen=True, repr=False)
+class MatrixAtom(Atom):
+    """Without an intrinsic, lanes do their own multiply-adds."""
+
     a: Layout
     b: Layout
     c: Layout
-    intrinsic: str = ""  # Without one, lanes do their own multiply-adds.
-    register: str = "i32"  # In LLVM: the type of a register of an operand, or on AMD that of all of them.
-    arguments: str = "{b}, {a}, {c}, i32 0, i32 0, i32 0"  # Of an AMD intrinsic.
     repeats: int = 1  # Of the intrinsic, each time on the next part of every lane's operands.
     metadata: Layout | None = None  # For a 2:4 sparse A: the row, and the group of four, of each nibble.
-    is_async: bool = False  # Four waves issue it together, for many n at once, and it reads shared memory itself.
+    waves: int = 1  # How many issue it together. Several lie along m, and take all of their n at once.
+    memory: Literal["registers", "shared"] = "registers"  # Where it reads B, and A unless that is in registers.
+    is_awaited: bool = False  # Whether it runs on after it is issued, until a wait for it.
 
-    def __repr__(self) -> str:
-        return self.name
+    @property
+    def operand(self) -> DType:
+        return self.operands[0]
+
+    @property
+    def reads_shared(self) -> bool:
+        return self.memory == "shared"
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ _NVIDIA_METADATA = {
 }
 
 
-def _nvidia() -> Iterator[tuple[str, MatrixAtom]]:
+def _nvidia() -> Iterator[MatrixAtom]:
     for dtype, ptx in _PTX_TYPES.items():
         packed = 32 // dtype.bits
         total = I32 if dtype is I8 else F32
@@ -65,8 +69,8 @@ def _nvidia() -> Iterator[tuple[str, MatrixAtom]]:
         lanes = (*along(COLUMNS, 4, packed), *_QUADS)
         a, b = Layout((*word, (8, 0), (0, k // 2)), lanes), Layout((*word, (0, k // 2)), lanes)
         intrinsic = f"llvm.nvvm.mma.m16n8k{k}.row.col.{'f32.f32' if dtype is F16 else ptx}"
-        register = "<2 x half>" if dtype is F16 else "i32"
-        atoms = [MatrixAtom(f"mma.m16n8k{k}.{ptx}", (16, 8, k), dtype, total, a, b, _NVIDIA_C, intrinsic, register)]
+        name = f"mma.m16n8k{k}.{ptx}"
+        atoms = [MatrixAtom(name, "mma", (16, 8, k), (dtype, dtype), total, intrinsic, a, b, _NVIDIA_C)]
         if dtype is not TF32:
             wanted = 2 * k, ptx, ptx, "s32" if dtype is I8 else "f32", True, False
             variant = next(v for v in VARIANTS if (v.k, v.a, v.b, v.total, v.is_ordered, v.saturates) == wanted)
@@ -82,11 +86,12 @@ def _nvidia() -> Iterator[tuple[str, MatrixAtom]]:
             )
         for atom in atoms:
             types = f"{'s32' if dtype is I8 else 'f32'}.{ptx}.{ptx}"
-            yield "wgmma", replace(atom, name="wg" + atom.name.replace("m16n8", ""), intrinsic=types, is_async=True)
-            yield "mma", atom
+            name = "wg" + atom.name.replace("m16n8", "")
+            yield replace(atom, name=name, feature="wgmma", intrinsic=types, waves=4, memory="shared", is_awaited=True)
+            yield atom
 
 
-def _mfma(intrinsic: str, side: int, k: int, dtype: DType, register: str) -> MatrixAtom:
+def _mfma(feature: str, spelling: str, side: int, k: int, dtype: DType) -> MatrixAtom:
     """One that takes less than 16 bytes of a lane is repeated, so that reads of LDS are wide and free of conflicts."""
     groups = 64 // side
     run = 16 // dtype.bytes
@@ -96,51 +101,43 @@ def _mfma(intrinsic: str, side: int, k: int, dtype: DType, register: str) -> Mat
     name = f"mfma.{side}x{side}x{k}.{dtype}"
     shape = (side, side, groups * run)
     total = I32 if dtype is I8 else F32
-    atom = MatrixAtom(name, shape, dtype, total, operand, operand, c, f"llvm.amdgcn.mfma.{intrinsic}", register)
-    return replace(atom, repeats=groups * run // k)
+    intrinsic = f"llvm.amdgcn.mfma.{spelling}"
+    return MatrixAtom(name, feature, shape, (dtype, dtype), total, intrinsic, operand, operand, c, groups * run // k)
 
 
-def _wmma(dtype: DType, is_replicated: bool) -> MatrixAtom:
+def _wmma(feature: str, dtype: DType, is_replicated: bool) -> MatrixAtom:
     if is_replicated:  # Both halves of the wave hold all of k.
         operand = Layout(along(COLUMNS, 16), (*along(ROWS, 16), *repeated(2)))
         c = Layout(along(COLUMNS, 8, 2), (*along(ROWS, 16), (0, 1)))
     else:
         operand = c = Layout(along(COLUMNS, 8), (*along(ROWS, 16), (0, 8)))
-    if dtype is I8:
-        total = I32
-        types = "i32.16x16x16.iu8"
-        register = f"<{operand.count // 4} x i32>"
-        arguments = "i1 1, {b}, i1 1, {a}, {c}, i1 0"
-    else:
-        total = F32
-        types = f"f32.16x16x16.{dtype}"
-        register = f"<{operand.count} x {'half' if dtype is F16 else 'i16'}>"
-        arguments = "{b}, {a}, {c}"
-    name = f"wmma.16x16x16.{dtype}"
-    intrinsic = f"llvm.amdgcn.wmma.{types}"
-    return MatrixAtom(name, (16, 16, 16), dtype, total, operand, operand, c, intrinsic, register, arguments)
+    total = I32 if dtype is I8 else F32
+    intrinsic = f"llvm.amdgcn.wmma.{total}.16x16x16.{'iu8' if dtype is I8 else dtype}"
+    return MatrixAtom(
+        f"wmma.16x16x16.{dtype}", feature, (16, 16, 16), (dtype, dtype), total, intrinsic, operand, operand, c
+    )
 
 
-# Each with the feature that it needs. Of those that fit, the first is the default.
+# Of those that fit, the first is the default.
 MATRIX_ATOMS = (
     *_nvidia(),
-    ("mfma_deep", _mfma("f32.16x16x32.f16", 16, 32, F16, "<8 x half>")),
-    ("mfma_deep", _mfma("f32.16x16x32.bf16", 16, 32, BF16, "<8 x bfloat>")),
-    ("mfma_deep", _mfma("f32.32x32x16.f16", 32, 16, F16, "<8 x half>")),
-    ("mfma_deep", _mfma("f32.32x32x16.bf16", 32, 16, BF16, "<8 x bfloat>")),
-    ("mfma_deep", _mfma("i32.16x16x64.i8", 16, 64, I8, "<4 x i32>")),
-    ("mfma", _mfma("f32.16x16x16f16", 16, 16, F16, "<4 x half>")),
-    ("mfma", _mfma("f32.16x16x16bf16.1k", 16, 16, BF16, "<4 x i16>")),
-    ("mfma", _mfma("f32.16x16x4f32", 16, 4, F32, "float")),
-    ("mfma_int8_k32", _mfma("i32.16x16x32.i8", 16, 32, I8, "i64")),
-    ("mfma_int8_k16", _mfma("i32.16x16x16i8", 16, 16, I8, "i32")),
-    *(("wmma_replicated", _wmma(dtype, True)) for dtype in (F16, BF16, I8)),
-    *(("wmma", _wmma(dtype, False)) for dtype in (F16, BF16, I8)),
+    _mfma("mfma_deep", "f32.16x16x32.f16", 16, 32, F16),
+    _mfma("mfma_deep", "f32.16x16x32.bf16", 16, 32, BF16),
+    _mfma("mfma_deep", "f32.32x32x16.f16", 32, 16, F16),
+    _mfma("mfma_deep", "f32.32x32x16.bf16", 32, 16, BF16),
+    _mfma("mfma_deep", "i32.16x16x64.i8", 16, 64, I8),
+    _mfma("mfma", "f32.16x16x16f16", 16, 16, F16),
+    _mfma("mfma", "f32.16x16x16bf16.1k", 16, 16, BF16),
+    _mfma("mfma", "f32.16x16x4f32", 16, 4, F32),
+    _mfma("mfma_int8_k32", "i32.16x16x32.i8", 16, 32, I8),
+    _mfma("mfma_int8_k16", "i32.16x16x16i8", 16, 16, I8),
+    *(_wmma("wmma_replicated", dtype, is_replicated=True) for dtype in (F16, BF16, I8)),
+    *(_wmma("wmma", dtype, is_replicated=False) for dtype in (F16, BF16, I8)),
 )
 
 
 def matrix_atoms(gpu: Gpu, operand: DType, total: DType, is_sparse: bool = False) -> list[MatrixAtom]:
-    fitting = (atom for feature, atom in MATRIX_ATOMS if gpu.has(feature))
+    fitting = (atom for atom in MATRIX_ATOMS if gpu.has(atom.feature))
     return [x for x in fitting if (x.operand, x.total, x.metadata is not None) == (operand, total, is_sparse)]
 
 
@@ -151,4 +148,4 @@ def multiply_adds(gpu: Gpu, dtype: DType) -> MatrixAtom:
     a = Layout(block, (*repeated(8), *along(ROWS, down, 4)))
     b = Layout(block, (*along(ROWS, 8, 4), *repeated(down)))
     c = Layout(block, (*along(COLUMNS, 8, 4), *along(ROWS, down, 4)))
-    return MatrixAtom(f"multiply-add.{dtype}", (4 * down, 32, 4), dtype, dtype, a, b, c)
+    return MatrixAtom(f"multiply-add.{dtype}", "", (4 * down, 32, 4), (dtype, dtype), dtype, "", a, b, c)

@@ -71,6 +71,7 @@ def test_a_transformer_layer_at_any_length(target):
     [
         ("aarch64", None, r"fmla\s+v"),
         ("aarch64-dotprod", "int8", r"sdot\s+v"),
+        ("aarch64-i8mm", "int8", r"smmla\s+v"),
         ("aarch64-bf16", "bf16", r"bfdot\s+v"),
         ("riscv64", None, r"vfmacc\.vf"),
     ],
@@ -91,15 +92,26 @@ def test_products_use_their_instruction_and_keep_their_sums_in_registers(target,
     assert not re.search(r"\bq\d+, \[(sp|x29)|\bvl1r", innermost)
 
 
-def test_unsigned_data_agrees_to_the_bit_with_signed_dot_products():
+@pytest.mark.parametrize(
+    ("target", "rows", "depth", "instruction"),
+    [
+        ("aarch64-dotprod", 13, 40, "sdot"),
+        ("aarch64-i8mm", 13, 40, "smmla"),
+        ("aarch64-i8mm", 1, 2056, "smmla"),
+        ("aarch64-i8mm", "n", 72, "smmla"),
+        ("aarch64-i8mm", 13, 36, "sdot"),
+    ],
+)
+def test_unsigned_data_agrees_to_the_bit_with_signed_products(target, rows, depth, instruction):
     rng = np.random.default_rng(0)
-    text = "(uint8[13, 40] x) => (int32[13, 23] y) { y = MatMulInteger(x, w, zero) }"
-    model = onnx_model(text, w=rng.integers(-128, 128, (40, 23), "i1"), zero=np.uint8(37))
-    module = tilecast.compile(model, target="aarch64-dotprod")
-    x = rng.integers(0, 256, (13, 40), "u1")
-    expected = ReferenceEvaluator(model).run(None, {"x": x})
-    np.testing.assert_array_equal(*emulated(module, [x], expected), *expected)
-    assert any("sdot" in dispatch.reasons[0] for dispatch in module.dispatches)
+    text = f"(uint8[{rows}, {depth}] x) => (int32[{rows}, 23] y) {{ y = MatMulInteger(x, w, zero) }}"
+    model = onnx_model(text, w=rng.integers(-128, 128, (depth, 23), "i1"), zero=np.uint8(37))
+    module = tilecast.compile(model, target=target)
+    for count in (1, 6, 19) if rows == "n" else [rows]:
+        x = rng.integers(0, 256, (count, depth), "u1")
+        expected = ReferenceEvaluator(model).run(None, {"x": x})
+        np.testing.assert_array_equal(*emulated(module, [x], expected, [count] if rows == "n" else []), *expected)
+    assert instruction in [dispatch.schedule.get("instruction") for dispatch in module.dispatches]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

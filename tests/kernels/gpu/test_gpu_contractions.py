@@ -168,3 +168,28 @@ def test_a_large_product_uses_the_best_instructions(chip, instructions):
     module = tilecast.compile(as_module(FORMS["NN"]), (x, x.clone()), target=chip)
     assert [name for name in instructions if name not in assembly(module)] == []
     assert_fits_the_chip(module)
+
+
+@pytest.mark.parametrize(
+    ("target", "form", "m", "n", "k"),
+    [
+        ("sm_120a", "NT", 1030, 1100, 136),
+        ("sm_120a", "TN", 200, 136, 520),
+        ("sm_120a", "NN", 20, 400, 24),
+        ("sm_100a", "TT", 136, 300, 200),
+    ],
+)
+def test_chips_without_wgmma_copy_by_tma_too(target, form, m, n, k):
+    text = assembly(check_product(form, m, n, k, BF16, target=target, device="emulator"))
+    assert "cp.async.bulk.tensor" in text
+    assert "mma.sync" in text
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_every_shape_of_tile_comes_by_tma_on_sm_120a(is_sparse):
+    def pick(kernel):
+        return one_of_each([s for s in kernel.feasible_schedules() if s.producers], "waves", "resident")
+
+    layer = linear(192, 130, is_sparse=is_sparse)
+    x = small_integers(150, 192)
+    check_variants({"target": "sm_120a", "device": "emulator"}, layer, [x], pick, exact_product(x, layer.weight.T))

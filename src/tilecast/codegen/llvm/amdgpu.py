@@ -10,7 +10,7 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.kernel import GpuFunction, effects
 from tilecast.ir.kernel.effects import Effect
-from tilecast.support.dtypes import F32, INDEX
+from tilecast.support.dtypes import BF16, F16, F32, INDEX
 from tilecast.targets.gpu import MOST_ORDINARY_ACCUMULATORS, Gpu
 from tilecast.targets.matrix_atoms import MatrixAtom
 
@@ -31,6 +31,25 @@ def _may_be_negated(term: Expr) -> bool:
     nodes = postorder([term], lambda node: () if node.op == "load" else node.args)
     floats = (node for node in nodes if node.dtype.is_float)
     return any(x.op in ("neg", "variable") or (x.op == "const" and math.copysign(1, x.attr) < 0) for x in floats)
+
+
+def _operand_type(atom: MatrixAtom, words: int) -> str:
+    """How an intrinsic takes so many registers. The earlier ones have no type for bf16, nor a vector for bytes."""
+    is_early_mfma = ".mfma." in atom.intrinsic and words <= 2
+    if atom.operand is F32:
+        return "float"
+    if atom.operand is F16:
+        return f"<{2 * words} x half>"
+    if atom.operand is BF16:
+        return f"<{2 * words} x {'i16' if is_early_mfma or '.wmma.' in atom.intrinsic else 'bfloat'}>"
+    return f"i{32 * words}" if is_early_mfma else f"<{words} x i32>"
+
+
+def _arguments(atom: MatrixAtom) -> str:
+    """MFMA's numbers would broadcast parts of an operand. WMMA's flags say that bytes are signed, and sums wrap."""
+    if ".mfma." in atom.intrinsic:
+        return "{b}, {a}, {c}, i32 0, i32 0, i32 0"
+    return "{b}, {a}, {c}" if atom.total is F32 else "i1 1, {b}, i1 1, {a}, {c}, i1 0"
 
 
 class AmdgpuEmitter(GpuEmitter):
@@ -177,6 +196,7 @@ class AmdgpuEmitter(GpuEmitter):
         for n in range(atom.repeats):
             words = range(n * max(a.width, 1) // atom.repeats, (n + 1) * max(a.width, 1) // atom.repeats)
             parts = (self.out.rearrange([x], words) for x in (a, b))
-            left, right = (self.out.pure(atom.register, 0, f"bitcast {x} to {atom.register}") for x in parts)
-            c = self._call(element, atom.intrinsic, atom.arguments.format(a=left, b=right, c=c), width=c.width)
+            operand = _operand_type(atom, len(words))
+            left, right = (self.out.pure(operand, 0, f"bitcast {x} to {operand}") for x in parts)
+            c = self._call(element, atom.intrinsic, _arguments(atom).format(a=left, b=right, c=c), width=c.width)
         return [c]

@@ -122,7 +122,7 @@ class _Emitter(Statements):
             return super()._emit(node)
         total, *words = (self.value(arg, width_of(node)) for arg in node.args)
         element = "bfloat" if node.dtype.is_float else "i8"
-        count = total.width * node.attr.group
+        count = total.width * 4 // node.attr.operands[0].bytes
         parts = [self.out.pure(element, count, f"bitcast {word} to {vector_type(element, count)}") for word in words]
         return self.out.intrinsic(node.attr.intrinsic, total, *parts)
 

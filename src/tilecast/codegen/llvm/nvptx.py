@@ -9,7 +9,7 @@ from tilecast.codegen.llvm.workers import Machine
 from tilecast.ir.expr import Expr
 from tilecast.ir.kernel import effects
 from tilecast.ir.kernel.effects import Effect
-from tilecast.support.dtypes import F32, DType
+from tilecast.support.dtypes import F16, F32, DType
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
 
@@ -204,7 +204,9 @@ class NvptxEmitter(GpuEmitter):
     def _tma_load(self, effect: effects.TmaLoad, args: Sequence[Value]) -> None:
         rank = len(effect.coordinates)
         receivers = effect.receivers
-        opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        # Later PTX can say that the tile stays in the block, which chips without multicast need to be quick.
+        space = "cta" if receivers == 1 and self.gpu.capability >= (10, 0) else "cluster"
+        opcode = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
         operands = f"[$0], [$2, {_references(3, rank)}], [$1]"
         multicast = f"{opcode}.multicast::cluster {operands}, {2**receivers - 1};"
         self._assembly(multicast if receivers > 1 else f"{opcode} {operands};", args)
@@ -223,8 +225,8 @@ class NvptxEmitter(GpuEmitter):
         out = self.out
         atom = effect.atom
         registers = self._scalars([a, b])
-        if atom.register != "i32":
-            registers = [out.pure("half", 2, f"bitcast {word} to {atom.register}") for word in registers]
+        if atom.operand is F16:
+            registers = [out.pure("half", 2, f"bitcast {word} to <2 x half>") for word in registers]
         sparse = [*metadata, f"i32 {_selector(atom, effect.step)}"] if metadata else []
         totals = out.unpack(c)
         return [out.pack(_call_matrix_intrinsic(out, atom.intrinsic, [*registers, *totals, *sparse], totals))]

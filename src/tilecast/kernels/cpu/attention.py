@@ -28,7 +28,7 @@ from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.support.dtypes import F32, DType
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.cpu.products import Product
+from tilecast.tiles.cpu.products import products
 from tilecast.tiles.cpu.registers import RegisterTile, TileShape, ranked_shapes, tile_rows, unrolled_steps
 from tilecast.tiles.cpu.transpose import Source, for_each_vector
 from tilecast.tiles.vectors import Step, block_length, evaluate, prefetch, vector_steps
@@ -109,7 +109,7 @@ class AttentionKernel(CpuKernel):
         depth = axis("depth", extent_of(parts.dot))
         key, query = (substitute(x, flattened(axes_of(parts.dot), depth)) for x in (parts.key, parts.query))
         self.key_row = key, depth
-        self.dot = Product.of(cpu, key, query, depth)
+        self.dot = products(cpu, key, query, depth)[0]
         self.column = axis("column", index.product(extents(parts.depth)))
         self.value = substitute(parts.value, flattened(parts.depth, self.column))
         self.score = self.with_packed_constants(substitute(parts.score, {parts.dot: _DOT}), self.queries)
@@ -253,7 +253,7 @@ class AttentionKernel(CpuKernel):
         depth = self.dot.depth
         with code.loop(index.ceildiv(block.count, height)) as n:
             for rows in tile_rows(code, block.first + n * height, self.keys.extent, height):
-                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, self.dot.step)
+                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, self.dot)
                 for k in unrolled_steps(code, depth.extent, self.schedule.unroll):
                     numbers = [substitute(self.dot.number, block.at | {depth: k, self.keys: row}) for row in rows]
                     tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
@@ -289,7 +289,7 @@ class AttentionKernel(CpuKernel):
         height = self.schedule.tile_rows
         with code.loop(index.ceildiv(self.column.extent, height)) as n:
             for rows in tile_rows(code, n * height, self.column.extent, height):
-                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, multiply_add)
+                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32)
                 for key in unrolled_steps(code, block.count, self.schedule.unroll):
                     at = block.at | {self.keys: block.first + key}
                     numbers = [substitute(self.value, at | {self.column: row}) for row in rows]

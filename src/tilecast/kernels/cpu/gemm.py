@@ -28,7 +28,7 @@ from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.kernels.cpu.gemm_schedule import GemmSchedule, gemm_schedules
 from tilecast.support.dtypes import I8
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.cpu.products import Product
+from tilecast.tiles.cpu.products import Product, products
 from tilecast.tiles.cpu.registers import RegisterTile, tile_rows, unrolled_steps
 from tilecast.tiles.cpu.transpose import for_each_vector
 from tilecast.tiles.totals import carried
@@ -58,17 +58,18 @@ class GemmKernel(CpuKernel):
     def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction) -> None:
         super().__init__(nest, cpu)
         self.c = c = contraction
-        self.product = product = (
-            Product(c.left, c.right, c.depth) if nest.laid_out else Product.of(cpu, c.left, c.right, c.depth)
-        )
-        self.depth = product.depth
-        self.left = product.number
-        self.right = product.vector
-        self.is_packed = without_casts(self.right).op == "load" if nest.laid_out else self.is_packable(self.right)
-        self.candidates = gemm_schedules(c, product, cpu, self.is_packed, cpu.panel if nest.laid_out else None)
+        found = [Product(c.left, c.right, c.depth)] if nest.laid_out else products(cpu, c.left, c.right, c.depth)
+        self._products = {product.instruction: product for product in found}
+        self.is_packed = without_casts(c.right).op == "load" if nest.laid_out else self.is_packable(c.right)
+        panel = cpu.panel if nest.laid_out else None
+        self.candidates = [s for product in found for s in gemm_schedules(c, product, cpu, self.is_packed, panel)]
 
     def adopt(self, schedule: GemmSchedule) -> None:
         self.schedule = s = schedule
+        self.product = self._products[s.instruction]
+        self.depth = self.product.depth
+        self.left = self.product.number
+        self.right = self.product.vector
         c = self.c
         self.width = self.cpu.lanes(c.total.dtype)
         self.reads_in_place = not self.is_packed and c.m.extent.high <= s.tile_rows and is_streamed(self.right, c.n)
@@ -216,7 +217,7 @@ class GemmKernel(CpuKernel):
         columns = [first + lanes for first in range(0, s.tile_columns, self.width)]
 
         # Each block starts from zero, so that its terms are not rounded to the last place of all before it.
-        registers = RegisterTile(code, lanes, len(rows), len(columns), c.total.dtype, self.product.step)
+        registers = RegisterTile(code, lanes, len(rows), len(columns), c.total.dtype, self.product)
         # The task's tiles divide the next block between them, and each step asks for a line or a few of it.
         steps = block.taps * block.depth
         step_bytes = s.tile_columns * self.right.dtype.bytes

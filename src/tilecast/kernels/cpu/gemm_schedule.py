@@ -29,6 +29,7 @@ class GemmSchedule:
     group_rows: int  # The fewest rows for which a thread will read all the weights.
     prefetch: bool
     unroll: int
+    instruction: str
 
 
 def gemm_schedules(
@@ -40,7 +41,7 @@ def gemm_schedules(
     step = stride_of(read, c.m)
     # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
     is_regular = step is not None and read.mask is TRUE and (step.value or 0) * read.dtype.bytes % 4096
-    shapes = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8)
+    shapes = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8, product.rows)
     best, *others = (shape for shape in shapes if panel in (None, shape.vectors * width))
     # A block, the next one as it is prefetched, and the rows that pass through, all share the L2 cache.
     first = _blocked(c, product, cpu, is_packed, best, cpu.l2_bytes // 4)
@@ -61,7 +62,7 @@ def _blocked(
     item = c.total.dtype.bytes
     run = product.depth.extent
     columns = shape.vectors * cpu.lanes(c.total.dtype)
-    longest = min(block_bytes // (columns * item), LONGEST_RUN)
+    longest = min(block_bytes // (columns * item * product.rows), LONGEST_RUN)
     depth = _even_block(run, longest)
     rows = min(max(cpu.l2_bytes // 2 // (max(estimate(run), 1) * item), FEWEST_BLOCK_ROWS), MOST_BLOCK_ROWS)
     weights = estimate(c.batch.extent * c.n.extent * c.taps.extent * run) * item
@@ -75,6 +76,7 @@ def _blocked(
         # A single row tile streams its weights once, which the hardware's own prefetcher follows best.
         prefetch=is_packed and c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
         unroll=UNROLL if is_packed else shape.unroll_from_scratch(cpu),
+        instruction=product.instruction,
     )
 
 

@@ -16,7 +16,7 @@ from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest, extents, flattened
 from tilecast.kernels.gpu.online_softmax import AttentionSchedule, OnlineSoftmax, Plan
 from tilecast.kernels.gpu.scores import DOT, Score
-from tilecast.kernels.gpu.staged import StagedKernel, method_for, shared_room, staging_bytes, tile_for
+from tilecast.kernels.gpu.staged import StagedKernel, shared_room, staging_bytes, tile_for
 from tilecast.support.dtypes import F32
 from tilecast.targets.gpu import Gpu
 from tilecast.targets.layouts import Layout, along
@@ -80,16 +80,16 @@ class AttentionKernel(StagedKernel):
         gpu = self.gpu
         self.atom = self._atoms[s.instruction]
         self.resident = s.resident
-        self.set_waves(s.waves)
+        self.set_waves(s.waves, has_producers=self.atom.is_awaited)
         self.block, self.step, windows = self._windows(s)
         self.counts = [*extents(self.batch), self.block.extent]
         count = index.product(self.counts)
         self.skips = self.steps({self.block: self.block}) is not self.step.extent
         # Under a causal mask a long job and a short one make a pair, and pairs are all alike.
-        self.pairs = self.skips and self.atom.is_async and estimate(count) >= FEWEST_PAIRED * gpu.units * s.resident
+        self.pairs = self.skips and self.has_producers and estimate(count) >= FEWEST_PAIRED * gpu.units * s.resident
         self.jobs = Jobs(count, self.step, self._place, self.steps, 1 + self.pairs)
         self.tasks = index.ceildiv(count, self.jobs.together)
-        self.is_persistent = self.atom.is_async and self.pairs == self.skips
+        self.is_persistent = self.has_producers and self.pairs == self.skips
         self._stage_operands(windows)
         self.reasons = [
             f"scores exist only for {s.block_queries} queries by {s.block_keys} keys at a time, in registers"
@@ -125,7 +125,8 @@ class AttentionKernel(StagedKernel):
         for s in self._shapes(atom, keys, columns):
             weights = s.block_queries * s.block_keys * (_value_layout(atom) is None)
             size = (s.block_queries * depth + s.stages * s.block_keys * (depth + columns) + weights) * item
-            if size + staging_bytes(s.waves // WAVES_OF_A_GROUP, 1) * atom.is_async > shared_room(gpu, s.resident):
+            staging = staging_bytes(s.waves // atom.waves, 1) if atom.waves > 1 else 0
+            if size + staging > shared_room(gpu, s.resident):
                 continue
             rounds = math.ceil(heads * math.ceil(queries / s.block_queries) / gpu.units)
             # A lone group of waves cannot hide its softmax, and each step and each job have their overheads.
@@ -135,13 +136,13 @@ class AttentionKernel(StagedKernel):
             steps = seen / s.block_keys if is_causal else math.ceil(keys / s.block_keys)
             scored.append((rounds * (steps + 1) * step, len(scored), s))
         ranked = [entry[-1] for entry in sorted(scored)]
-        if atom.is_async and ranked:
+        if atom.reads_shared and ranked:
             windows = self._windows(ranked[0])[2]
-            return ranked * all(method_for(gpu, atom, w, tile_for(w, atom)) == "tma" for w in windows)
+            return ranked if all(w.tensor_map(tile_for(w, atom)) for w in windows) else []
         return ranked
 
     def _shapes(self, atom: MatrixAtom, keys: int, columns: int) -> Iterator[AttentionSchedule]:
-        if not atom.is_async:
+        if atom.waves == 1:
             is_narrow = columns * atom.operand.bytes <= 256 and self.gpu.has("async_copy")
             for waves, block_keys in ((4, 64), (4, 32), (2, 32), (4, 16), (1, 32))[not is_narrow :]:
                 if block_keys >= max(atom.shape[1:]):

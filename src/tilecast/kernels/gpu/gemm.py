@@ -20,6 +20,7 @@ from tilecast.kernels.gpu.gemm_schedule import (
     epilogue_of,
     ranked_schedules,
     stage_bytes,
+    with_producers,
 )
 from tilecast.kernels.gpu.staged import StagedKernel, method_for, run_bytes, tile_for
 from tilecast.kernels.gpu.transfers import why_no_dma, would_cost_occupancy
@@ -86,10 +87,10 @@ class GemmKernel(StagedKernel):
         self.tiling = tiling = self._tile(s)
         self.atom = tiling.atom
         self.c = tiling.c
-        self.set_waves(s.waves)
+        self.set_waves(s.waves, s.producers)
         self.cluster = s.cluster_m * s.cluster_n
         self.resident = s.resident
-        self.is_persistent = self.atom.is_async
+        self.is_persistent = s.producers
         self._stage_operands()
         counts = extents([self.c.batch, *tiling.tiles])
         self.tasks = index.product(counts)
@@ -109,10 +110,23 @@ class GemmKernel(StagedKernel):
         for atom in self._atoms.values():
             may_transfer = self._dma_refusal(atom) is None
             ranked = ranked_schedules(self.gpu, atom, self._contraction, may_transfer, self._is_left_sparse)
-            fitting = filter(self._is_feasible, map(self._with_dma, ranked) if may_transfer else ranked)
+            fitting: Iterator[GemmSchedule] = filter(
+                self._is_feasible, map(self._with_dma, ranked) if may_transfer else ranked
+            )
+            if self.gpu.has("tma") and atom.intrinsic and atom.waves == 1:
+                fitting = (each for s in fitting for each in self._with_and_without_tma(s))
             if (best := next(fitting, None)) is not None:
                 yield from itertools.chain([best], fitting)
                 return
+
+    def _with_and_without_tma(self, s: GemmSchedule) -> list[GemmSchedule]:
+        atom = self._atoms[s.instruction]
+        direct = with_producers(self.gpu, atom, s)
+        tiles = [tile_for(window, atom) for window in self._tile(s).windows]
+        # Under TMA's swizzles, only `ldmatrix` reads without conflicts.
+        is_readable = all(t.panel * t.dtype.bytes >= 32 and (t.dtype.bytes == 2 or not t.is_transposed) for t in tiles)
+        is_reached = all(self._copy_facts(direct, side)[0] == "tma" for side in range(2))
+        return [direct, s] if is_readable and is_reached else [s]
 
     def _with_dma(self, s: GemmSchedule) -> GemmSchedule:
         return replace(s, stages=min(s.stages, PLAIN_STAGES)) if self._occupancy_refusal(s) else replace(s, dma=True)
@@ -143,19 +157,19 @@ class GemmKernel(StagedKernel):
 
     def _copy_facts(self, s: GemmSchedule, side: int) -> tuple[str, int]:
         """How an operand would be copied, and how many bytes one access would take."""
-        key = s.instruction, s.is_swapped, side, (s.tile_m, s.tile_n)[side], s.tile_k
+        key = s.instruction, s.producers, s.is_swapped, side, (s.tile_m, s.tile_n)[side], s.tile_k
         if key not in self._facts:
             tiling = self._tile(s)
             window = tiling.windows[side]
             if self.is_packable(window.value):
-                self._facts[key] = "tma" if tiling.atom.is_async else "async", 16
+                self._facts[key] = "tma" if s.producers else "async", 16
             else:
                 tile = tile_for(window, tiling.atom)
-                self._facts[key] = method_for(self.gpu, tiling.atom, window, tile), run_bytes(window, tile)
+                self._facts[key] = method_for(self.gpu, s.producers, window, tile), run_bytes(window, tile)
         return self._facts[key]
 
     def _registers_needed(self, s: GemmSchedule, is_direct: bool) -> int:
-        """Without asynchronous instructions. `is_direct` says that tiles which can bypass the registers do."""
+        """Without producers. `is_direct` says that tiles which can bypass the registers do."""
         atom = self._atoms[s.instruction]
         threads = s.waves * self.gpu.wave
         words = max(atom.operand.bytes / 4, 0.25 if atom.intrinsic else 1)
@@ -171,7 +185,7 @@ class GemmKernel(StagedKernel):
     def _is_feasible(self, s: GemmSchedule) -> bool:
         gpu = self.gpu
         atom = self._atoms[s.instruction]
-        if not atom.is_async:
+        if not s.producers:
             is_direct = gpu.has("async_copy") or s.dma
             budget = min(gpu.thread_registers if s.dma else 256, gpu.unit_registers // (s.waves * gpu.wave))
             is_small = s.tile_m * s.tile_n <= 32 * 32 and s.tile_k * atom.operand.bytes <= 64
@@ -293,10 +307,10 @@ class GemmKernel(StagedKernel):
         results = Results(
             wave_tile, self.epilogue, at, corner, self.staging, spare, self.epilogue.addend if addends else None
         )
-        if self.atom.is_async:
+        if self.atom.is_awaited:
             results.fetch()
         # One step's products run while the next step's are issued, unless those need a register for metadata.
-        lags = self.atom.is_async and not self.is_sparse
+        lags = self.atom.is_awaited and not self.is_sparse
         previous = code.local(ZERO)
 
         def multiply(step: Expr) -> None:
@@ -304,6 +318,8 @@ class GemmKernel(StagedKernel):
             right, left, *metadata = channel.tiles(stage)
             wave_tile.multiply(left, right, metadata[0] if metadata else None)
             wave_tile.wait(int(lags))
+            if self.has_producers and not self.atom.reads_shared:
+                code.emit(effects.WaveBarrier())  # One lane answers for the reads of all.
             with code.when(step >= int(lags)):
                 ring.release(channel, previous if lags else stage)
             code.assign(previous, stage)

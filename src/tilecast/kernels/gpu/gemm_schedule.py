@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilecast.ir.expr import ONE, index
@@ -15,7 +15,7 @@ from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom
 from tilecast.tiles.gpu.results import Epilogue
 from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP
 
-WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # Of an asynchronous instruction.
+WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # Of an instruction that a group of waves issues.
 DEEPEST_RING = 12
 # Where all waves copy: for tiles that bypass the registers, and for the others.
 DIRECT_STAGES = 3
@@ -43,6 +43,7 @@ class GemmSchedule:
     cluster_n: int = 1
     dma: bool = False
     addend_stages: int = 0  # If not 0, the epilogue's largest operand comes through the ring too.
+    producers: bool = False  # Whether a further group of waves only copies, by TMA if it can, and blocks persist.
 
     @property
     def waves(self) -> int:
@@ -70,7 +71,7 @@ def _depths(atom: MatrixAtom, depth: int, *sizes: int) -> list[int]:
     return list(dict.fromkeys(max(k, least) for k in fitting))
 
 
-def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) -> Iterator[GemmSchedule]:
+def _for_groups(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) -> Iterator[GemmSchedule]:
     depth = estimate(c.depth.extent)
     addend = epilogue_of(c).addend
     for m, n, resident in itertools.product((64, 128, 192, 256), WIDTHS, (1, 2)):
@@ -91,10 +92,11 @@ def _asynchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) 
             has_registers = m * n // (128 * groups) <= {1: 128, 2: 128, 3: 96, 4: 32, 6: 0}[resident * groups]
             for cluster in clusters if has_registers and stages >= (2 if depth <= 2 * k else 3) else ():
                 waves = WAVES_OF_A_GROUP * groups
-                yield GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster, False, addends)
+                shape = GemmSchedule(atom.name, is_swapped, m, n, k, waves, 1, stages, resident, *cluster)
+                yield replace(shape, addend_stages=addends, producers=True)
 
 
-def _synchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, stages: int) -> Iterator[GemmSchedule]:
+def _for_waves(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, stages: int) -> Iterator[GemmSchedule]:
     depth = estimate(c.depth.extent)
     sides = (8, 16, 32, 64, 128, 256)
     for m, n in itertools.product(sides, sides):
@@ -109,6 +111,15 @@ def _synchronous(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool, s
             count = 1 if steps <= 1 else int(min(stages, steps + 1))
             if count * stage_bytes(atom, m, n, k) <= shared_room(gpu, 1):
                 yield GemmSchedule(atom.name, is_swapped, m, n, k, waves_m, waves_n, count, 1)
+
+
+def with_producers(gpu: Gpu, atom: MatrixAtom, s: GemmSchedule) -> GemmSchedule:
+    """The same tiles for waves that leave the copying to TMA. Two small blocks hide each other's epilogues."""
+    stage = stage_bytes(atom, s.tile_m, s.tile_n, s.tile_k)
+    is_small = s.waves <= WAVES_OF_A_GROUP and accumulators(gpu, atom, s) <= 64
+    resident = 2 if is_small and DIRECT_STAGES * stage <= shared_room(gpu, 2) else 1
+    stages = min(shared_room(gpu, resident) // stage, 2 * s.stages)
+    return replace(s, stages=stages, resident=resident, producers=True)
 
 
 class _Problem(NamedTuple):
@@ -144,14 +155,14 @@ def _cycles(gpu: Gpu, atom: MatrixAtom, problem: _Problem, s: GemmSchedule) -> f
     arithmetic = s.tile_m * s.tile_n * s.tile_k / rate * max(4 / s.waves, 1)
     left, right = s.tile_m * s.tile_k * item / sparsity, s.tile_n * s.tile_k * item
     fragments = (left * s.waves_n + right * s.waves_m) / (gpu.wave / 32)
-    reads = left + right * s.tile_m / 64 if atom.is_async else fragments
+    reads = left + right * s.tile_m / 64 if atom.reads_shared else fragments
     fetched = left / s.cluster_n + right / s.cluster_m
     loads = max((left + right) / UNIT_BANDWIDTH, fetched * busy / SHARED_BANDWIDTH)
-    together = min(s.resident, rounds) if atom.is_async else min(rounds, 2)
+    together = min(s.resident, rounds) if s.producers else min(rounds, 2)
     waiting = LATENCY / max(s.stages - 1, 1) / together if depth > s.stages * s.tile_k or rounds > 1 else 0
     # Shared memory is written as well as read, and a lone group of waves leaves gaps between its steps.
     busiest = max(arithmetic, (reads + left + right) / 150, loads, waiting)
-    step = busiest + 0.1 * (arithmetic + loads) + (40 if atom.is_async else 80)
+    step = busiest + 0.1 * (arithmetic + loads) + (40 if atom.is_awaited else 80)
     epilogue = s.tile_m * s.tile_n * (epilogue_cost + 6) / (128 if s.waves > 4 else 96)
     if has_addend and not s.addend_stages:
         epilogue += s.tile_m * s.tile_n / 8
@@ -159,7 +170,7 @@ def _cycles(gpu: Gpu, atom: MatrixAtom, problem: _Problem, s: GemmSchedule) -> f
         epilogue += max(2 * LATENCY - math.ceil(depth / s.tile_k) * step, 0)
     overlapped = 0.3 if s.resident > 1 and rounds > 1 else 1
     job = math.ceil(depth / s.tile_k) * step + epilogue * overlapped
-    return rounds * (job + JOB_CYCLES * (not atom.is_async)) + 400 * (s.cluster_m * s.cluster_n > 1)
+    return rounds * (job + JOB_CYCLES * (not s.producers)) + 400 * (s.cluster_m * s.cluster_n > 1)
 
 
 def ranked_schedules(
@@ -175,9 +186,9 @@ def ranked_schedules(
         if is_swapped and not atom.metadata and not (atom.shape[0] > atom.shape[1] and estimate(c.m.extent) < 64):
             continue
         schedules = (
-            _asynchronous(gpu, atom, oriented, is_swapped)
-            if atom.is_async
-            else _synchronous(gpu, atom, oriented, is_swapped, stages)
+            _for_groups(gpu, atom, oriented, is_swapped)
+            if atom.waves > 1
+            else _for_waves(gpu, atom, oriented, is_swapped, stages)
         )
         problem = _Problem.of(oriented)
         scored += [(_cycles(gpu, atom, problem, s), -s.resident, len(scored) + n, s) for n, s in enumerate(schedules)]

@@ -80,12 +80,12 @@ class OnlineSoftmax:
         self.query_stage = ring.acquire(self.query_channel)
         (staged,) = self.query_channel.tiles(self.query_stage)
         registers = staged.tile.shape[1] // atom.shape[2] * atom.a.count * atom.operand.bytes // 4
-        stays_in_registers = atom.intrinsic and not atom.is_async and registers <= MOST_QUERY_REGISTERS
+        stays_in_registers = atom.intrinsic and not atom.reads_shared and registers <= MOST_QUERY_REGISTERS
         self.queries = self.scores.fragments(staged) if stays_in_registers else staged
 
     def run(self) -> WaveTile:
         """Returns the weighted averages of the values."""
-        if self.plan.atom.is_async:
+        if self.plan.atom.is_awaited:
             self._overlapped()
         else:
             self._in_order()

@@ -25,7 +25,7 @@ _MOST_REGISTERS = 240
 
 def tile_for(window: Window, atom: MatrixAtom) -> SharedTile:
     """It lies as the tensor does, unless the instruction could then not read it well."""
-    can_transpose = atom.operand.bytes == 2 or (not atom.is_async and atom.operand.bytes >= 4)
+    can_transpose = atom.operand.bytes == 2 or (not atom.reads_shared and atom.operand.bytes >= 4)
     is_transposed = can_transpose and window.widest_run(0) > window.widest_run(1)
     return SharedTile(window.shape, window.value.dtype, is_transposed)
 
@@ -35,8 +35,8 @@ def run_bytes(window: Window, tile: SharedTile) -> int:
     return window.widest_run(not tile.is_transposed) * tile.dtype.bytes * (window.value.op == "load")
 
 
-def method_for(gpu: Gpu, atom: MatrixAtom, window: Window, tile: SharedTile) -> Method:
-    if atom.is_async and window.tensor_map(tile) is not None:
+def method_for(gpu: Gpu, has_producers: bool, window: Window, tile: SharedTile) -> Method:
+    if has_producers and gpu.has("tma") and window.tensor_map(tile) is not None:
         return "tma"
     return "async" if gpu.has("async_copy") and run_bytes(window, tile) >= 4 else "registers"
 
@@ -64,9 +64,10 @@ class StagedKernel(GpuKernel):
     def work(self, ring: Ring, threads: Threads, at: Bindings) -> None:
         """One job of the threads that multiply."""
 
-    def set_waves(self, waves: int) -> None:
-        """Those that multiply."""
-        self.threads = (waves + WAVES_OF_A_GROUP * self.atom.is_async) * self.gpu.wave
+    def set_waves(self, waves: int, has_producers: bool) -> None:
+        """`waves` multiply. Producers are a further group that only copies."""
+        self.has_producers = has_producers
+        self.threads = (waves + WAVES_OF_A_GROUP * has_producers) * self.gpu.wave
 
     def stage_addend(self, window: Window, stages: int) -> Copy:
         """A tile of something that the epilogue reads."""
@@ -82,9 +83,10 @@ class StagedKernel(GpuKernel):
     ) -> Copy:
         """Make room for a tile that is read in fragments of this layout, and decide how it gets there."""
         tile = tile_for(window, self.atom)
-        method = method or method_for(self.gpu, self.atom, window, tile)
+        method = method or method_for(self.gpu, self.has_producers, window, tile)
         if layout is not None:
-            tile = tile.with_hardware_swizzle() if self.atom.is_async else with_derived_swizzle(self.gpu, tile, layout)
+            is_fixed = self.atom.reads_shared or method == "tma"
+            tile = tile.with_hardware_swizzle() if is_fixed else with_derived_swizzle(self.gpu, tile, layout)
         widest = min(WIDEST_ACCESS // tile.dtype.bytes, tile.panel)
         if method == "registers":
             width = min(widest, max(tile.size // self.threads, 4 // tile.dtype.bytes, 1))
@@ -112,7 +114,7 @@ class StagedKernel(GpuKernel):
         self.thread_registers = min(
             self.gpu.unit_registers // (self.resident * self.threads), self.gpu.thread_registers
         )
-        if not self.atom.is_async:
+        if not self.has_producers:
             return
         groups = self.threads // (WAVES_OF_A_GROUP * self.gpu.wave) - 1
         by_threads = any(copy.method != "tma" for channel in self.channels for copy in channel.copies)
@@ -120,7 +122,7 @@ class StagedKernel(GpuKernel):
             self._registers = consumer_registers(self.gpu, groups, self.resident, by_threads)
             self.thread_registers = self._registers[1]
         window = epilogue.window(piece_columns(columns))
-        if window.value.dtype.bytes == 2 and window.shape[1] >= 16:
+        if self.atom.waves == WAVES_OF_A_GROUP and window.value.dtype.bytes == 2 and window.shape[1] >= 16:
             tile = SharedTile(window.shape, window.value.dtype, window.widest_run(0) > window.widest_run(1))
             room = shared_room(self.gpu, self.resident) - self.shared_bytes
             pieces = pieces_down * columns // window.shape[1]
@@ -138,7 +140,7 @@ class StagedKernel(GpuKernel):
         threads = Threads.of_block(code, self.gpu, thread, self.threads)
         ring: Ring = (
             MBarrierRing(threads, self.channels, self.jobs, self._mbarriers, self.cluster, self._registers)
-            if self.atom.is_async
+            if self.has_producers
             else BarrierRing(threads, self.channels, self.jobs)
         )
         ring.run(block, lambda consumers, at: self.work(ring, consumers, at))
@@ -147,7 +149,7 @@ class StagedKernel(GpuKernel):
 def shared_room(gpu: Gpu, resident: int) -> int:
     """The shared memory that a block may give to tiles."""
     reserved = gpu.reserved_shared_bytes
-    return (gpu.shared_bytes + reserved) // resident - reserved - MBARRIER_ROOM * gpu.has("wgmma")
+    return (gpu.shared_bytes + reserved) // resident - reserved - MBARRIER_ROOM * gpu.has("tma")
 
 
 def staging_bytes(groups: int, slots: int) -> int:

@@ -19,7 +19,7 @@ MEMINFO = Path("/proc/meminfo")
 _HWCAP = 16
 _HWCAP2 = 26
 ANNOUNCED_FEATURES = {
-    "aarch64": {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "bf16": (_HWCAP2, 14)},
+    "aarch64": {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)},
     "riscv64": {"v": (_HWCAP, 21)},
 }
 POOL_FUNCTIONS = {Pool.YIELD: "sched_yield", Pool.WAIT: "sem_wait", Pool.WAKE: "sem_post"}

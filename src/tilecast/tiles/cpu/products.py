@@ -1,20 +1,21 @@
-"""The two operands of a register tile, in the form that the best multiply instruction takes.
+"""The two operands of a register tile, in the form that a multiply instruction takes.
 
-With a dot-product instruction, a step covers several terms of the sum, and each operand is a 32-bit word that
-holds them. Nothing else in a kernel changes.
+With an atom, a step covers several terms of the sum, and each operand is a word that holds them. Nothing else in a
+kernel changes.
 """
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.ir.expr import ONE, Expr, axis, const, index, intern
+from tilecast.ir.expr import ONE, Expr, axis, const, index
 from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import bitcast, load, multiply_add
+from tilecast.ir.expr.scalar import bitcast, load
 from tilecast.ir.nest import stride_of
-from tilecast.support.dtypes import U8, U16, U32
-from tilecast.targets.atoms import Atom, find_atom
+from tilecast.support.dtypes import unsigned
+from tilecast.targets.atoms import Atom, cpu_atoms
 from tilecast.targets.cpu import Cpu
 
 
@@ -26,31 +27,34 @@ class Product:
     atom: Atom | None = None
     is_swapped: bool = False  # Whether the instruction takes the vector first.
 
-    @classmethod
-    def of(cls, cpu: Cpu, number: Expr, vector: Expr, depth: Expr) -> "Product":
-        """An instruction applies if the broadcast operand lies in whole words along `depth`."""
-        reads = [without_casts(number), without_casts(vector)]
-        atom = find_atom(cpu, reads[0].dtype, reads[1].dtype, number.dtype)
-        if atom is None or stride_of(reads[0], depth) is not ONE or depth in reads[0].mask.free:
-            return cls(number, vector, depth)
-        pointer, offset, mask = reads[0].args
-        group = const(atom.group)
-        steps, start = (index.exact_quotient(x, group) for x in (depth.extent, offset - depth))
-        if steps is None or start is None:
-            return cls(number, vector, depth)
-        step = axis(depth.attr, steps)
-        parts = (substitute(reads[1], {depth: step * group + n}) for n in range(atom.group))
-        bits = (bitcast(part, U8 if part.dtype.bytes == 1 else U16).to(U32) for part in parts)
-        word = reduce(operator.or_, (part << (n * reads[1].dtype.bits) for n, part in enumerate(bits)))
-        return cls(load(pointer, start + step, U32, mask), word, step, atom, reads[0].dtype is not atom.operands[0])
-
     @property
     def instruction(self) -> str:
         return self.atom.name if self.atom else "multiply-add"
 
-    def step(self, number: Expr, vector: Expr, total: Expr) -> Expr:
-        if self.atom is None:
-            return multiply_add(number, vector, total)
-        return intern(
-            "dot", total.dtype, (total, vector, number) if self.is_swapped else (total, number, vector), self.atom
-        )
+    @property
+    def rows(self) -> int:
+        """Those that one instruction takes."""
+        return self.atom.shape[0] if self.atom else 1
+
+
+def products(cpu: Cpu, number: Expr, vector: Expr, depth: Expr) -> list[Product]:
+    """The ways to multiply, the best first."""
+    return list(_with_atoms(cpu, number, vector, depth)) or [Product(number, vector, depth)]
+
+
+def _with_atoms(cpu: Cpu, number: Expr, vector: Expr, depth: Expr) -> Iterator[Product]:
+    """An atom applies if the broadcast operand lies in whole words along `depth`."""
+    left, right = without_casts(number), without_casts(vector)
+    if left.op != "load" or stride_of(left, depth) is not ONE or depth in left.mask.free:
+        return
+    for atom in cpu_atoms(cpu, left.dtype, right.dtype, number.dtype):
+        steps, start = (index.exact_quotient(x, const(atom.depth)) for x in (depth.extent, left.offset - depth))
+        if steps is None or start is None:
+            continue
+        step = axis(depth.attr, steps)
+        bits = right.dtype.bits
+        word = unsigned(atom.depth * bits)
+        terms = (substitute(right, {depth: step * atom.depth + n}) for n in range(atom.depth))
+        packed = reduce(operator.or_, (bitcast(x, unsigned(bits)).to(word) << n * bits for n, x in enumerate(terms)))
+        is_swapped = left.dtype is not atom.operands[0]
+        yield Product(load(left.pointer, start + step, word, left.mask), packed, step, atom, is_swapped)

@@ -1,19 +1,22 @@
 """Register tiles: the innermost part of every matrix product.
 
 A tile keeps rows x vectors sums in registers. Each step loads one vector for each column of vectors, broadcasts
-one number for each row, and does a multiply-add for every pair.
+one number for each row, and does a multiply-add for every pair. An atom of several rows takes that many numbers in
+one register, and as many times fewer columns; its sums are put in order at the end.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilecast.ir.expr import Expr, Size, as_index, const
+from tilecast.ir.expr import Expr, Size, as_index, const, intern
 from tilecast.ir.expr.rewrite import estimate
-from tilecast.ir.expr.scalar import minimum
-from tilecast.ir.kernel import Builder
+from tilecast.ir.expr.scalar import minimum, multiply_add
+from tilecast.ir.kernel import Builder, rearranged, width_of, words
 from tilecast.support.dtypes import DType
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.cpu.products import Product
 
 UNROLL = 2
 
@@ -28,11 +31,12 @@ LATENCY = 4
 class TileShape:
     rows: int
     vectors: int
+    atom_rows: int = 1
 
     @property
     def registers(self) -> int:
         """For the accumulators, and for one step's vectors and number."""
-        return (self.rows + 1) * self.vectors + 1
+        return (self.rows + self.atom_rows) * self.vectors + 1
 
     def unroll_from_scratch(self, cpu: Cpu) -> int:
         """From scratch memory, LLVM loads an unrolled step's vectors early, and spills unless there is room."""
@@ -45,7 +49,9 @@ def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
     return max(limits) + 0.05 * (rows + vectors) if rows else 0
 
 
-def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int) -> list[TileShape]:
+def ranked_shapes(
+    cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int, atom_rows: int = 1
+) -> list[TileShape]:
     """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`."""
 
     def total(shape: TileShape) -> float:
@@ -62,7 +68,8 @@ def ranked_shapes(cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, 
         return panels * cycles * (1.5 if is_one_task else 1)  # One tile alone would leave other cores idle.
 
     tallest = int(min(most_rows, max(as_index(height).high for height in heights)))
-    shapes = [TileShape(rows, vectors) for vectors in range(1, 9) for rows in range(1, max(tallest, 1) + 1)]
+    row_counts = range(atom_rows, max(tallest, 1) + atom_rows, atom_rows)
+    shapes = [TileShape(rows, vectors, atom_rows) for vectors in range(1, 9) for rows in row_counts]
     return sorted((s for s in shapes if s.registers <= cpu.registers), key=total)
 
 
@@ -87,32 +94,44 @@ def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator
 
 class RegisterTile:
     def __init__(
-        self,
-        code: Builder,
-        lanes: Expr,
-        rows: int,
-        vectors: int,
-        dtype: DType,
-        step: Callable[[Expr, Expr, Expr], Expr],
+        self, code: Builder, lanes: Expr, rows: int, vectors: int, dtype: DType, product: Product | None = None
     ) -> None:
         self._code = code
-        self._step = step
-        self.accumulators = [[code.local(const(0, dtype), lanes) for _ in range(vectors)] for _ in range(rows)]
+        self._rows = rows
+        self._atom = product.atom if product else None
+        self._is_swapped = product is not None and product.is_swapped
+        self._height = height = product.rows if product else 1
+        self._columns = width_of(lanes) // height  # Of one atom.
+        self._accumulators = [
+            [code.local(const(0, dtype), lanes) for _ in range(vectors * height)] for _ in range(0, rows, height)
+        ]
 
     def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr]) -> None:
-        vectors = [self._code.let(vector) for vector in vectors]
-        for accumulators, number in zip(self.accumulators, numbers, strict=True):
-            broadcast = self._code.let(number)
-            for total, vector in zip(accumulators, vectors, strict=True):
-                self._code.assign(total, self._step(broadcast, vector, total))
+        code = self._code
+        height = self._height
+        spans = [range(n * self._columns, (n + 1) * self._columns) for n in range(height)]
+        rights = [code.let(rearranged([x], span) if height > 1 else x) for x in vectors for span in spans]
+        numbers = [*numbers, *[numbers[-1]] * (-len(numbers) % height)]
+        for accumulators, group in zip(self._accumulators, itertools.batched(numbers, height), strict=True):
+            left = code.let(rearranged(group))
+            for total, right in zip(accumulators, rights, strict=True):
+                code.assign(total, self._step(left, right, total))
+
+    def _step(self, left: Expr, right: Expr, total: Expr) -> Expr:
+        if self._atom is None:
+            return multiply_add(left, right, total)
+        operands = (right, left) if self._is_swapped else (left, right)
+        in_words = [words(x) if self._height > 1 else x for x in operands]
+        return intern("dot", total.dtype, (total, *in_words), self._atom)
 
     def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
-        """(row, vector, sum) for each register."""
-        return (
-            (row, vector, total)
-            for row, accumulators in enumerate(self.accumulators)
-            for vector, total in enumerate(accumulators)
-        )
+        """(row, vector, sums) for each vector of the tile."""
+        height = self._height
+        columns = self._columns
+        for row in range(self._rows):
+            pattern = [(n * height + row % height) * columns + j for n in range(height) for j in range(columns)]
+            for vector, parts in enumerate(itertools.batched(self._accumulators[row // height], height)):
+                yield row, vector, rearranged(parts, pattern)
 
 
 def unrolled_steps(code: Builder, count: Expr, unroll: int) -> Iterator[Expr]:

@@ -17,7 +17,7 @@ from tilecast.targets.gpu import MOST_ORDINARY_ACCUMULATORS
 from tilecast.targets.layouts import Layout, Point, along
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom, MatrixDescriptor
 from tilecast.tiles.gpu.shared import Staged, plan_reads
-from tilecast.tiles.gpu.threads import WAVES_OF_A_GROUP, Threads
+from tilecast.tiles.gpu.threads import Threads
 
 Fragments = list[list[Expr]]  # By step along k, then by instruction along m.
 
@@ -52,15 +52,15 @@ class WaveTile:
             [self.code.local(const(0, atom.total), lane(atom.c.count)) for _ in range(self.columns // atom.shape[1])]
             for _ in range(shape[0] // (waves_down * atom.shape[0]))
         ]
-        if atom.is_async:
+        if atom.reads_shared:
             self._descriptor_base = self.code.emit(effects.DescriptorBase(SHARED))
 
     def first_row(self, i: int) -> Expr:
         return (i * self.waves_down + self.wave_row) * self.atom.shape[0]
 
     def group_row(self, i: int) -> Expr:
-        """The first row of this wave's group of four."""
-        return self.first_row(i) - self.wave_row % WAVES_OF_A_GROUP * self.atom.shape[0]
+        """The first row of the waves that issue an instruction with this one."""
+        return self.first_row(i) - self.wave_row % self.atom.waves * self.atom.shape[0]
 
     @property
     def all_accumulators(self) -> list[Expr]:
@@ -106,7 +106,7 @@ class WaveTile:
         """Add the product of two tiles to the accumulators, or replace them. If asynchronous, `wait` completes it."""
         steps = range(right.tile.shape[1] // self.atom.shape[2])
         kept = [[self._metadata(metadata, i, step) for i in range(len(self.accumulators))] for step in steps]
-        if self.atom.is_async:
+        if self.atom.is_awaited:
             self._multiply_async(left, right, kept, adds)
             return
         for total in () if adds else self.all_accumulators:
@@ -184,7 +184,7 @@ class WaveTile:
 
     def wait(self, in_flight: int = 0) -> None:
         """Until all but the latest few products of any tile are done."""
-        if self.atom.is_async:
+        if self.atom.is_awaited:
             self.code.update(self.all_accumulators, effects.AwaitProducts(in_flight))
 
 

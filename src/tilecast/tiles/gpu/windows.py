@@ -116,7 +116,7 @@ class Window:
         whole = next((a for a, at in self.place.items() if own in at.free), own)
         atoms = [atom for atom, dimension in dimensions.items() if own in dimension.coordinate.free]
         if not atoms and whole.extent is ONE:
-            return Dimension(ONE, unit, self.place[whole])
+            return Dimension(ONE, unit, self.place.get(whole, own))
         if len(atoms) != 1 or index.stride(dimensions[atoms[0]].coordinate, own) is not ONE:
             return None
         return dimensions[atoms[0]] if atoms[0] is whole or whole.extent % own.extent is ZERO else None
