@@ -11,7 +11,10 @@ from support.paths import TESTS
 from tilecast.compiler.options import Options
 from tilecast.compiler.pipeline import compiling
 from tilecast.kernels.tuning import Tuning, tuning_key
+from tilecast.passes.split_contractions import split_contractions
+from tilecast.program.dispatches import Dispatcher
 from tilecast.targets import find_target
+from tilecast.targets.cpu import host_cpu
 
 TARGETS = ["x86-64-v3", "znver5", "sm_80", "sm_90a", "gfx950"]
 
@@ -54,7 +57,11 @@ def kernels(choose):
     for target in TARGETS:
         for model, precision in CASES:
             with compiling(model, (), Options(find_target(target), 1, precision)) as compilation:
-                yield from (dispatch.kernel for dispatch in compilation.archive(choose)[1])
+                backend = compilation.backend
+                if precision == "int4-weights":  # Version 1 split no such sum. An entry serves only what it measured.
+                    backend.passes[:] = [x for x in backend.passes if getattr(x, "func", x) is not split_contractions]
+                dispatcher = Dispatcher(backend, host_cpu(), choose, lambda weights: None)
+                yield from (each.kernel for each in dispatcher.routine("main", *compilation.graphs.values()).dispatches)
 
 
 def test_every_entry_of_version_1_finds_its_kernel_and_its_schedule(monkeypatch):

@@ -7,12 +7,13 @@ from tilecast.backends.settings import Settings
 from tilecast.passes.attention import fuse_attention
 from tilecast.passes.fuse import fuse
 from tilecast.passes.integer_products import quantize_products, use_integer_products
+from tilecast.passes.keep_encoded import keep_encoded
+from tilecast.passes.lay_out_weights import WeightPolicy, lay_out_weights
 from tilecast.passes.layout import choose_layouts
 from tilecast.passes.narrow_operands import convert_operands, for_vector_units
 from tilecast.passes.outputs import own_outputs
 from tilecast.passes.simplify import simplify
 from tilecast.passes.split_reductions import split_reductions
-from tilecast.passes.store_weights import store_weights
 from tilecast.passes.winograd import use_winograd
 from tilecast.program.backend import Backend, Pass
 from tilecast.program.cpu_build import cpu_backend
@@ -30,19 +31,20 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     if data_type := next((dtype for dtype in (U8, I8) if cpu_atoms(cpu, dtype, I8, I32)), None):
         yield partial(use_integer_products, data_type=data_type)
     yield simplify
+    yield keep_encoded
     yield fuse
     yield partial(fuse_attention, deepest_head=lambda _: DEEPEST_HEAD)
     yield partial(split_reductions, splits_contractions=False)
     yield partial(convert_operands, rounding=settings.rounding, conversions=partial(for_vector_units, cpu))
     yield partial(choose_layouts, pads_channels=False)
     yield use_winograd
-    if settings.lays_out_weights:
-        yield partial(
-            store_weights,
-            bits=settings.weight_bits,
-            panel=cpu.panel,
-            is_packed_anyway=lambda data, weight: bool(cpu_atoms(cpu, data, weight, F32)),
-        )
+    policy = WeightPolicy(
+        settings.encoding,
+        is_shared=settings.functions > 1,
+        panel=cpu.panel,
+        is_packed_anyway=lambda data, weight: bool(cpu_atoms(cpu, data, weight, F32)),
+    )
+    yield partial(lay_out_weights, policy=policy)
     yield own_outputs
 
 

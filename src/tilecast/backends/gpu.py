@@ -10,6 +10,8 @@ from tilecast.passes.attention import fuse_attention
 from tilecast.passes.check_result import add_check_result
 from tilecast.passes.fuse import fuse
 from tilecast.passes.integer_products import quantize_products, use_integer_products
+from tilecast.passes.keep_encoded import keep_encoded
+from tilecast.passes.lay_out_weights import WeightPolicy, lay_out_weights
 from tilecast.passes.layout import choose_layouts
 from tilecast.passes.merge_siblings import merge_siblings
 from tilecast.passes.narrow_operands import convert_operands, for_matrix_units
@@ -19,7 +21,6 @@ from tilecast.passes.quick_gates import use_quick_gates
 from tilecast.passes.simplify import simplify
 from tilecast.passes.split_contractions import split_contractions
 from tilecast.passes.split_reductions import split_reductions
-from tilecast.passes.store_weights import store_weights
 from tilecast.program.backend import Backend, Pass
 from tilecast.program.gpu_build import GpuBuild
 from tilecast.support.dtypes import BF16, F16, F32, I8, TF32, DType
@@ -38,19 +39,17 @@ def _passes(gpu: Gpu, settings: Settings) -> Iterator[Pass]:
         yield quantize_products
     yield partial(use_integer_products, data_type=I8)
     yield simplify
-    if not settings.lays_out_weights:
-        yield partial(split_contractions, gpu=gpu, rounds_operands=settings.rounding in (BF16, F16))
+    yield keep_encoded
+    yield partial(split_contractions, gpu=gpu, rounds_operands=settings.rounding in (BF16, F16))
     yield fuse
     yield partial(fuse_attention, deepest_head=partial(_deepest_head, gpu, settings.rounding))
     yield store_narrow
-    if not settings.lays_out_weights:
-        yield merge_siblings
+    yield merge_siblings
     yield partial(split_reductions, splits_contractions=True)
     yield partial(convert_operands, rounding=settings.rounding, conversions=for_matrix_units)
     yield use_quick_gates
     yield partial(choose_layouts, pads_channels=True)
-    if settings.lays_out_weights:
-        yield partial(store_weights, bits=settings.weight_bits, matches_data=True)
+    yield partial(lay_out_weights, policy=WeightPolicy(settings.encoding, settings.functions > 1, matches_data=True))
     yield own_outputs
     yield add_check_result
 

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from tilecast.encodings import ENCODINGS, Encoding
 from tilecast.support.dtypes import BF16, F16, TF32, DType
 
 _ROUNDINGS = {"bf16": BF16, "f16": F16, "tf32": TF32}
-_WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4}
-PRECISIONS = (*_ROUNDINGS, "int8", *_WEIGHT_BITS)
+
+
+def precisions() -> list[str]:
+    return [*_ROUNDINGS, "int8", *(f"{name}-weights" for name in ENCODINGS)]
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,6 @@ class Settings:
         return _ROUNDINGS.get(self.precision or "")
 
     @property
-    def weight_bits(self) -> int | None:
-        return _WEIGHT_BITS.get(self.precision or "")
-
-    @property
-    def lays_out_weights(self) -> bool:
-        """Whether weights get one form for all kernels, because they are narrow or several functions share them."""
-        return self.weight_bits is not None or self.functions > 1
+    def encoding(self) -> Encoding | None:
+        name, _, kind = (self.precision or "").rpartition("-")
+        return ENCODINGS[name] if kind == "weights" else None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilecast.backends.settings import PRECISIONS
+from tilecast.backends.settings import precisions
 from tilecast.errors import InputError
 from tilecast.support.files import PathLike
 from tilecast.targets import Target
@@ -20,5 +20,5 @@ class Options:
     overridden: frozenset[str] = frozenset()  # Inputs with a default that are to be ordinary inputs.
 
     def __post_init__(self) -> None:
-        if self.precision not in (None, *PRECISIONS):
-            raise InputError(f"unknown precision {self.precision!r}; the known ones are {', '.join(PRECISIONS)}")
+        if self.precision not in (None, *precisions()):
+            raise InputError(f"unknown precision {self.precision!r}; the known ones are {', '.join(precisions())}")

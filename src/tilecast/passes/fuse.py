@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from tilecast.ir.expr import ONE, TRUE, Expr, index
 from tilecast.ir.expr.patterns import axes_in, is_contraction
-from tilecast.ir.expr.reduction import axes_of, is_scatter, stands_alone
+from tilecast.ir.expr.reduction import axes_of, is_sealed, stands_alone
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, stored
 from tilecast.ir.nest import extents, split_axes
@@ -121,7 +121,7 @@ class _Group:
             self.reads.setdefault(read.tensor, {})[read] = None
 
     def _accepts(self, producer: Compute, reads: list[Expr]) -> bool:
-        if producer.is_constant != self.root.is_constant or stands_alone(producer.body) or is_scatter(self.root.body):
+        if producer.is_constant != self.root.is_constant or stands_alone(producer.body) or is_sealed(self.root.body):
             return False
         is_private = all(user in self.members for user in self.facts.users[producer])
         is_factor = any(read.free & self.contracted for read in reads)

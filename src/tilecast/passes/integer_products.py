@@ -94,6 +94,10 @@ class _Quantized:
         return _Quantized(moved[self.integers.indices], self.zero + shift, self.scale)
 
 
+def is_dequantized(read: Expr) -> bool:
+    return _Quantized.of(read, ()) is not None
+
+
 def use_integer_products(graph: Graph, data_type: DType) -> Graph:
     """`data_type` is the kind of byte that the chip multiplies with signed weights."""
 

@@ -4,15 +4,16 @@ One wide product fills a GPU better than several narrow ones, reads the data onc
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tilecast.ir.expr import Expr, const
 from tilecast.ir.expr.patterns import anchor_of, is_attention
-from tilecast.ir.expr.rewrite import substitute, transform
+from tilecast.ir.expr.rewrite import rebuild, substitute, transform
 from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
 from tilecast.ir.nest import nest_of
 from tilecast.passes.operands import Operands
+from tilecast.support.dtypes import INDEX
 
 MOST_SIBLINGS = 4
 
@@ -23,7 +24,7 @@ def merge_siblings(graph: Graph) -> Graph:
         anchor = anchor_of(tensor.body) if isinstance(tensor, Compute) and tensor not in graph.roots else None
         if anchor is not None and not is_attention(anchor) and Operands.of(anchor).has_weights:
             assert isinstance(tensor, Compute)
-            operands = (x.shape if x.is_constant else x for x in tensor.operands)
+            operands = (_form(x) if x.is_constant else x for x in tensor.operands)
             families[nest_of(tensor), tensor.shape, *operands].append(tensor)
     place = {
         tensor: (family[first : first + MOST_SIBLINGS], n)
@@ -44,13 +45,48 @@ def merge_siblings(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def _form(constant: Tensor) -> Hashable:
+    """What constants must agree in to be stacked. Encoded ones need one formula, but for its numbers."""
+
+    def outline(node: Expr) -> Hashable:
+        if node.dtype is INDEX and not node.reads_memory:
+            return node
+        if node.op == "const":
+            return node.dtype
+        return node.op, node.dtype, node.tensor.shape if node.op == "element" else node.attr, *map(outline, node.args)
+
+    return constant.shape, isinstance(constant, Compute) and constant.is_encoded and outline(constant.body)
+
+
+def _chosen(which: Expr, values: Sequence[Expr]) -> Expr:
+    chosen = values[0]
+    for number, value in enumerate(values[1:], 1):
+        chosen = select(which.eq(number), value, chosen)
+    return chosen
+
+
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     shape = [const(len(tensors)), *tensors[0].shape]
     which, *at = positions_for(shape)
-    value = tensors[0][at]
-    for number, tensor in enumerate(tensors[1:], 1):
-        value = select(which.eq(number), tensor[at], value)
-    return stored(shape, value, ())
+    formulas = [x.at(at) for x in tensors if isinstance(x, Compute) and x.is_encoded]
+    body = _over_stacked_fields(which, formulas) if formulas else _chosen(which, [x[at] for x in tensors])
+    return stored(shape, body, ())
+
+
+def _over_stacked_fields(which: Expr, formulas: Sequence[Expr]) -> Expr:
+    done: dict[tuple[Expr, ...], Expr] = {}
+
+    def joined(*nodes: Expr) -> Expr:
+        first = nodes[0]
+        if len(set(nodes)) == 1 or first.op == "const":
+            return _chosen(which, nodes)
+        if nodes not in done:
+            args = list(map(joined, *(node.args for node in nodes)))
+            is_read = first.op == "element"
+            done[nodes] = _stacked([x.tensor for x in nodes])[[which, *args[:-1]]] if is_read else rebuild(first, args)
+        return done[nodes]
+
+    return joined(*formulas)
 
 
 def _stacked_product(family: Sequence[Compute], body: Expr) -> Tensor:

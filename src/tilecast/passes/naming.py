@@ -94,7 +94,8 @@ def _describe_contraction(tensor: Compute, axes: Sequence[Expr], anchor: Expr) -
     summed = set(axes_of(anchor))
     if tensor.body.op == "only_where":  # As a rule it has nothing to do.
         return Description("fallback", extents([*axes, *axes_of(anchor)]), types, ZERO)
-    left, right = ({a for i in read.indices if axes_in(i) & summed for a in axes_in(i) - summed} for read in reads)
+    positions = ([i for element in find(read, "element") for i in element.indices] for read in reads)
+    left, right = ({a for i in side if axes_in(i) & summed for a in axes_in(i) - summed} for side in positions)
     if left ^ right:  # What moves along the sum in both operands is no window, but the part of a split sum.
         return Description("conv", extents([*axes, *axes_of(anchor)]), types, flops)
     has_panels = any(operand.is_laid_out for operand in tensor.operands)

@@ -10,7 +10,7 @@ from functools import reduce
 
 from tilecast.ir.expr import Expr, index
 from tilecast.ir.expr.narrow_floats import rounded_to_tf32
-from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
+from tilecast.ir.expr.patterns import anchor_of, decoded, is_attention, stored_type, without_casts
 from tilecast.ir.expr.reduction import extent_of, operands_of, stands_alone
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
@@ -27,6 +27,8 @@ Policy = Callable[[Compute, Expr, DType | None], dict[Expr, Conversion]]  # From
 
 
 def _converted(value: Expr, dtype: DType) -> Expr:
+    if value.op == "decoded":
+        return decoded(_converted(value.args[0], dtype), stored_type(value))
     return rounded_to_tf32(value) if dtype is TF32 else value.to(dtype)
 
 
@@ -41,7 +43,12 @@ def convert_operands(graph: Graph, rounding: DType | None, conversions: Policy) 
     def from_copy(read: Expr, conversion: Conversion, reader: Compute) -> Expr:
         source = read.tensor
         if (source, conversion) not in copies:
-            value = reduce(_converted, conversion, source[positions_for(source.shape)])
+            whole = (
+                source.body
+                if isinstance(source, Compute) and source.is_encoded
+                else source[positions_for(source.shape)]
+            )
+            value = reduce(_converted, conversion, whole)
             copies[source, conversion] = stored(source.shape, value, reader.locations[:1])
         return copies[source, conversion].element(read.indices, read.mask)
 
@@ -99,6 +106,8 @@ def for_vector_units(cpu: Cpu, tensor: Compute, anchor: Expr, rounding: DType | 
         return F32 if last is TF32 else last
 
     atoms = cpu_atoms(cpu, final_type(operands.data), final_type(operands.weight), F32)
+    if operands.weight.tensor.is_encoded:  # It is decoded to f32.
+        atoms = []
     if is_attention(anchor):
         is_native = any((extent_of(product) % atom.depth).value == 0 for atom in atoms)
         broadcast = [*(() if is_native else steps), without_casts(operands_of(anchor)[1])]

@@ -11,6 +11,8 @@ from tilecast.ir.graph import Compute, Location, Tensor, positions_for, stored
 from tilecast.ir.nest import split_axes
 from tilecast.ops.views import padded_element
 
+FEWEST_WEIGHTS = 2**10  # Of a matrix that is worth a form of its own.
+
 
 @dataclass(frozen=True)
 class Operands:

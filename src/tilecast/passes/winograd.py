@@ -74,7 +74,12 @@ class _Convolution:
         channel, *taps = summed
         axes = [axis for axis in tensor.axes if axis.extent is not ONE]
         outputs = tensor.axes[tensor.layout[-1]]
-        if not weight.tensor.is_constant or axes_in(weight) != {outputs, *summed} or outputs in data.free:
+        if (
+            not weight.tensor.is_constant
+            or weight.tensor.is_encoded
+            or axes_in(weight) != {outputs, *summed}
+            or outputs in data.free
+        ):
             return None
         if index.stride(data.tensor.offset(data.indices), channel) is not ONE or channel in data.mask.free:
             return None

@@ -4,14 +4,17 @@ import math
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from tilecast.ir.expr import Expr, const
 from tilecast.ir.expr.scalar import apply, bitcast, is_nan, maximum, select
-from tilecast.support.dtypes import F32, I32, U8, DType
+from tilecast.support.dtypes import F16, F32, I16, I32, U8, DType
 
 # Of f32.
 _MANTISSA = 23
 _BIAS = 127
+_F16_EXPONENT = 5
+_F16_MANTISSA = 10
 
 
 def _code(value: float, dtype: DType) -> int:
@@ -31,14 +34,25 @@ def decode(x: Expr) -> Expr:
     form = ml_dtypes.finfo(dtype.numpy)
     if not form.nmant:  # Only an exponent, as f32 has it.
         return select(code.eq(255), math.nan, select(code.eq(0), float(form.tiny), bitcast(code << _MANTISSA, F32)))
-    sign = 1 << form.nexp + form.nmant
-    size = code & sign - 1
-    normal = bitcast((size << _MANTISSA - form.nmant) + (_BIAS + form.minexp - 1 << _MANTISSA), F32)
-    value = select(size < 1 << form.nmant, size.to(F32) * float(form.smallest_subnormal), normal)
-    value = select((code & sign).eq(0), value, -value)
-    for special in np.flatnonzero(~np.isfinite(values)):
-        value = select(code.eq(int(special)), float(values[special]), value)
-    return value
+    return _by_way_of_f16(bitcast(x, U8), form.nexp, form.nmant, values)
+
+
+def _by_way_of_f16(code: Expr, exponent_bits: int, mantissa_bits: int, values: NDArray[np.float32]) -> Expr:
+    """With its fields moved to those of an f16, a code is off by a power of two, even if it is subnormal."""
+    bits = 1 + exponent_bits + mantissa_bits
+    kept = -(2**15) | 2 ** (bits - 1) - 1 << _F16_MANTISSA - mantissa_bits
+    down = _F16_EXPONENT - exponent_bits
+    value = bitcast(code.to(I16) << 16 - bits >> down & kept, F16).to(F32)
+    moved = (np.arange(2**bits, dtype=np.int16) << 16 - bits >> down & kept).view(np.float16).astype(np.float32)
+    factor = float(values[1] / moved[1])
+    sign = 2 ** (bits - 1)
+    nans = np.isnan(values[: 2**bits])
+    for special in map(int, np.flatnonzero((moved * factor != values[: 2**bits]) & ~(nans & np.isnan(moved)))):
+        has_twin = nans[special] and nans[special ^ sign]
+        if not has_twin or special < sign:
+            is_special = (code.to(I32) & sign - 1 if has_twin else code.to(I32)).eq(special)
+            value = select(is_special, float(values[special]) / factor, value)
+    return value * factor
 
 
 def encode(x: Expr, dtype: DType) -> Expr:

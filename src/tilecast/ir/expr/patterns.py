@@ -3,15 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tilecast.ir.expr import Expr, intern
+from tilecast.ir.expr import Expr, index, intern
 from tilecast.ir.expr.reduction import SOFTMAX_REDUCERS, axes_of, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.support.dtypes import DType
-
-# Of 4-bit weights: how many a word holds, how many share a scale, and the code of 0.
-NIBBLES = 8
-NIBBLE_GROUP = 32
-NIBBLE_ZERO = 8
 
 
 def without_casts(value: Expr) -> Expr:
@@ -40,6 +35,13 @@ def only_where(condition: Expr, value: Expr) -> Expr:
 def is_read(value: Expr) -> bool:
     """Whether it is a value from memory, converted at most once."""
     return (value.args[0] if value.op == "cast" else value).op in ("element", "load", "decoded")
+
+
+def lookups_in(read: Expr) -> list[Expr]:
+    """The parts of a read's position that come from memory."""
+    positions = read.indices if read.op == "element" else [read.offset]
+    atoms = (atom for x in positions if x.reads_memory for monomial in index.terms(x) for atom in monomial)
+    return list(dict.fromkeys(atom for atom in atoms if atom.reads_memory))
 
 
 def axes_in(value: Expr) -> frozenset[Expr]:

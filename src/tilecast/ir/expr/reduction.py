@@ -115,8 +115,13 @@ def is_scatter(body: Expr) -> bool:
 
 
 def stands_alone(body: Expr) -> bool:
-    """Whether `body` is a scan or a scatter, around which nothing can be fused."""
-    return body.op == "scan" or is_scatter(body)
+    """Whether `body` is one around which nothing can be fused."""
+    return body.op == "scan" or is_sealed(body)
+
+
+def is_sealed(body: Expr) -> bool:
+    """Whether nothing can be fused into it either: it is a scatter, or an encoded weight."""
+    return body.op == "decoded" or is_scatter(body)
 
 
 def scan(reducer: str, term: Expr, axis: Expr) -> Expr:

@@ -111,6 +111,11 @@ class Tensor:
         return False
 
     @property
+    def is_encoded(self) -> bool:
+        """Whether it is a weight that stays in fewer bits; see `encodings`."""
+        return False
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -236,6 +241,10 @@ class Compute(Tensor):
         return self.storage is Storage.LAID_OUT
 
     @property
+    def is_encoded(self) -> bool:
+        return self.body.op == "decoded"
+
+    @property
     def targets(self) -> tuple[Tensor, ...]:
         """What is written when it is computed, as for a step."""
         return (self,)
@@ -260,6 +269,10 @@ def stored(
 ) -> Compute:
     """A tensor that is kept in memory even if it could be a view."""
     return Compute(shape, body, locations, layout, Storage.MEMORY)
+
+
+def stored_formula(shape: Sequence[Size], formula: Callable[..., Expr]) -> Compute:
+    return stored(shape, formula(*positions_for(shape)), ())
 
 
 def copy_of(tensor: Tensor) -> Compute:

@@ -1,15 +1,16 @@
 """CPU kernels: for each kind of loop nest, a schedule and the code that follows it."""
 
-from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
+from tilecast.ir.expr.patterns import anchor_of, is_attention, stored_type, without_casts
 from tilecast.ir.expr.reduction import is_scatter
 from tilecast.ir.nest import LoopNest, normalized
 from tilecast.kernels.contraction import Contraction
+from tilecast.kernels.cpu.any_rows import AnyRowsKernel
 from tilecast.kernels.cpu.attention import AttentionKernel
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.kernels.cpu.dots import DotKernel, suits_dots
 from tilecast.kernels.cpu.gemm import GemmKernel
 from tilecast.kernels.cpu.loops import LoopKernel
-from tilecast.kernels.cpu.matvec import MatvecKernel, suits_matvec
+from tilecast.kernels.cpu.matvec import MatvecKernel, most_rows
 from tilecast.kernels.cpu.scatter import ScatterKernel
 from tilecast.targets.cpu import Cpu
 
@@ -24,7 +25,7 @@ def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
         split = normalized(nest, 1)
         # Weights in panels divide the axes, which must stay whole all the same.
         if nest.laid_out and (in_panels := Contraction.of(nest)) is not None:
-            return MatvecKernel(nest, cpu, in_panels) if suits_matvec(in_panels) else GemmKernel(nest, cpu, in_panels)
+            return _over_panels(nest, cpu, in_panels)
         if is_attention(anchor):
             return AttentionKernel(split, cpu)
         if (contraction := Contraction.of(split)) is not None:
@@ -33,3 +34,13 @@ def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
                 return DotKernel(split, cpu, contraction)
             return GemmKernel(split, cpu, contraction)
     return LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), cpu)
+
+
+def _over_panels(nest: LoopNest, cpu: Cpu, c: Contraction) -> CpuKernel:
+    """Lanes run across the panels, even if the result does not."""
+    if not nest.laid_out.isdisjoint(c.left.free):
+        c = c.swapped()
+    if 0 < c.m.extent.high <= most_rows(c):
+        return MatvecKernel(nest, cpu, c)
+    may_be_few = c.m.extent.low <= most_rows(c) > 0 and stored_type(c.right).bytes == 1
+    return (AnyRowsKernel if may_be_few else GemmKernel)(nest, cpu, c)

@@ -4,8 +4,9 @@ from abc import abstractmethod
 from functools import cached_property
 
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, size, variable
+from tilecast.ir.expr.rewrite import find, masked, substitute
 from tilecast.ir.expr.scalar import advance, load
-from tilecast.ir.kernel import Assign, Builder, Function
+from tilecast.ir.kernel import Assign, Builder, Function, width_of
 from tilecast.ir.nest import RESULT, LoopNest
 from tilecast.kernels.base import Kernel
 from tilecast.runtime.abi import SCRATCH_BYTES
@@ -44,6 +45,14 @@ class CpuKernel(Kernel):
         self.scratch_bytes += -(-count * dtype.bytes // 64) * 64
         assert self.scratch_bytes <= SCRATCH_BYTES
         return advance(_SCRATCH, start // dtype.bytes, dtype)
+
+    def within_columns(self, weight: Expr, is_real: Expr) -> Expr:
+        """`weight`, reading nothing past the last column. What is laid out has room for that, and needs no mask."""
+        if not self.nest.laid_out:
+            return masked(weight, is_real)
+        is_any_real = substitute(is_real, {v: ZERO for v in is_real.free if v.op == "lane"})
+        unpadded = (read for read in find(weight, "load") if read.pointer not in self.nest.laid_out)
+        return substitute(weight, {x: masked(x, is_real if width_of(x) else is_any_real) for x in unpadded})
 
     def result_so_far(self, code: Builder) -> Expr:
         """A pointer through which the kernel can read back what it has stored."""

@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, index, lane
-from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, as_index, axis, index, lane
+from tilecast.ir.expr.patterns import stored_type, without_casts
 from tilecast.ir.expr.reduction import LONGEST_RUN, reduce_lanes
 from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, select
@@ -52,6 +52,13 @@ class _Block:
     depth: Expr
 
 
+def _lies_as_packed(c: Contraction, panel: int) -> bool:
+    """Whether weights that are laid out need no decoding, and lie in the order in which a task reads them."""
+    read = without_casts(c.right)
+    strides = (c.depth, panel), (c.taps, c.depth.extent * panel)
+    return read.op == "load" and all(a.extent is ONE or stride_of(read, a) is as_index(step) for a, step in strides)
+
+
 class GemmKernel(CpuKernel):
     schedule: GemmSchedule
 
@@ -60,13 +67,19 @@ class GemmKernel(CpuKernel):
         self.c = c = contraction
         found = [Product(c.left, c.right, c.depth)] if nest.laid_out else products(cpu, c.left, c.right, c.depth)
         self._products = {product.instruction: product for product in found}
-        self.is_packed = without_casts(c.right).op == "load" if nest.laid_out else self.is_packable(c.right)
+        if not nest.laid_out:
+            ways = [self.is_packable(c.right)]
+        elif not _lies_as_packed(c, cpu.panel):
+            ways = [False]
+        else:  # Bytes take two instructions to widen, which is too many to repeat for each tile.
+            ways = [False, True] if stored_type(c.right).bytes == 1 else [True]
         panel = cpu.panel if nest.laid_out else None
-        self.candidates = [s for product in found for s in gemm_schedules(c, product, cpu, self.is_packed, panel)]
+        self.candidates = [s for x in found for is_packed in ways for s in gemm_schedules(c, x, cpu, is_packed, panel)]
 
     def adopt(self, schedule: GemmSchedule) -> None:
         self.schedule = s = schedule
         self.product = self._products[s.instruction]
+        self.is_packed = not s.copies
         self.depth = self.product.depth
         self.left = self.product.number
         self.right = self.product.vector
@@ -91,7 +104,7 @@ class GemmKernel(CpuKernel):
         if self.reads_in_place:
             return "one tile takes all rows, so the vector operand is read where it lies"
         if self.nest.laid_out:
-            return "the weights have 4 bits, so each task decodes its blocks into cache"
+            return "the weights are encoded, so each task decodes its blocks into cache"
         return "the vector operand is not known in advance, so each task copies its blocks into cache"
 
     def _divide_rows(self) -> None:
@@ -193,7 +206,7 @@ class GemmKernel(CpuKernel):
         c = self.c
         n = block.panel * self.schedule.tile_columns + column
         at = {c.batch: block.batch, c.taps: block.first_tap + tap, self.depth: block.start + k, c.n: n}
-        return masked(substitute(self.right, at), TRUE if self.nest.laid_out else n < c.n.extent)  # Panels are padded.
+        return self.within_columns(substitute(self.right, at), n < c.n.extent)
 
     def _copy_block(self, code: Builder, block: _Block) -> Expr:
         """Copy a block of the right operand into the form that packing would have given it."""

@@ -30,6 +30,7 @@ class GemmSchedule:
     prefetch: bool
     unroll: int
     instruction: str
+    copies: bool  # Whether a task copies each block of the vector operand into cache, and decodes it on the way.
 
 
 def gemm_schedules(
@@ -77,6 +78,7 @@ def _blocked(
         prefetch=is_packed and c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
         unroll=UNROLL if is_packed else shape.unroll_from_scratch(cpu),
         instruction=product.instruction,
+        copies=not is_packed,
     )
 
 

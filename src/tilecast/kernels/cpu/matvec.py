@@ -1,32 +1,40 @@
-"""The kernel for a row or a few times weights that lie in panels; see `passes.store_weights`. Memory sets its pace.
+"""The kernel for a row or a few times weights that lie in panels; see `passes.lay_out_weights`. Memory sets its pace.
 
-A task streams a run of panels, and widens the weights in registers. A nibble is masked where it lies in its word,
-which multiplies it by a power of 16; the task's copy of the data is divided by that beforehand. The codes' offset is
-taken out of each group's sum at once.
+A task streams a run of panels, and widens the weights in registers. What a group of weights shares is applied to the
+group's sum. A code within a word is masked where it lies, which multiplies it by a power of two; the task's copy of
+the data is divided by that beforehand.
 """
 
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.ir.expr import ZERO, Expr, const, index, lane
-from tilecast.ir.expr.patterns import NIBBLE_GROUP, NIBBLE_ZERO, NIBBLES
+from tilecast.encodings.affine import Affine
+from tilecast.ir.expr import ONE, ZERO, Expr, axis, const, index, lane
+from tilecast.ir.expr.patterns import stored_type
 from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
-from tilecast.ir.expr.rewrite import find, substitute
-from tilecast.ir.expr.scalar import advance, bitcast, load, minimum, multiply_add
+from tilecast.ir.expr.rewrite import cost, find, substitute
+from tilecast.ir.expr.scalar import advance, bitcast, load, maximum, minimum, multiply_add
 from tilecast.ir.kernel import Builder, effects
 from tilecast.ir.nest import RESULT, LoopNest
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.support.dtypes import F32, I8, I32, U32
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.cpu.registers import tile_rows
 from tilecast.tiles.totals import Total, runs
 from tilecast.tiles.vectors import CACHE_LINE, evaluate, vector_steps
 
-MOST_ROWS = 3
+TILE_ROWS = 3
+MOST_TILES = 3  # For weights of a byte or less, which the contraction kernel would first decode into cache.
+DEAR_DECODING = 10  # Instructions. Each tile repeats them.
 LONGEST_SUM = 2**16
 INDEPENDENT_ACCUMULATORS = 8  # Two multiply-adds a cycle, which take four.
 TASK_BYTES = 2**20
 PREFETCH_BYTES = 4096
+GROUPS = 32, 16  # The lengths that are tried.
+
+Bindings = dict[Expr, Expr]
+Totals = dict[tuple[Expr, int], Expr]  # By row and vector.
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,36 @@ class MatvecSchedule:
     prefetch_bytes: int
 
 
-def suits_matvec(c: Contraction) -> bool:
-    return 0 < (c.m.extent.value or 0) <= MOST_ROWS and c.depth.extent.value <= LONGEST_SUM
+@dataclass(frozen=True)
+class _Groups:
+    """Weights as groups along the sum."""
+
+    number: Expr
+    within: Expr
+    weight: Affine
+
+    @classmethod
+    def of(cls, c: Contraction) -> "_Groups | None":
+        """None if groups share nothing."""
+        found = []
+        for length in (length for length in GROUPS if c.depth.extent.value % length == 0):
+            number, within = axis("group", c.depth.extent // length), axis("within", length)
+            found.append(
+                cls(number, within, Affine.of(substitute(c.right, {c.depth: number * length + within}), within))
+            )
+        scaled = [groups for groups in found if groups.weight.scale.value != 1]
+        return next(iter(scaled or [groups for groups in found if groups.weight.packed]), None)
+
+
+def most_rows(c: Contraction) -> int:
+    """For which this kernel is the best."""
+    depth = c.depth.extent.value
+    if c.taps.extent is not ONE or depth > LONGEST_SUM:
+        return 0
+    if stored_type(c.right).bytes > 1:
+        return TILE_ROWS
+    tiles = min(MOST_TILES - (cost(c.right) > DEAR_DECODING), LONGEST_SUM // depth)
+    return int(TILE_ROWS * tiles)
 
 
 class MatvecKernel(CpuKernel):
@@ -47,79 +83,112 @@ class MatvecKernel(CpuKernel):
         super().__init__(nest, cpu)
         self.c = c = contraction
         self.width = cpu.lanes(F32)
-        self.rows = c.m.extent.value
+        self.most_rows = int(min(c.m.extent.high, most_rows(c)))
+        self.tile_rows = min(self.most_rows, TILE_ROWS)
         self.depth = c.depth.extent.value
-        self.weights, *self.scales = sorted(find(c.right, "load"), key=lambda read: read.dtype is not U32)
+        self.groups = _Groups.of(c)
+        fields = (read for read in find(c.right, "load") if read.pointer in nest.laid_out)
+        self.streams = {read: self._bytes_of_a_step(read) for read in fields}
         self.vectors = cpu.panel // self.width
         self.panels = index.ceildiv(c.n.extent, cpu.panel)
-        accumulators = min(INDEPENDENT_ACCUMULATORS, cpu.registers // 4)
-        self.schedule = MatvecSchedule(cpu.panel, max(accumulators // (self.rows * self.vectors), 1), PREFETCH_BYTES)
-        size = c.n.extent * self.depth * self.weights.dtype.bytes // (NIBBLES if self.scales else 1)
-        self.tasks = minimum(index.ceildiv(size, TASK_BYTES * THREADS) * THREADS, self.panels)
-        self.work = 8 * c.n.extent * self.depth
-        self.reasons = [f"with {self.rows} rows, the weights are streamed once, and widened in registers"]
+        self.schedule = MatvecSchedule(cpu.panel, self._chains(self.tile_rows), PREFETCH_BYTES)
+        size = self.panels * int(self.depth * max(self.streams.values()))
+        sharers = index.ceildiv(THREADS, maximum(c.batch.extent, 1))
+        self.shares = minimum(maximum(index.ceildiv(size, TASK_BYTES * THREADS), 1) * sharers, self.panels)
+        self.tasks = c.batch.extent * self.shares
+        self.work = 8 * c.batch.extent * c.n.extent * self.depth
+        self.reasons = [f"with up to {self.most_rows} rows, the weights are streamed once, and widened in registers"]
+
+    def _chains(self, rows: int) -> int:
+        return max(min(INDEPENDENT_ACCUMULATORS, self.cpu.registers // 4) // (rows * self.vectors), 1)
+
+    def _bytes_of_a_step(self, field: Expr) -> float:
+        """How far a panel's field moves, on average, for each step along the sum."""
+        far = 2**10 * LONGEST_SUM
+        distance = substitute(field.offset, {self.c.depth: far}) - substitute(field.offset, {self.c.depth: 0})
+        return float((distance.value or 0) * field.dtype.bytes / far)
 
     def emit(self, code: Builder, task: Expr) -> None:
         c = self.c
-        panel_width = self.schedule.panel
-        data, offsets = self._stage_data(code)
-        first = code.let(self.panels * task // self.tasks)
-        with code.loop(self.panels * (task + 1) // self.tasks - first) as number:
-            start = code.bounded(first + number, self.panels) * panel_width
-            columns = [start + vector * self.width + lane(self.width) for vector in range(self.vectors)]
-            totals = self._sum_nibbles(code, columns, data, offsets) if self.scales else self._sum(code, columns, data)
-            for (row, vector), total in totals.items():
-                at = {c.batch: ZERO, c.m: const(row), c.n: columns[vector]}
-                is_real = columns[vector] < c.n.extent
-                value = evaluate(c.epilogue, at | {c.total: code.let(total)}, is_real)
-                code.store(RESULT, substitute(c.offset, at), value, is_real)
+        batch, share = map(
+            code.bounded, index.unravel(task, [c.batch.extent, self.shares]), (c.batch.extent, self.shares)
+        )
+        data = self.scratch(self.most_rows * self.depth, F32)
+        sums = self.scratch(self.most_rows * self.depth // min(GROUPS), F32)
+        self._stage_data(code, batch, data, sums)
+        first = code.let(self.panels * share // self.shares)
+        with code.loop(self.panels * (share + 1) // self.shares - first) as number:
+            start = code.bounded(first + number, self.panels) * self.schedule.panel
+            columns = [{c.batch: batch, c.n: start + n * self.width + lane(self.width)} for n in range(self.vectors)]
+            with code.loop(index.ceildiv(c.m.extent, self.tile_rows)) as tile:
+                for rows in tile_rows(code, tile * self.tile_rows, c.m.extent, self.tile_rows):
+                    if self.groups:
+                        self._store(code, columns, self._sum_groups(code, self.groups, rows, columns, data, sums))
+                    else:
+                        self._store(code, columns, self._sum(code, rows, columns, data))
 
-    def _stage_data(self, code: Builder) -> tuple[Expr, Expr]:
+    def _store(self, code: Builder, columns: list[Bindings], totals: Totals) -> None:
         c = self.c
-        data, offsets = (self.scratch(self.rows * length, F32) for length in (self.depth, self.depth // NIBBLE_GROUP))
-        for row in range(self.rows):
-            if not self.scales:
+        for (row, vector), total in totals.items():
+            at = columns[vector] | {c.m: row}
+            is_real = at[c.n] < c.n.extent
+            value = evaluate(c.epilogue, at | {c.total: code.let(total)}, is_real)
+            code.store(RESULT, substitute(c.offset, at), value, is_real)
+
+    def _stage_data(self, code: Builder, batch: Expr, data: Expr, sums: Expr) -> None:
+        c = self.c
+        groups = self.groups
+        with code.loop(c.m.extent) as row:
+            left = substitute(c.left, {c.batch: batch, c.m: row})
+            if groups is None or (packed := groups.weight.packed) is None:
                 for (step,) in vector_steps(code, self.depth, self.width):
-                    value = evaluate(c.left, {c.m: row, c.depth: step.position}, step.mask)
+                    value = evaluate(left, {c.depth: step.position}, step.mask)
                     code.store(data, row * self.depth + step.position, value, step.mask)
-                continue
-            with code.loop(self.depth // NIBBLE_GROUP) as group:
-                positions = [group * NIBBLE_GROUP + n + lane(self.width) for n in range(0, NIBBLE_GROUP, self.width)]
-                values = [code.let(substitute(c.left, {c.m: row, c.depth: k})) for k in positions]
-                for k, value in zip(positions, values, strict=True):
-                    exponent = 127 - 4 * (k % NIBBLES % (NIBBLES - 1))
-                    code.store(data, row * self.depth + k, value * bitcast(exponent.to(I32) << 23, F32))
-                total = reduce_lanes("sum", sum(values[1:], values[0]))
-                code.store(offsets, row * (self.depth // NIBBLE_GROUP) + group, total * -NIBBLE_ZERO)
-        return data, offsets
+                return
+            length = groups.within.extent.value
+            with code.loop(groups.number.extent) as group:
+                places = [n + lane(self.width) for n in range(0, length, self.width)]
+                values = [code.let(substitute(left, {c.depth: group * length + k})) for k in places]
+                for k, value in zip(places, values, strict=True):
+                    shift = substitute(packed.shift, {groups.number: group, groups.within: k})
+                    exponent = 127 - shift % (U32.bits - packed.width)  # The last code is shifted down instead.
+                    scaled = value * bitcast(exponent.to(I32) << 23, F32)
+                    code.store(data, row * self.depth + group * length + k, scaled)
+                code.store(sums, row * groups.number.extent + group, -reduce_lanes("sum", reduce(Expr.__add__, values)))
 
-    def _places(self) -> list[tuple[int, int]]:
-        return [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
+    def _places(self, rows: list[Expr]) -> list[tuple[Expr, int]]:
+        return [(row, vector) for row in rows for vector in range(self.vectors)]
 
-    def _prefetch(self, code: Builder, read: Expr, at: dict[Expr, Expr], count: int, ahead: int) -> None:
-        """For `count` elements of a stream. Past the end lie the weights of the next dispatch."""
-        pointer, offset, _ = substitute(substitute(read, at), {lane(self.width): ZERO}).args
-        for line in range(0, count * read.dtype.bytes, CACHE_LINE):
-            code.emit(effects.Prefetch(advance(advance(pointer, offset, read.dtype), ahead + line, I8)))
+    def _weight(self, value: Expr, at: Bindings) -> Expr:
+        return self.within_columns(substitute(value, at), at[self.c.n] < self.c.n.extent)
 
-    def _sum(self, code: Builder, columns: list[Expr], data: Expr) -> dict[tuple[int, int], Expr]:
+    def _prefetch(self, code: Builder, at: Bindings, steps: int) -> None:
+        """For so many steps of each stream. Past the end lie the weights of the next dispatch."""
+        steps_ahead = self.schedule.prefetch_bytes / max(self.streams.values())
+        for field, step_bytes in self.streams.items():
+            read = substitute(substitute(field, at), {lane(self.width): ZERO})
+            for line in range(0, int(steps * step_bytes), CACHE_LINE):
+                ahead = int(steps_ahead * step_bytes) + line
+                code.emit(effects.Prefetch(advance(advance(read.pointer, read.offset, read.dtype), ahead, I8)))
+
+    def _sum(self, code: Builder, rows: list[Expr], columns: list[Bindings], data: Expr) -> Totals:
         c = self.c
-        s = self.schedule
+        length = self._chains(len(rows))
         accumulators = {
-            place: [Total(code, REDUCERS["sum"], F32, lane(self.width), self.depth / s.chains) for _ in range(s.chains)]
-            for place in self._places()
+            place: [Total(code, REDUCERS["sum"], F32, lane(self.width), self.depth / length) for _ in range(length)]
+            for place in self._places(rows)
         }
 
         def steps(first: Expr, count: int) -> None:
-            self._prefetch(code, self.weights, {c.n: columns[0], c.depth: first}, count * s.panel, s.prefetch_bytes)
+            self._prefetch(code, columns[0] | {c.depth: first}, count)
             for n in range(count):
-                weights = [code.let(substitute(c.right, {c.n: column, c.depth: first + n})) for column in columns]
+                weights = [code.let(self._weight(c.right, column | {c.depth: first + n})) for column in columns]
                 for (row, vector), chains in accumulators.items():
-                    chains[n % s.chains].add(load(data, row * self.depth + first + n, F32) * weights[vector])
+                    chains[n % length].add(load(data, row * self.depth + first + n, F32) * weights[vector])
 
         totals = [total for chains in accumulators.values() for total in chains]
         turns = const(self.depth // 8)
-        with runs(code, totals, [turns], LONGEST_RUN * s.chains // 8) as (run,), code.loop(run.length) as turn:
+        with runs(code, totals, [turns], LONGEST_RUN * length // 8) as (run,), code.loop(run.length) as turn:
             steps((run.start + turn) * 8, 8)
         if self.depth % 8:
             steps(const(self.depth // 8 * 8), self.depth % 8)
@@ -127,34 +196,35 @@ class MatvecKernel(CpuKernel):
             place: reduce(Expr.__add__, (total.value() for total in chains)) for place, chains in accumulators.items()
         }
 
-    def _sum_nibbles(
-        self, code: Builder, columns: list[Expr], data: Expr, offsets: Expr
-    ) -> dict[tuple[int, int], Expr]:
-        c = self.c
-        s = self.schedule
-        groups = self.depth // NIBBLE_GROUP
-        totals = {place: code.local(const(0, F32), lane(self.width)) for place in self._places()}
-        with code.loop(groups) as group:
-            first = group * NIBBLE_GROUP
-            accumulators: dict[tuple[int, int, int], Expr] = {}
-            at = {c.n: columns[0], c.depth: first}
-            self._prefetch(code, self.weights, at, s.panel * NIBBLE_GROUP // NIBBLES, s.prefetch_bytes)
-            self._prefetch(code, self.scales[0], at, s.panel, s.prefetch_bytes // 8)
-            for k in range(NIBBLE_GROUP):
-                shift = 4 * (k % NIBBLES)
-                words = (substitute(self.weights, {c.n: column, c.depth: first + k}) for column in columns)
-                codes = [code.let((w & 15 << shift if shift < 28 else w >> shift).to(I32).to(F32)) for w in words]
-                for row, vector in totals:
-                    number = load(data, row * self.depth + first + k, F32)
-                    chain = (row, vector, k % min(s.chains, 2))
-                    start = accumulators.get(
-                        chain, load(offsets, row * groups + group, F32) if not k else const(0, F32)
-                    )
-                    accumulators[chain] = code.let(multiply_add(number, codes[vector], start))
+    def _code(self, weight: Affine, at: Bindings) -> Expr:
+        """What the staged data is multiplied with."""
+        if (packed := weight.packed) is None:
+            return self._weight(weight.unscaled, at)
+        word = self._weight(packed.word, at)
+        shift: int = substitute(packed.shift, at).value
+        is_last = shift + packed.width == U32.bits
+        return (word >> shift if is_last else word & 2**packed.width - 1 << shift).to(I32).to(F32)
+
+    def _sum_groups(
+        self, code: Builder, groups: _Groups, rows: list[Expr], columns: list[Bindings], data: Expr, sums: Expr
+    ) -> Totals:
+        weight = groups.weight
+        length = groups.within.extent.value
+        chains = min(self._chains(len(rows)), 2)
+        totals = {place: code.local(const(0, F32), lane(self.width)) for place in self._places(rows)}
+        with code.loop(groups.number.extent) as group:
+            columns = [column | {groups.number: group} for column in columns]
+            self._prefetch(code, columns[0] | {self.c.depth: group * length}, length)
+            accumulators = {place: [const(0, F32)] * chains for place in totals}
+            for row, vector in totals if weight.packed else ():
+                negated_sum = load(sums, row * groups.number.extent + group, F32)
+                accumulators[row, vector][0] = negated_sum * self._weight(weight.zero, columns[vector])
+            for k in range(length):
+                codes = [code.let(self._code(weight, column | {groups.within: const(k)})) for column in columns]
+                for (row, vector), own in accumulators.items():
+                    number = load(data, row * self.depth + group * length + k, F32)
+                    own[k % chains] = code.let(multiply_add(number, codes[vector], own[k % chains]))
             for (row, vector), total in totals.items():
-                scale = substitute(self.scales[0], {c.n: columns[vector], c.depth: first}).to(F32)
-                whole = reduce(
-                    Expr.__add__, (value for chain, value in accumulators.items() if chain[:2] == (row, vector))
-                )
-                code.assign(total, multiply_add(whole, scale, total))
+                whole = reduce(Expr.__add__, accumulators[row, vector])
+                code.assign(total, multiply_add(whole, self._weight(weight.scale, columns[vector]), total))
         return totals

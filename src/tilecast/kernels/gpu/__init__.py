@@ -1,5 +1,7 @@
 """GPU kernels. One generator serves all vendors: what differs is in the atoms, the copies and the ring."""
 
+from dataclasses import replace
+
 from tilecast.ir.expr import ONE, Expr
 from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
 from tilecast.ir.expr.reduction import is_scatter
@@ -27,15 +29,10 @@ def contraction_in(nest: LoopNest) -> Contraction | None:
 def sparse_candidates(gpu: Gpu, permissions: Permissions, nest: LoopNest) -> list[tuple[Expr, list[Expr], Expr]]:
     """The reads of constants that could use a sparse instruction, each with its other axes and then that of k."""
     c = contraction_in(nest)
-    if (
-        c is None
-        or nest.laid_out
-        or not atoms_for(gpu, permissions, c, is_sparse=True)
-        or estimate(c.depth.extent) < 32
-    ):
+    if c is None or not atoms_for(gpu, permissions, c, is_sparse=True) or estimate(c.depth.extent) < 32:
         return []
     sides = [(without_casts(side), [c.batch, own], c.depth) for side, own in ((c.right, c.n), (c.left, c.m))]
-    return [side for side in sides if side[0].pointer in nest.constants]
+    return [side for side in sides if side[0].op == "load" and side[0].pointer in nest.constants]
 
 
 def match_kernel(gpu: Gpu, permissions: Permissions, nest: LoopNest, sparse: Expr | None) -> GpuKernel:
@@ -47,6 +44,8 @@ def match_kernel(gpu: Gpu, permissions: Permissions, nest: LoopNest, sparse: Exp
     c = contraction_in(nest)
     refusal = None if c is None or sparse is not None else _why_no_tiles(gpu, permissions, nest, c)
     if c is not None and refusal is None:
+        if sparse is not None:  # Even shared weights are smaller as a compressed copy for each kernel.
+            nest = replace(nest, laid_out=frozenset())
         return GemmKernel(normalized(nest, 1), gpu, permissions, c, sparse)
     kernel = LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), gpu)
     if refusal:

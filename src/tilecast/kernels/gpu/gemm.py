@@ -114,19 +114,18 @@ class GemmKernel(StagedKernel):
                 self._is_feasible, map(self._with_dma, ranked) if may_transfer else ranked
             )
             if self.gpu.has("tma") and atom.intrinsic and atom.waves == 1:
-                fitting = (each for s in fitting for each in self._with_and_without_tma(s))
+                leading = list(itertools.islice(fitting, CANDIDATES // 2))
+                by_tma = (with_producers(self.gpu, atom, s) for s in leading)
+                fitting = itertools.chain(filter(self._suits_tma, by_tma), leading, fitting)
             if (best := next(fitting, None)) is not None:
                 yield from itertools.chain([best], fitting)
                 return
 
-    def _with_and_without_tma(self, s: GemmSchedule) -> list[GemmSchedule]:
-        atom = self._atoms[s.instruction]
-        direct = with_producers(self.gpu, atom, s)
-        tiles = [tile_for(window, atom) for window in self._tile(s).windows]
-        # Under TMA's swizzles, only `ldmatrix` reads without conflicts.
+    def _suits_tma(self, s: GemmSchedule) -> bool:
+        """For waves that read their own fragments. Under TMA's swizzles, only `ldmatrix` does so without conflicts."""
+        tiles = [tile_for(window, self._atoms[s.instruction]) for window in self._tile(s).windows]
         is_readable = all(t.panel * t.dtype.bytes >= 32 and (t.dtype.bytes == 2 or not t.is_transposed) for t in tiles)
-        is_reached = all(self._copy_facts(direct, side)[0] == "tma" for side in range(2))
-        return [direct, s] if is_readable and is_reached else [s]
+        return is_readable and all(self._copy_facts(s, side)[0] == "tma" for side in range(2))
 
     def _with_dma(self, s: GemmSchedule) -> GemmSchedule:
         return replace(s, stages=min(s.stages, PLAIN_STAGES)) if self._occupancy_refusal(s) else replace(s, dma=True)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from tilecast.ir.expr import ZERO, Expr
-from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.rewrite import find
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest
 from tilecast.kernels.gpu.base import GpuKernel
@@ -96,8 +96,8 @@ class StagedKernel(GpuKernel):
         else:
             width = min(widest, window.widest_run(not tile.is_transposed))
         described = window.tensor_map(tile, parts) if method == "tma" else None
-        pointer = without_casts(window.value).pointer
-        is_constant = pointer in self.nest.constants or any(part.pointer is pointer for part in self.packed)
+        constants = self.nest.constants.union(part.pointer for part in self.packed)
+        is_constant = all(read.pointer in constants for read in find(window.value, "load"))
         start = self.reserve(stages * tile.footprint)
         return Copy(
             window,

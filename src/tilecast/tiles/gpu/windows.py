@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, axis, const, index
-from tilecast.ir.expr.patterns import NIBBLES, without_casts
+from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.rewrite import find, masked, substitute
 from tilecast.ir.expr.scalar import all_of
 from tilecast.ir.kernel import lanes_for, width_of
@@ -63,7 +63,7 @@ class Window:
     def widest_run(self, dimension: int) -> int:
         """How many elements one aligned access can take along a dimension, or 0 if they are not neighbours."""
         if without_casts(self.value).op == "decoded":  # Its words run along the sum.
-            return dimension and min(WIDEST_ACCESS // self.value.dtype.bytes, NIBBLES, self.axes[1].extent.value)
+            return dimension and min(WIDEST_ACCESS // self.value.dtype.bytes, self.axes[1].extent.value)
         along = self.axes[dimension]
         item = find(self.element, "load")[-1].dtype.bytes
         width = min(WIDEST_ACCESS // item, along.extent.value)

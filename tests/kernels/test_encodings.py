@@ -1,0 +1,177 @@
+"""Weights in few bits stay that small, and every kernel decodes them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+from support import as_module, categories, check, onnx_model, randn, relative_error
+from support.gpu import BF16, assert_fits_the_chip, linear
+from torch import nn
+
+import tilecast
+from tilecast.encodings import ENCODINGS, Encoding
+from tilecast.encodings.scales import scale_of_peak
+from tilecast.ir.expr.scalar import clamp
+from tilecast.support.dtypes import BY_NAME
+
+CPU = {}
+H100 = {"target": "sm_90a", "device": "emulator"}
+MI300 = {"target": "gfx942", "device": "emulator"}
+
+
+def codes_of(dtype, shape, rng):
+    if "float" in np.dtype(dtype).name:
+        return rng.uniform(-6, 6, shape).astype(dtype)
+    limits = ml_dtypes.iinfo(dtype)
+    return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def quantized(name, shape, dtype, axis=None, block=0, has_zero=False, scale_type=np.float32, seed=0):
+    """A DequantizeLinear node and its initialisers."""
+    rng = np.random.default_rng(seed)
+    scales = [] if axis is None else [shape[axis]]
+    if block:
+        scales = [-(-extent // block) if d == axis else extent for d, extent in enumerate(shape)]
+    arrays = {f"{name}q": codes_of(dtype, shape, rng), f"{name}s": rng.uniform(0.01, 0.1, scales).astype(scale_type)}
+    if has_zero:
+        arrays[f"{name}z"] = codes_of(dtype, scales, rng)
+    return f"{name} = DequantizeLinear<axis = {axis or 0}, block_size = {block}>({', '.join(arrays)})", arrays
+
+
+def check_model(signature, body, weights, feeds, options, tolerance=2e-6):
+    text = " ".join(node for node, _ in weights)
+    arrays = {name: array for _, each in weights for name, array in each.items()}
+    model = onnx_model(f"{signature} {{ {text} {body} }}", 25, **arrays)
+    module = tilecast.compile(model, **options)
+    for feed in feeds:
+        (expected,) = ReferenceEvaluator(model).run(None, {"x": feed})
+        assert relative_error(module(feed), expected) < tolerance
+    stored = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+    assert module._archive.weights.nbytes <= 1.1 * stored
+    if options:
+        assert_fits_the_chip(module)
+    return module
+
+
+def data(*shape, dtype=np.float32):
+    return np.random.default_rng(1).standard_normal(shape).astype(dtype)
+
+
+FORMATS = {
+    "int8": {"dtype": np.int8},
+    "uint8 by column": {"dtype": np.uint8, "axis": 1, "has_zero": True},
+    "int8 along the sum": {"dtype": np.int8, "axis": 0},
+    "int8 in blocks": {"dtype": np.int8, "axis": 0, "block": 64},
+    "fp8": {"dtype": ml_dtypes.float8_e4m3fn, "axis": 1},
+    "int4 in blocks": {"dtype": ml_dtypes.int4, "axis": 0, "block": 32},
+    "uint4 in blocks": {"dtype": ml_dtypes.uint4, "axis": 0, "block": 16, "has_zero": True},
+    "int4 in ragged blocks": {"dtype": ml_dtypes.int4, "axis": 0, "block": 60, "has_zero": True},
+    "uint4 in blocks of columns": {"dtype": ml_dtypes.uint4, "axis": 1, "block": 16, "has_zero": True},
+    "uint2 by column": {"dtype": ml_dtypes.uint2, "axis": 1, "has_zero": True},
+    "fp4 in blocks": {"dtype": ml_dtypes.float4_e2m1fn, "axis": 0, "block": 32},
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("rows", "options"), [(2, CPU), ("n", CPU), (1, H100), (20, MI300)], ids=str)
+def test_dequantized_weights_keep_their_size(name, rows, options):
+    weights = [quantized("w", (256, 216), **FORMATS[name])]
+    feeds = [data(count, 256) for count in ([1, 5, 37] if rows == "n" else [rows])]
+    check_model(f"(float[{rows}, 256] x) => (float[{rows}, 216] y)", "y = MatMul(x, w)", weights, feeds, options)
+
+
+LAYERS = {
+    "transposed": ([3, 100], "y = Gemm<transB = 1>(x, w)", (128, 100)),
+    "on the left": ([96, 9], "y = MatMul(w, x)", (64, 96)),
+    "batched": ([3, 2, 128], "y = MatMul(x, w)", (3, 128, 64)),
+    "convolution": ([1, 64, 9, 9], "y = Conv<pads = [1, 1, 1, 1]>(x, w)", (64, 64, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.int4])
+@pytest.mark.parametrize("options", [CPU, H100], ids=str)
+def test_any_contraction_reads_them(name, dtype, options):
+    shape, body, weight_shape = LAYERS[name]
+    weights = [quantized("w", weight_shape, dtype, axis=0)]
+    check_model(f"(float{shape} x) => (float y)", body, weights, [data(*shape)], options)
+
+
+def test_half_precision(two_gpus):
+    weights = [quantized("w", (256, 128), ml_dtypes.int4, 0, 32, scale_type=np.float16)]
+    for options in CPU, two_gpus:
+        feeds = [data(40, 256, dtype=np.float16)]
+        check_model("(float16[40, 256] x) => (float16[40, 128] y)", "y = MatMul(x, w)", weights, feeds, options, 1e-3)
+
+
+@pytest.mark.parametrize("options", [CPU, H100], ids=str)
+def test_an_embedding_table_stays_encoded(options):
+    weights = [quantized("w", (50, 100), ml_dtypes.int4, 1, 32, has_zero=True)]
+    check_model("(int64[4] x) => (float[4, 100] y)", "y = Gather(w, x)", weights, [np.array([3, 49, -1, 0])], options)
+
+
+@pytest.mark.parametrize("name", ["int8", "uint4 in blocks"])
+def test_encoded_siblings_are_merged_and_split(name):
+    weights = [quantized(each, (1024, 64), **FORMATS[name], seed=n) for n, each in enumerate("uv")]
+    body = "a = MatMul(x, u) b = MatMul(x, v) y = Mul(a, b)"
+    module = check_model("(float[16, 1024] x) => (float[16, 64] y)", body, weights, [data(16, 1024)], H100)
+    assert categories(module) == ["batch_matmul", "elementwise"]
+
+
+def test_weights_that_pytorch_scales_stay_narrow():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codes = nn.Buffer((20 * randn(256, 512)).to(torch.int8))
+            self.scales = nn.Buffer(randn(256, 1))
+
+        def forward(self, x):
+            return nn.functional.linear(x, self.codes.float() * self.scales)
+
+    assert check(Scaled(), randn(5, 512))._archive.weights.nbytes < 1.1 * 256 * 512
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = (linear(256, 1024, seed=seed) for seed in range(2))
+        self.down = linear(1024, 256, is_sparse=True)
+
+    def forward(self, x):
+        return self.down(self.gate(x).relu() * self.up(x))
+
+
+def kinds(function):
+    return [dispatch.name.split("_", 3)[3] for dispatch in function.dispatches]
+
+
+@pytest.mark.parametrize("precision", [None, "int4-weights"])
+@pytest.mark.parametrize("options", [CPU, H100], ids=str)
+def test_two_functions_get_the_dispatches_that_one_gets(precision, options):
+    inputs = {"prompt": randn(40, 256, dtype=BF16), "step": randn(1, 256, dtype=BF16)}
+    net = Gated()
+    programs = {name: torch.export.export(net, (x,)) for name, x in inputs.items()}
+    both = tilecast.compile(programs, precision=precision, **options)
+    for name, x in inputs.items():
+        alone = tilecast.compile(programs[name], precision=precision, **options)
+        assert kinds(both.function(name)) == kinds(alone)
+        assert relative_error(both.function(name)(x).float(), alone(x).float()) < 1e-2
+    assert both._archive.weights.nbytes < 1.1 * 3 * 256 * 1024 * (4.5 / 8 if precision else 2)
+    if options:
+        assert categories(alone)[0] == "matvec"
+        assert ("sparse_matmul" in categories(alone)) == (precision is None)
+
+
+@pytest.mark.parametrize(("rows", "options"), [(1, CPU), (30, CPU), (1, MI300), (30, H100)], ids=str)
+def test_a_new_format_is_one_row(monkeypatch, rows, options):
+    row = Encoding(BY_NAME["f4e2m1fn"], 16, lambda blocks: scale_of_peak(blocks, 6), lambda w, s: clamp(w / s, -6, 6))
+    monkeypatch.setitem(ENCODINGS, "fp4", row)
+    layer = nn.Linear(128, 64, bias=False)
+    x = randn(rows, 128)
+    module = tilecast.compile(as_module(layer), (x,), precision="fp4-weights", **options)
+    blocks = layer.weight.detach().numpy().reshape(64, 8, 16)
+    scales = np.abs(blocks).max(2, keepdims=True) / 6
+    weights = (blocks / scales).astype(ml_dtypes.float4_e2m1fn).astype(np.float32) * scales
+    assert relative_error(module(x), x.numpy() @ weights.reshape(64, 128).T) < 1e-6
+    assert module._archive.weights.nbytes == 64 * 128 // 2 + 4 * scales.size
