@@ -5,7 +5,8 @@ import random
 
 import pytest
 import torch
-from support import Function, assert_same, check, randint, randn
+from support import Function, assert_same, check, fenced, randint, randn
+from support.gpu import assert_fits_the_chip
 
 import tilecast
 
@@ -31,9 +32,38 @@ def test_types(dtype):
     check(lambda x: x.argsort(stable=True), with_ties(2, 300, dtype=dtype))
 
 
-@pytest.mark.parametrize(("length", "count"), [(8, 2), (8, 0), (200, 200), (5003, 5)])
+def check_top_k(x, count, axis=-1, **options):
+    """Equal values come in the order of their positions, as from a stable sort."""
+    for largest in True, False:
+        module = tilecast.compile(
+            Function(lambda x, largest=largest: tuple(x.topk(count, axis, largest))), (x,), **options
+        )
+        assert_same(
+            module(fenced(x)),
+            tuple(y.narrow(axis, 0, count) for y in x.sort(dim=axis, descending=largest, stable=True)),
+        )
+    return module
+
+
+@pytest.mark.parametrize(("length", "count"), [(8, 2), (8, 0), (17, 1), (200, 200), (32000, 50), (5003, 300)])
 def test_top_k(length, count):
-    check(lambda x: (x.topk(count), x.topk(count, largest=False)), randn(3, length))
+    module = check_top_k(with_ties(3, length), count)
+    assert len(module.dispatches) <= 3 or count > 256
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.float16, torch.float64])
+def test_top_k_of_any_type_along_any_axis(dtype):
+    check_top_k(with_ties(2, 70, 3, dtype=dtype), 33, axis=1)
+
+
+@pytest.mark.parametrize("row", [torch.arange(100.0), torch.full([100], math.nan), torch.full([100], 2**63 - 1)])
+def test_top_k_of_sorted_or_extreme_rows(row):
+    check_top_k(row, 20)
+
+
+@pytest.mark.parametrize(("shape", "count", "dtype"), [((3, 40), 40, torch.float64), ((2, 9001), 6, torch.bfloat16)])
+def test_top_k_on_gpus(gpu, shape, count, dtype):
+    assert_fits_the_chip(check_top_k(with_ties(*shape, dtype=dtype), count, **gpu))
 
 
 def test_dynamic_length():

@@ -7,11 +7,13 @@ from tilecast.backends.settings import Settings
 from tilecast.passes.attention import fuse_attention
 from tilecast.passes.fuse import fuse
 from tilecast.passes.integer_products import quantize_products, use_integer_products
+from tilecast.passes.join_results import join_results
 from tilecast.passes.keep_encoded import keep_encoded
 from tilecast.passes.lay_out_weights import WeightPolicy, lay_out_weights
 from tilecast.passes.layout import choose_layouts
 from tilecast.passes.narrow_operands import convert_operands, for_vector_units
 from tilecast.passes.outputs import own_outputs
+from tilecast.passes.read_through_tables import read_through_tables
 from tilecast.passes.simplify import simplify
 from tilecast.passes.split_reductions import split_reductions
 from tilecast.passes.winograd import use_winograd
@@ -36,6 +38,7 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     yield partial(fuse_attention, deepest_head=lambda _: DEEPEST_HEAD)
     yield partial(split_reductions, splits_contractions=False)
     yield partial(convert_operands, rounding=settings.rounding, conversions=partial(for_vector_units, cpu))
+    yield read_through_tables
     yield partial(choose_layouts, pads_channels=False)
     yield use_winograd
     policy = WeightPolicy(
@@ -46,6 +49,7 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     )
     yield partial(lay_out_weights, policy=policy)
     yield own_outputs
+    yield join_results
 
 
 def backend(cpu: Cpu, settings: Settings) -> Backend:

@@ -10,6 +10,7 @@ from tilecast.passes.attention import fuse_attention
 from tilecast.passes.check_result import add_check_result
 from tilecast.passes.fuse import fuse
 from tilecast.passes.integer_products import quantize_products, use_integer_products
+from tilecast.passes.join_results import join_results
 from tilecast.passes.keep_encoded import keep_encoded
 from tilecast.passes.lay_out_weights import WeightPolicy, lay_out_weights
 from tilecast.passes.layout import choose_layouts
@@ -18,6 +19,7 @@ from tilecast.passes.narrow_operands import convert_operands, for_matrix_units
 from tilecast.passes.narrow_storage import store_narrow
 from tilecast.passes.outputs import own_outputs
 from tilecast.passes.quick_gates import use_quick_gates
+from tilecast.passes.read_through_tables import read_through_tables
 from tilecast.passes.simplify import simplify
 from tilecast.passes.split_contractions import split_contractions
 from tilecast.passes.split_reductions import split_reductions
@@ -48,9 +50,11 @@ def _passes(gpu: Gpu, settings: Settings) -> Iterator[Pass]:
     yield partial(split_reductions, splits_contractions=True)
     yield partial(convert_operands, rounding=settings.rounding, conversions=for_matrix_units)
     yield use_quick_gates
+    yield read_through_tables
     yield partial(choose_layouts, pads_channels=True)
     yield partial(lay_out_weights, policy=WeightPolicy(settings.encoding, settings.functions > 1, matches_data=True))
     yield own_outputs
+    yield join_results
     yield add_check_result
 
 

@@ -5,15 +5,17 @@ A nest has canonical names, so the dispatches of twelve equal layers have one ne
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, index, scalar, variable
 from tilecast.ir.expr.patterns import is_attention
 from tilecast.ir.expr.reduction import axes_of, bind, operands_of, reducer_of
+from tilecast.ir.expr.results import result_pointer
 from tilecast.ir.expr.rewrite import estimate, find, substitute, transform, walk
 from tilecast.ir.graph import Compute, Tensor
 from tilecast.support.dtypes import POINTER
 
-RESULT = variable("result", POINTER)
+RESULT = result_pointer(0)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class LoopNest:
     @property
     def size(self) -> Expr:
         return index.product(extents(self.axes))
+
+    @cached_property
+    def results(self) -> list[Expr]:
+        """The pointers that it stores to."""
+        return [RESULT, *(result_pointer(node.attr) for node in find(self.value, "also"))]
 
     def __str__(self) -> str:
         loops = ", ".join(f"{a} < {a.extent}" for a in self.axes)

@@ -12,7 +12,7 @@ from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import load
 from tilecast.ir.graph.steps import Requirement
 from tilecast.ir.kernel import Function
-from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of, typical_stride
+from tilecast.ir.nest import LoopNest, extents, stride_of, typical_stride
 from tilecast.support.dtypes import POINTER
 from tilecast.targets import Target
 
@@ -121,7 +121,7 @@ class Kernel(ABC):
         """The pointers and sizes that it takes."""
         parts = (*self.values(), *extents(self.nest.axes), self.tasks)
         used = {v for part in parts for v in part.free if v.op == "size" or v.dtype is POINTER}
-        return [*sorted(used, key=lambda v: (v.op, v.attr)), RESULT]
+        return [*sorted(used, key=lambda v: (v.op, v.attr)), *self.nest.results]
 
 
 Chooser = Callable[[Kernel], Any]  # Picks one of a kernel's candidates.

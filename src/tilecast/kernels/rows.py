@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from tilecast.ir.expr import Expr, index, variable
 from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.reduction import axes_of, operands_of, reducer_of, reduces
+from tilecast.ir.expr.results import Output, without_further_results
 from tilecast.ir.expr.rewrite import cost, find, substitute, transform
 from tilecast.ir.expr.scalar import apply
 from tilecast.ir.nest import LoopNest, extents
@@ -35,6 +36,7 @@ class Rows:
     inner: list[Expr]
     reductions: list[Reduction]
     value: Expr  # In terms of the reductions' results.
+    further: list[Output]  # Likewise.
 
     @classmethod
     def of(cls, nest: LoopNest) -> "Rows":
@@ -50,7 +52,23 @@ class Rows:
             inner = [value.args[1]]
         else:
             inner = [a for a in nest.axes if found and not any(a in node.free for node in found)]
-        return cls([a for a in nest.axes if a not in inner], inner, reductions, substitute(value, results))
+        outer = [a for a in nest.axes if a not in inner]
+        return cls(outer, inner, reductions, *without_further_results(substitute(value, results)))
+
+    @property
+    def per_row(self) -> list[Output]:
+        """The further results that have one element for each outer point, where the first has more."""
+        return [output for output in self.further if self.inner and output.offset.free.isdisjoint(self.inner)]
+
+    @property
+    def per_point(self) -> list[Output]:
+        return [output for output in self.further if output not in self.per_row]
+
+    @property
+    def formulas(self) -> list[Expr]:
+        """All that a kernel evaluates."""
+        reductions = (part for r in self.reductions for part in (r.term, *extents(r.axes)))
+        return [self.value, *reductions, *(part for output in self.further for part in (output.offset, output.value))]
 
     @property
     def is_scan(self) -> bool:
@@ -63,12 +81,13 @@ class Rows:
     @property
     def row_cost(self) -> Expr:
         """Roughly the operations at one outer point, with its loads and stores."""
-        stores = index.product(extents(self.inner)) * (cost(self.value) + 4)
+        stores = index.product(extents(self.inner)) * (cost(self.value) + 4 + 4 * len(self.per_point))
         return sum((r.extent * (cost(r.term) + 2) for r in self.reductions), stores)
 
     def map(self, change: Callable[[Expr], Expr]) -> "Rows":
+        reductions = [replace(r, term=change(r.term)) for r in self.reductions]
         return replace(
-            self, value=change(self.value), reductions=[replace(r, term=change(r.term)) for r in self.reductions]
+            self, value=change(self.value), reductions=reductions, further=[x.map(change) for x in self.further]
         )
 
 

@@ -28,7 +28,7 @@ from tilecast.ops.core import (
 from tilecast.ops.folds import computed_together, fold, running
 from tilecast.ops.fourier import fft, inverse_real_fft
 from tilecast.ops.indexing import Selection, advanced, along_axis, gather, overwrite, scatter, scatter_mean, take
-from tilecast.ops.linalg import attention, contract, einsum, grouped_matmul, matmul
+from tilecast.ops.linalg import attention, attention_scores, contract, einsum, grouped_matmul, matmul
 from tilecast.ops.quantize import centre, dequantize, quantize
 from tilecast.ops.random import normal, philox_bits, threefry_bits, uniform
 from tilecast.ops.reductions import (

@@ -132,6 +132,29 @@ def _share_heads(x: Tensor, heads: Expr) -> Tensor:
     return compute(replaced(x.shape, axis, heads), lambda *i: x[replaced(i, axis, i[axis] // group)])
 
 
+def attention_scores(
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: Operand | None = None,
+    grouped: bool = False,
+) -> Tensor:
+    """scale * q·k + mask. A boolean mask keeps where it is true."""
+    if grouped:
+        key = _share_heads(key, query.shape[-3])
+    dots = _wide_matmul(query, swap_axes(key, -1, -2))
+    factor = formulas.rsqrt(query.shape[-1].to(dots.dtype)) if scale is None else as_value(scale, dots.dtype)
+    scores: Tensor = compute(
+        dots.shape, lambda *i: select(i[-1] > i[-2] if causal else FALSE, -math.inf, dots[i] * factor)
+    )
+    if mask is not None and mask.dtype is BOOL:
+        scores = elementwise(lambda score, keep: select(keep, score, -math.inf), scores, mask)
+    elif mask is not None:
+        scores = elementwise(operator.add, scores, cast(mask, dots.dtype))
+    return scores
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -142,17 +165,9 @@ def attention(
     grouped: bool = False,
     on_weights: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """softmax(scale * q·k + mask) · v. A boolean mask keeps where it is true; a query with no keys gives zeros."""
+    """softmax(scores) · v. A query with no keys gives zeros."""
+    scores = attention_scores(query, key, mask, causal, scale, grouped)
     if grouped:
-        key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
-    dots = _wide_matmul(query, swap_axes(key, -1, -2))
-    factor = formulas.rsqrt(query.shape[-1].to(dots.dtype)) if scale is None else as_value(scale, dots.dtype)
-    scores: Tensor = compute(
-        dots.shape, lambda *i: select(i[-1] > i[-2] if causal else FALSE, -math.inf, dots[i] * factor)
-    )
-    if mask is not None and mask.dtype is BOOL:
-        scores = elementwise(lambda score, keep: select(keep, score, -math.inf), scores, mask)
-    elif mask is not None:
-        scores = elementwise(operator.add, scores, cast(mask, dots.dtype))
+        value = _share_heads(value, query.shape[-3])
     weights = softmax(scores, -1, zero_if_masked=True)
     return cast(_wide_matmul(on_weights(weights) if on_weights else weights, value), query.dtype)

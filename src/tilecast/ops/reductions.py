@@ -1,7 +1,7 @@
 """Reductions, and the operations that are made of a few of them: softmax and the norms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilecast.errors import InputError
 from tilecast.ir.expr import ONE, Expr, as_index, const, index, reduction
@@ -29,20 +29,31 @@ def _accumulated_in(reducer: str, x: Tensor, terms: Expr) -> DType:
     return F64 if is_long_product else x.dtype.widened
 
 
-def reduce(reducer: str, x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    """`reducer` is "sum", "product", "max" or "min"."""
+def _reduced(
+    x: Tensor, axes: Axes, keepdims: bool, formula: Callable[[list[Expr], Callable[..., Expr]], Expr]
+) -> Tensor:
+    """`formula` takes the extents of the reduced axes, and the element at a position along them."""
     reduced = _normalized(x, axes)
     shown = [axis for axis in range(x.rank) if keepdims or axis not in reduced]
-    wide = _accumulated_in(reducer, x, count(x, axes))
 
     def element(*outer: Expr) -> Expr:
         def term(*inner: Expr) -> Expr:
             positions = dict(zip(shown, outer, strict=True)) | dict(zip(reduced, inner, strict=True))
-            return x[[positions[axis] for axis in range(x.rank)]].to(wide)
+            return x[[positions[axis] for axis in range(x.rank)]]
 
-        return reduction.reduce(reducer, [x.shape[axis] for axis in reduced], term).to(x.dtype)
+        return formula([x.shape[axis] for axis in reduced], term)
 
     return compute([ONE if axis in reduced else x.shape[axis] for axis in shown], element)
+
+
+def reduce(reducer: str, x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    """`reducer` is "sum", "product", "max" or "min"."""
+    wide = _accumulated_in(reducer, x, count(x, axes))
+
+    def formula(extents: list[Expr], term: Callable[..., Expr]) -> Expr:
+        return reduction.reduce(reducer, extents, lambda *i: term(*i).to(wide)).to(x.dtype)
+
+    return _reduced(x, axes, keepdims, formula)
 
 
 def count(x: Tensor, axes: Axes) -> Expr:
@@ -124,11 +135,16 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     return cast(elementwise(lambda v, by: v - by, shifted, offset), x.dtype)
 
 
+def log_sum_exp_formula(extents: Sequence[Expr], term: Callable[..., Expr]) -> Expr:
+    top = reduction.reduce("max", extents, term)
+    shift = select(formulas.is_infinite(top), 0, top)
+    return formulas.log(reduction.reduce("sum", extents, lambda *i: formulas.exp(term(*i) - shift))) + shift
+
+
 def log_sum_exp(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    """One formula, so that it shares nothing with a softmax of the same scores. Attention then takes both."""
     wide = widened(x)
-    peak = elementwise(lambda top: select(formulas.is_infinite(top), 0, top), reduce("max", wide, axes, True))
-    total = reduce("sum", elementwise(lambda v, top: formulas.exp(v - top), wide, peak), axes, keepdims)
-    return cast(elementwise(lambda whole, top: formulas.log(whole) + top, total, reshape(peak, total.shape)), x.dtype)
+    return _reduced(wide, axes, keepdims, lambda extents, term: log_sum_exp_formula(extents, term).to(x.dtype))
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

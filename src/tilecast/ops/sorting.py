@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilecast.ir.expr import Expr, Size, as_index, const, index, reduction
+from tilecast.ir.expr import Expr, Size, as_index, const, fresh_axis, index, reduction
 from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.expr.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, select
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph import Compute, Tensor, compute, inlined, require
 from tilecast.ops.control import loop
 from tilecast.ops.core import cast, elementwise, normalize_axis, settled
 from tilecast.ops.views import padded_element, swap_axes
@@ -19,6 +19,8 @@ from tilecast.support.dtypes import F64, I32, I64, INDEX, U32, U64
 _RUN = 128
 _BLOCK = 8
 _LONGEST = 2**30
+_LONGEST_COUNTED = 16  # Rows this short are quickest by counting, which runs across many of them at once.
+_MOST_IN_ONE_PASS = 256  # Results of a top-k.
 Order = Callable[[Sequence[Expr], Sequence[Expr]], Expr]  # Whether one tuple of keys comes strictly before another.
 
 
@@ -47,8 +49,28 @@ def sort(x: Tensor, axis: int, descending: bool = False, count: Size | None = No
     wanted = length if count is None else as_index(count)
     require((wanted >= 0) & (wanted <= length), "{} elements cannot be taken from {}", wanted, length)
     ranks = elementwise(lambda v: ~_rank_of(v) if descending else _rank_of(v), rows)
-    positions = _least(ranks, settled(maximum(wanted, 0)))
+    assert isinstance(ranks, Compute)
+    wanted = settled(maximum(wanted, 0))
+    if length.high <= _LONGEST_COUNTED:
+        positions = _least(inlined(rows.shape, ranks.body), wanted)
+    elif count is not None and 0 < (wanted.value or 0) <= _MOST_IN_ONE_PASS:
+        positions = _top_k(inlined(rows.shape, ranks.body), wanted)
+    else:
+        positions = _least(ranks, wanted)
     return swap_axes(permuted(rows, positions), axis, -1), swap_axes(cast(positions, I64), axis, -1)
+
+
+def _top_k(ranks: Tensor, count: Expr) -> Tensor:
+    *rows, length = ranks.shape
+    _require_short(length)
+    j = fresh_axis(length)
+    return compute(
+        [*rows, count], lambda *i: reduction.bind(reduction.TOP_K, [ranks[[*i[:-1], j]], i[-1].to(I64)], [j])
+    )
+
+
+def _require_short(length: Expr) -> None:
+    require(length <= _LONGEST, f"at most {_LONGEST} elements can be sorted, but there are {{}}", length)
 
 
 def _least(ranks: Tensor, count: Expr) -> Tensor:
@@ -77,7 +99,7 @@ def _least(ranks: Tensor, count: Expr) -> Tensor:
 def order(keys: Sequence[Tensor], precedes: Order, count: Expr | None = None) -> Tensor:
     """The positions, as i32, that sort the keys along their last axis."""
     length = keys[0].shape[-1]
-    require(length <= _LONGEST, f"at most {_LONGEST} elements can be sorted, but there are {{}}", length)
+    _require_short(length)
     wanted = length if count is None else count
 
     def marked(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:

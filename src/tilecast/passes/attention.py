@@ -1,15 +1,24 @@
 """Recognising attention, so that its scores are never stored.
 
 After fusion, any spelling of attention is three tensors: a contraction with an epilogue (scale, mask, bias), a
-softmax, and a second contraction. They become one reduction over the keys, which a kernel can stream.
+softmax, and a second contraction. They become one reduction over the keys, which a kernel can stream. The scores
+of a few queries are cheaper to store, unless that would mean gathering pages of keys and values.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tilecast.ir.expr import ONE, TRUE, Expr, const, index
-from tilecast.ir.expr.patterns import AttentionParts, anchor_of, factors, is_attention, without_casts
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, const, index
+from tilecast.ir.expr.patterns import (
+    FEWEST_QUERIES,
+    AttentionParts,
+    anchor_of,
+    axes_in,
+    factors,
+    is_attention,
+    without_casts,
+)
 from tilecast.ir.expr.reduction import (
     SOFTMAX,
     SOFTMAX_ZERO_IF_MASKED,
@@ -19,65 +28,101 @@ from tilecast.ir.expr.reduction import (
     extent_of,
     reduces,
 )
+from tilecast.ir.expr.results import also, log_sum_exp_of
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import apply
-from tilecast.ir.graph import Compute, Graph, Location, Tensor, stored
-from tilecast.ir.nest import extents, split_axes
+from tilecast.ir.graph import Compute, Graph, Location, Tensor, further, stored
+from tilecast.ir.nest import extents, split_axes, with_canonical_reductions
+from tilecast.ops.reductions import log_sum_exp_formula
+from tilecast.passes.read_through_tables import pages_of
 from tilecast.support.dtypes import F32, DType
-
-# The kernel's lanes run across queries. With fewer than this, the scores are a few rows, and cheaper to store.
-FEWEST_QUERIES = 4
 
 HeadLimit = Callable[[Collection[DType]], int]  # From the types of the queries, keys and values.
 
 
 def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
-    private: set[Tensor] = set()  # Read by one tensor only.
+    replacements: dict[Tensor, Tensor] = {}
     declined = list(graph.declined)
-
-    def rule(tensor: Compute, body: Expr) -> Tensor:
-        for fused, locations in _as_attention(tensor, body, private):
-            if (refusal := _why_no_kernel(tensor, fused, deepest_head)) is None:
-                result = stored(tensor.shape, fused, locations)
+    for tensor in graph.tensors:
+        for found in _as_attention(tensor, graph) if isinstance(tensor, Compute) else ():
+            if (refusal := _why_no_kernel(found.tensor, found.body, deepest_head)) is None:
+                owner = stored(tensor.shape, found.body, found.locations)
+                replacements[tensor] = owner
+                replacements |= {x: further(owner, number, x) for number, x in enumerate(found.sums, 1)}
                 break
             declined.extend((place, f"no attention kernel: {refusal}") for place in tensor.locations[:1])
-        else:
-            result = tensor.with_body(body)
-        if len(graph.users[tensor]) == 1:
-            private.add(result)
-        return result
-
-    rewritten = graph.rewrite(rule)
+    rewritten = graph.rewrite(Compute.with_body, replacements) if replacements else graph
     return replace(rewritten, declined=tuple(declined))
 
 
-def _inlined(read: Expr, private: set[Tensor]) -> Expr | None:
-    if read.op == "element" and isinstance(read.tensor, Compute) and read.tensor in private and read.mask is TRUE:
+@dataclass(frozen=True)
+class _Found:
+    tensor: Compute
+    body: Expr
+    locations: list[Location]
+    sums: list[Compute]  # The log-sum-exps of its scores, which it stores too.
+
+
+def _inlined(read: Expr) -> Expr | None:
+    if read.op == "element" and isinstance(read.tensor, Compute) and read.mask is TRUE:
         return None if read.tensor.is_constant else read.tensor.at(read.indices)
     return None
 
 
-def _as_attention(tensor: Compute, body: Expr, private: set[Tensor]) -> Iterator[tuple[Expr, list[Location]]]:
-    """Each way to read it as attention, with the sources of the parts."""
-    anchor = anchor_of(body) if tensor.reductions else None
+def _as_attention(tensor: Compute, graph: Graph) -> Iterator[_Found]:
+    """Each way to read it as attention."""
+    anchor = anchor_of(tensor.body) if tensor.reductions else None
     pair = None if anchor is None else factors(anchor)
     if anchor is None or pair is None or anchor.dtype is not F32 or len(axes_of(anchor)) != 1:
         return
     (keys,) = axes_of(anchor)
-    for weight, value in (pair, pair[::-1]):
-        shares = _inlined(without_casts(weight), private)
+    for factor, value in (pair, pair[::-1]):
+        weight = without_casts(factor)
+        shares = _inlined(weight) if len(graph.users[weight.tensor]) == 1 else None
         softmax = None if shares is None else _match_softmax(without_casts(shares), keys)
         if softmax is None:
             continue
         reducer, score = softmax
         for read in find(score, "element"):
-            formula = _inlined(read, private)
+            formula = _inlined(read)
             dot = None if formula is None else anchor_of(formula)
             if formula is None or dot is None or is_attention(dot):
                 continue
-            fused = substitute(body, {anchor: bind(reducer, [substitute(score, {read: formula}), value], [keys])})
-            parts = (read.tensor, without_casts(weight).tensor, tensor)
-            yield fused, list(dict.fromkeys(place for part in parts for place in part.locations))
+            attention = bind(reducer, [substitute(score, {read: formula}), value], [keys])
+            body = substitute(tensor.body, {anchor: attention})
+            others = [x for x in graph.users[read.tensor] if x is not weight.tensor]
+            sums = [x for x in others if isinstance(x, Compute) and _may_be_stored_by(tensor, x, graph)]
+            outputs = [output for x in sums if (output := _as_log_sum_exp(x, read, score, attention))]
+            if len(outputs) < len(others):
+                continue
+            for number, output in enumerate(outputs, 1):
+                body = also(body, number, *output)
+            parts = (read.tensor, weight.tensor, *sums, tensor)
+            yield _Found(tensor, body, list(dict.fromkeys(place for x in parts for place in x.locations)), sums)
+
+
+def _may_be_stored_by(owner: Compute, tensor: Compute, graph: Graph) -> bool:
+    if len(tensor.operands) > 1 or graph.first_step[tensor] != graph.first_step[owner]:
+        return False
+    return tensor not in Graph((), (owner,)).tensors
+
+
+def _as_log_sum_exp(tensor: Compute, scores: Expr, score: Expr, attention: Expr) -> tuple[Expr, Expr] | None:
+    """The offset and the value that an attention would store for a tensor. `scores` is its read of that's operand."""
+    (keys,) = axes_of(attention)
+    places = dict(zip(tensor.reads[0].indices, scores.indices, strict=True))
+    if any(axis not in places for axis in tensor.axes if axis.extent is not ONE):
+        return None
+    at = [places.get(axis, ZERO) for axis in tensor.axes]
+    body = tensor.at(at)
+    wanted = with_canonical_reductions(log_sum_exp_formula([keys.extent], lambda k: substitute(score, {keys: k})))
+    found = [node for node in find(body, "add") if with_canonical_reductions(node) is wanted]
+    rest = substitute(body, dict.fromkeys(found, const(0, F32)))
+    rows = index.product(axis.extent for axis in axes_in(scores) - {keys})
+    is_whole = rows is tensor.size or index.exact_quotient(rows, tensor.size) is not None
+    if rest.reads_memory or any(keys in place.free for place in at) or not is_whole:
+        return None
+    return tensor.offset(at), substitute(body, dict.fromkeys(found, log_sum_exp_of(attention)))
 
 
 def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:
@@ -106,9 +151,9 @@ def _why_no_kernel(tensor: Compute, body: Expr, deepest_head: HeadLimit) -> str 
     axes, value = split_axes([axis for axis in tensor.axes if axis.extent is not ONE], body)
     attention = anchor_of(value)
     parts = None if attention is None else AttentionParts.of(axes, attention)
-    if parts is None or parts.dot.dtype is not F32:
+    if attention is None or parts is None or parts.dot.dtype is not F32:
         return "its scores are not a sum in f32 over queries and keys"
-    if max(map(estimate, extents(parts.queries))) < FEWEST_QUERIES:
+    if estimate(parts.queries_and_batch(axes)[0].extent) < FEWEST_QUERIES and not pages_of(attention):
         return f"it has fewer than {FEWEST_QUERIES} queries"
     deepest = deepest_head([without_casts(x).dtype for x in (parts.query, parts.key, parts.value)])
     if not all(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, fresh_axis, index
 from tilecast.ir.expr.patterns import anchor_of, axes_in, is_attention
-from tilecast.ir.expr.reduction import bind, extent_of, is_scatter, operands_of
+from tilecast.ir.expr.reduction import bind, extent_of, is_sealed, operands_of
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import all_of, in_range
 from tilecast.ir.graph import Compute, Graph, Tensor, stored
@@ -32,7 +32,7 @@ def choose_layouts(graph: Graph, pads_channels: bool) -> Graph:
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         anchor = anchor_of(body)
-        if tensor.is_constant or is_scatter(body) or (tensor in outputs and not _wants_channels_last(tensor, anchor)):
+        if tensor.is_constant or is_sealed(body) or (tensor in outputs and not _wants_channels_last(tensor, anchor)):
             return tensor.with_body(body)
         if anchor is None:
             layout = _order_of(tensor, _largest_read(body))

@@ -15,7 +15,7 @@ from tilecast.ir.expr.patterns import (
     stored_type,
     without_casts,
 )
-from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, operands_of, reducer_of
+from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, is_top_k, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder, walk
 from tilecast.ir.graph import Compute
 from tilecast.ir.nest import extents, nest_of, split_axes, stride_of
@@ -55,7 +55,7 @@ def _arithmetic(value: Expr) -> Expr:
     for node in postorder([value], lambda node: () if node.op == "element" else node.args):
         if node.op == "reduce":
             counts[frozenset([*axes_in(node), *axes_of(node)])] += 1
-        elif node.dtype.is_float and node.op not in ("element", "const", "cast", "select"):
+        elif node.dtype.is_float and node.op not in ("element", "const", "cast", "select", "also"):
             counts[frozenset(axes_in(node))] += 1 + (node.op == "fma")
     return sum((count * index.product(axis.extent for axis in axes) for axes, count in counts.items()), ZERO)
 
@@ -63,7 +63,7 @@ def _arithmetic(value: Expr) -> Expr:
 def _category(tensor: Compute, axes: Sequence[Expr], reductions: Sequence[Expr]) -> str:
     if tensor.body.op == "scan":
         return "scan"
-    if find(tensor.body, "in_order"):
+    if is_top_k(tensor.body) or find(tensor.body, "in_order"):
         return "sort"
     if any(axes_in(reduction) == set(axes) or not tensor.dtype.is_float for reduction in reductions):
         return "reduction"

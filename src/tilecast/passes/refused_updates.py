@@ -33,6 +33,7 @@ def withhold_refused_updates(graph: Graph, store: Store) -> Graph:
             return value
         at = positions_for(state.shape)
         is_foldable = isinstance(value, Compute) and not value.reductions and graph.users[value] == [None]
+        is_foldable = is_foldable and not (isinstance(value, Compute) and value.is_further_result)
         new = value.body if isinstance(value, Compute) and is_foldable else value[at]
         return stored(state.shape, select(passed, new, state[at]), value.locations)
 

@@ -20,7 +20,7 @@ def split_reductions(graph: Graph, splits_contractions: bool) -> Graph:
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         found = find(body, "reduce")
-        if len(found) != 1 or reduction.is_scatter(body):
+        if len(found) != 1 or reduction.is_sealed(body):
             return tensor.with_body(body)
         (whole,) = found
         if anchor_of(body) is None:

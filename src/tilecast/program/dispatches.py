@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from tilecast.ir.expr import Expr, is_data_dependent
+from tilecast.ir.expr.results import result_pointer
 from tilecast.ir.graph import Compute, Constant, Graph, Location, Tensor, literally
 from tilecast.ir.graph.steps import Requirement, Step
 from tilecast.ir.nest import RESULT, LoopNest, nest_of, operand_pointer
@@ -34,11 +35,11 @@ class Dispatch:
 
     @property
     def targets(self) -> list[Tensor]:
-        return [self.result]
+        return [self.tensors[pointer] for pointer in self.kernel.nest.results]
 
     @property
     def operands(self) -> list[Tensor]:
-        return [tensor for pointer, tensor in self.tensors.items() if pointer is not RESULT]
+        return [tensor for pointer, tensor in self.tensors.items() if pointer not in self.kernel.nest.results]
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,9 @@ class Dispatcher:
                 actions.append(event)
             elif event.is_constant:
                 self._fold(event, is_shared=event not in checked)
-            else:
-                dispatch = self._dispatch(f"{prefix}_dispatch_{count}", event, event in timeline.homes)
+            elif not event.is_further_result:
+                name = f"{prefix}_dispatch_{count}"
+                dispatch = self._dispatch(name, event, event in timeline.homes, graph.further_results(event))
                 for check in dispatch.kernel.requirements():
                     if is_data_dependent(*check.values):
                         actions.append(check)
@@ -113,8 +115,11 @@ class Dispatcher:
             self._constants[key] = tensor
             self._setup.append(self._dispatch(f"setup_{len(self._setup)}", tensor))
 
-    def _dispatch(self, name: str, tensor: Compute, is_in_place: bool = False) -> Dispatch:
+    def _dispatch(
+        self, name: str, tensor: Compute, is_in_place: bool = False, further: Sequence[Compute] = ()
+    ) -> Dispatch:
         tensors = {operand_pointer(n): self.stored_as(x) for n, x in enumerate(tensor.operands)} | {RESULT: tensor}
+        tensors |= {result_pointer(x.body.attr): x for x in further}
         nest = replace(nest_of(tensor), is_in_place=is_in_place)
         sparse = None if tensor.is_constant else self._sparse_read(nest, tensors)
         kernel = self._host_kernel(nest) if tensor.is_constant else self._kernel(nest, sparse)

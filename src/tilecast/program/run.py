@@ -99,7 +99,8 @@ class RunWriter(ABC):
         host = self.host
         match action:
             case Dispatch():
-                self._reserve(code, action.result)
+                for result in action.targets:
+                    self._reserve(code, result)
                 self.launch(code, action)
             case Requirement():
                 host.check(code, action, partial(self.read, code))

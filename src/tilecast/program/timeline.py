@@ -54,7 +54,7 @@ def last_reads(events: Sequence[Action]) -> dict[Tensor, int]:
 
 def timeline_of(graph: Graph) -> Timeline:
     ending = Step(values=(*graph.outputs, *(value for _, value in graph.updates)))
-    events = _with_movable_values(_in_order([*graph.steps, ending]))
+    events = _with_movable_values(_in_order(graph, [*graph.steps, ending]))
     homes = _updates_in_place(events, graph)
     copies: dict[Any, Tensor] = {
         copy_of(value): state for state, value in graph.updates if homes.get(value) is not state
@@ -62,7 +62,7 @@ def timeline_of(graph: Graph) -> Timeline:
     return Timeline([*events, *copies], homes | copies)
 
 
-def _in_order(steps: Iterable[Step]) -> list[Event]:
+def _in_order(graph: Graph, steps: Iterable[Step]) -> list[Event]:
     """Each tensor comes just before the first step that needs it. After its branch or loop it is forgotten."""
     events: list[Event] = []
     ready: set[Tensor] = set()
@@ -73,6 +73,7 @@ def _in_order(steps: Iterable[Step]) -> list[Event]:
 
     for step in steps:
         made = postorder(missing(step.operands), lambda x: sorted(missing(x.operands), key=lambda y: y.serial))
+        made = [each for x in made if not x.is_further_result for each in (x, *graph.further_results(x))]
         ready.update(made)
         scopes[-1] += [x for x in made if not x.is_constant]
         events += [*made, step]

@@ -17,4 +17,5 @@ def bytes_moved(dispatch: Dispatch) -> Expr:
     reached = dict.fromkeys(result.operands, ZERO)
     for read in result.reads:
         reached[read.tensor] += index.product(axis.extent for axis in axes_in(read))
-    return sum((index.minimum(n, x.size) * x.dtype.bytes for x, n in reached.items()), result.size * result.dtype.bytes)
+    written = sum((x.size * x.dtype.bytes for x in dispatch.targets), ZERO)
+    return sum((index.minimum(n, x.size) * x.dtype.bytes for x, n in reached.items()), written)

@@ -5,7 +5,7 @@ value is followed through the passes as a formula. Those that end as a plain rea
 after the last pass, which changes no other dispatch.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from tilecast.ir.expr import Expr
 from tilecast.ir.expr.index import product
 from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.rewrite import estimate, postorder, substitute
-from tilecast.ir.graph import Compute, Graph, Shape, Tensor, positions_for, stored
+from tilecast.ir.graph import Graph, Shape, Tensor, positions_for, stored
 from tilecast.kernels.tuning import Tuning
 from tilecast.program.timeline import timeline_of, written_by
 from tilecast.runtime.arrays import Array
@@ -43,9 +43,8 @@ class Comparison:
 class _WatchedGraph(Graph):
     watched: Mapping[str, tuple[Shape, Expr]] = field(default_factory=dict)
 
-    def rewrite(self, rule: Callable[[Compute, Expr], Tensor]) -> Graph:
-        new: dict[Tensor, Tensor] = {}
-        graph: Any = super().rewrite(lambda tensor, body: new.setdefault(tensor, rule(tensor, body)))
+    def _reading(self, new: Mapping[Tensor, Tensor]) -> Graph:
+        graph: Any = super()._reading(new)
         watched = {}
         for name, (shape, value) in self.watched.items():
             if (read := _read_in(value)) is not None:
@@ -97,7 +96,8 @@ class Comparer:
         self._program = program
         graph = compilation.graphs[function]
         assert isinstance(graph, _WatchedGraph)
-        self._dispatches = {own.result: shown for own, shown in zip(dispatches, self.module.dispatches, strict=True)}
+        pairs = zip(dispatches, self.module.dispatches, strict=True)
+        self._dispatches = {x: shown for own, shown in pairs for x in own.targets}
         self._ingredients = _ingredients(graph)
         copies = graph.copies()
         self._names = {x: copies[x][0] for x in self._ingredients if x in copies}
@@ -131,4 +131,6 @@ class Comparer:
 
     def _unchecked_before(self, tensor: Tensor) -> list[Dispatch]:
         before = postorder([tensor], lambda x: [y for y in self._ingredients.get(x, ()) if y not in self._names])
-        return [self._dispatches[x] for x in before[:-1] if x in self._dispatches]
+        own = self._dispatches.get(tensor)
+        earlier = {id(each): each for x in before if (each := self._dispatches.get(x)) and each is not own}
+        return list(earlier.values())

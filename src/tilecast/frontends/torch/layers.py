@@ -1,6 +1,7 @@
 """ATen's neural-network layers. Converters are called as described in `operators`."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -157,14 +158,16 @@ def _flash_attention(
     query: Tensor, key: Tensor, value: Tensor, *settings: Any, attn_mask: Tensor | None = None, scale: Any = None
 ) -> list[Tensor]:
     dropout, is_causal, *_ = *settings, 0, False
-    return [_attention(query, key, value, attn_mask, dropout, bool(is_causal), scale, enable_gqa=True)]
+    result = _attention(query, key, value, attn_mask, dropout, bool(is_causal), scale, enable_gqa=True)
+    sums = ops.log_sum_exp(ops.attention_scores(query, key, attn_mask, bool(is_causal), scale, grouped=True), [-1])
+    return [result, ops.elementwise(lambda x: f.select(x.eq(-math.inf), 0, x), sums)]  # As torch has it, with no keys.
 
 
 @CONVERTERS.of("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
 def _biased_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, keeps_sums: bool, *settings: Any, scale: Any = None
 ) -> list[Tensor]:
-    return _flash_attention(query, key, value, *settings, attn_mask=bias, scale=scale)
+    return _flash_attention(query, key, value, *settings, attn_mask=bias, scale=scale)[:1]  # Its sums are padded.
 
 
 def _each(values: Any, count: int) -> list[Any]:

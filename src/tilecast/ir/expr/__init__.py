@@ -13,6 +13,7 @@ Expressions are immutable and interned, and their constructors (`index` and `sca
     element   *indices, mask              the tensor                 graph IR; 0 where the mask fails
     load      pointer, offset, mask                                  kernel IR; likewise
     reduce    *operands, *axes            (reducer, operand count)
+    also      value, offset, other        the result's number        see `results`
     others    operands                                               see `scalar.OPERATIONS`
 """
 

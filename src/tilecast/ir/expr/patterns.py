@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tilecast.ir.expr import Expr, index, intern
+from tilecast.ir.expr import Expr, axis, index, intern
 from tilecast.ir.expr.reduction import SOFTMAX_REDUCERS, axes_of, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.support.dtypes import DType
+
+FEWEST_QUERIES = 4  # For lanes that run across them.
 
 
 def without_casts(value: Expr) -> Expr:
@@ -79,7 +81,7 @@ def anchor_of(value: Expr) -> Expr | None:
 
 @dataclass(frozen=True)
 class Roles:
-    """The result's axes, by which of a contraction's operands they index."""
+    """The result's axes, by which of a contraction's operands they index. One that chooses from a table is batch."""
 
     batch: tuple[Expr, ...]
     left: tuple[Expr, ...]
@@ -87,8 +89,10 @@ class Roles:
 
     @classmethod
     def of(cls, axes: Collection[Expr], left: Expr, right: Expr) -> "Roles":
+        reads = (read for side in (left, right) for op in ("element", "load") for read in find(side, op))
+        choosers = {a for read in reads for lookup in lookups_in(read) for a in lookup.free}
         own = [
-            tuple(a for a in axes if a in one.free and a not in other.free)
+            tuple(a for a in axes if a in one.free and a not in other.free and a not in choosers)
             for one, other in ((left, right), (right, left))
         ]
         return cls(tuple(a for a in axes if a not in own[0] and a not in own[1]), *own)
@@ -116,9 +120,9 @@ class AttentionParts:
         query, key = pair if keys in pair[1].free else pair[::-1]
         queries = tuple(a for a in axes if a in query.free and a not in key.free and a not in value.free)
         depth = tuple(a for a in axes if a in value.free and a not in score.free)
-        return cls(score, dots[0], query, key, value, keys, queries, depth) if queries and depth else None
+        return cls(score, dots[0], query, key, value, keys, queries, depth) if depth else None
 
     def queries_and_batch(self, axes: Collection[Expr]) -> tuple[Expr, list[Expr]]:
         """The axis that kernels cut into blocks of queries, and the result axes that are neither it nor depth."""
-        longest = max(self.queries, key=lambda a: estimate(a.extent))
+        longest = max(self.queries, key=lambda a: estimate(a.extent), default=axis("query", 1))
         return longest, [a for a in axes if a is not longest and a not in self.depth]

@@ -50,6 +50,10 @@ SCATTERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **{f"scatter_{name}": reducer.step for name, reducer in REDUCERS.items()},
 }
 
+# Its operands are an integer key and a place, from 0 on. It gives the position of the key that a stable sort would put
+# in that place. No formula does that quickly, so it has kernels of its own. It may only be the whole body of a tensor.
+TOP_K = "position_of_least"
+
 
 def bind(reducer: str, operands: Sequence[Expr], axes: Sequence[Expr]) -> Expr:
     if operands[-1].dtype.is_complex:
@@ -114,14 +118,18 @@ def is_scatter(body: Expr) -> bool:
     return body.op == "reduce" and reducer_of(body) in SCATTERS
 
 
+def is_top_k(body: Expr) -> bool:
+    return body.op == "reduce" and reducer_of(body) == TOP_K
+
+
 def stands_alone(body: Expr) -> bool:
     """Whether `body` is one around which nothing can be fused."""
     return body.op == "scan" or is_sealed(body)
 
 
 def is_sealed(body: Expr) -> bool:
-    """Whether nothing can be fused into it either: it is a scatter, or an encoded weight."""
-    return body.op == "decoded" or is_scatter(body)
+    """Whether nothing can be fused into it either: a scatter, a top-k, an encoded weight or a further result."""
+    return body.op in ("decoded", "result") or is_scatter(body) or is_top_k(body)
 
 
 def scan(reducer: str, term: Expr, axis: Expr) -> Expr:

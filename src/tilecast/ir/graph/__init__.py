@@ -10,12 +10,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Final
 
 from numpy.typing import NDArray
@@ -38,6 +39,7 @@ from tilecast.ir.expr import (
 )
 from tilecast.ir.expr.patterns import is_read
 from tilecast.ir.expr.reduction import scan_as_reduction
+from tilecast.ir.expr.results import further_result
 from tilecast.ir.expr.rewrite import find, masked, postorder, substitute, walk
 from tilecast.ir.expr.scalar import OPERATIONS, select
 from tilecast.ir.graph.steps import Requirement, Step
@@ -53,6 +55,7 @@ MOST_DIMENSIONS = 64  # As in NumPy.
 MOST_ELEMENTS = 2**56  # Of a view too. Offsets in bytes cannot overflow then.
 
 _serials = itertools.count()
+_NONE: Mapping[Any, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -245,6 +248,10 @@ class Compute(Tensor):
         return self.body.op == "decoded"
 
     @property
+    def is_further_result(self) -> bool:
+        return self.body.op == "result"
+
+    @property
     def targets(self) -> tuple[Tensor, ...]:
         """What is written when it is computed, as for a step."""
         return (self,)
@@ -278,6 +285,12 @@ def stored_formula(shape: Sequence[Size], formula: Callable[..., Expr]) -> Compu
 def copy_of(tensor: Tensor) -> Compute:
     """The same elements in row-major memory of their own, made afresh by each call."""
     return Compute(tensor.shape, tensor[positions_for(tensor.shape)], tensor.locations, storage=Storage.FRESH)
+
+
+def further(owner: Tensor, number: int, like: Tensor) -> Compute:
+    """A tensor that the dispatch of another stores; see `ir.expr.results`."""
+    body = further_result(owner[[0] * owner.rank], number, like.dtype)
+    return Compute(like.shape, body, like.locations, like.layout, Storage.FRESH)
 
 
 def inlined(shape: Sequence[Size], body: Expr) -> Compute:
@@ -316,7 +329,7 @@ class Graph:
     @cached_property
     def tensors(self) -> list[Tensor]:
         """Every live tensor, each after its operands."""
-        return postorder(self.roots, lambda tensor: sorted(tensor.operands, key=lambda operand: operand.serial))
+        return postorder(self.roots, lambda tensor: _in_order_of_making(tensor.operands))
 
     @cached_property
     def users(self) -> dict[Tensor, list[Tensor | None]]:
@@ -329,30 +342,60 @@ class Graph:
             users[root].append(None)
         return users
 
-    def rewrite(self, rule: Callable[[Compute, Expr], Tensor]) -> Graph:
-        """Replace each `Compute` by `rule(tensor, body)`, where `body` already reads its operands' replacements."""
+    @cached_property
+    def first_step(self) -> dict[Tensor, int]:
+        """The number of the step that needs each tensor first. What only the end needs has the last number."""
+        numbers: dict[Tensor, int] = {}
+        for number, roots in enumerate([*(step.operands for step in self.steps), self.roots]):
+            for tensor in postorder(roots, lambda x: () if x in numbers else x.operands):
+                numbers.setdefault(tensor, number)
+        return numbers
+
+    def further_results(self, owner: Tensor) -> list[Compute]:
+        """What else the dispatch of a tensor stores."""
+        return [x for x in self.users.get(owner, ()) if isinstance(x, Compute) and x.is_further_result]
+
+    def rewrite(self, rule: Callable[[Compute, Expr], Tensor], replacements: Mapping[Tensor, Tensor] = _NONE) -> Graph:
+        """Replace each `Compute` by `rule(tensor, body)`, where `body` already reads its operands' replacements.
+
+        Before that, `replacements` take the places of their keys. They read the tensors of this graph, or each other.
+        """
+
+        def sources(tensor: Tensor) -> list[Tensor]:
+            return [replacements[tensor]] if tensor in replacements else _in_order_of_making(tensor.operands)
+
         new: dict[Tensor, Tensor] = {}
-
-        def redirect(expression: Expr, reads: Sequence[Expr]) -> Expr:
-            changed: dict[Expr, Expr] = {}
-            for read in reads:  # Inner reads come first, since they may be the indices of later ones.
-                if read.tensor in new:
-                    *indices, mask = (substitute(arg, changed) if arg.reads_memory else arg for arg in read.args)
-                    changed[read] = new[read.tensor].element(indices, mask)
-            return substitute(expression, changed)
-
-        for tensor in self.tensors:
-            if isinstance(tensor, Compute):
-                result = rule(tensor, redirect(tensor.body, tensor.reads))
+        for tensor in postorder(self.roots, sources) if replacements else self.tensors:
+            if tensor in replacements:
+                new[tensor] = new.get(replacements[tensor], replacements[tensor])
+            elif isinstance(tensor, Compute):
+                result = rule(tensor, _redirected(tensor.body, tensor.reads, new))
                 if result is not tensor:
                     new[tensor] = result
+        return self._reading(new)
+
+    def _reading(self, new: Mapping[Tensor, Tensor]) -> Graph:
+        """With the new tensors in place of the old ones, wherever the outside reads them."""
 
         def current(value: Any) -> Any:
-            return redirect(value, find(value, "element")) if isinstance(value, Expr) else new.get(value, value)
+            return _redirected(value, find(value, "element"), new) if isinstance(value, Expr) else new.get(value, value)
 
         steps = (step.map(current) for step in self.steps)
         updates = ((x, current(y)) for x, y in self.updates)
         return replace(self, outputs=tuple(map(current, self.outputs)), steps=tuple(steps), updates=tuple(updates))
+
+
+def _in_order_of_making(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return sorted(tensors, key=lambda tensor: tensor.serial)
+
+
+def _redirected(expression: Expr, reads: Sequence[Expr], new: Mapping[Tensor, Tensor]) -> Expr:
+    changed: dict[Expr, Expr] = {}
+    for read in reads:  # Inner reads come first, since they may be the indices of later ones.
+        if read.tensor in new:
+            *indices, mask = (substitute(arg, changed) if arg.reads_memory else arg for arg in read.args)
+            changed[read] = new[read.tensor].element(indices, mask)
+    return substitute(expression, changed)
 
 
 @dataclass

@@ -1,8 +1,10 @@
 """CPU kernels: for each kind of loop nest, a schedule and the code that follows it."""
 
-from tilecast.ir.expr.patterns import anchor_of, is_attention, stored_type, without_casts
-from tilecast.ir.expr.reduction import is_scatter
+from tilecast.ir.expr.patterns import FEWEST_QUERIES, anchor_of, is_attention, stored_type, without_casts
+from tilecast.ir.expr.reduction import is_scatter, is_top_k
+from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.nest import LoopNest, normalized
+from tilecast.kernels.attention import Attention
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.any_rows import AnyRowsKernel
 from tilecast.kernels.cpu.attention import AttentionKernel
@@ -12,6 +14,8 @@ from tilecast.kernels.cpu.gemm import GemmKernel
 from tilecast.kernels.cpu.loops import LoopKernel
 from tilecast.kernels.cpu.matvec import MatvecKernel, most_rows
 from tilecast.kernels.cpu.scatter import ScatterKernel
+from tilecast.kernels.cpu.single_queries import SingleQueryKernel
+from tilecast.kernels.cpu.top_k import TopKKernel
 from tilecast.targets.cpu import Cpu
 
 # A loop nest's innermost axis is split to undo a reshape only if that leaves about a vector.
@@ -21,13 +25,17 @@ _SHORTEST_VECTOR_AXIS = 8
 def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
     if is_scatter(nest.value):
         return ScatterKernel(nest, cpu)
+    if is_top_k(nest.value):
+        return TopKKernel(nest, cpu)
     if (anchor := anchor_of(nest.value)) is not None:
         split = normalized(nest, 1)
         # Weights in panels divide the axes, which must stay whole all the same.
         if nest.laid_out and (in_panels := Contraction.of(nest)) is not None:
             return _over_panels(nest, cpu, in_panels)
         if is_attention(anchor):
-            return AttentionKernel(split, cpu)
+            attention = Attention.of(split)
+            is_few = estimate(attention.queries.extent) < FEWEST_QUERIES
+            return (SingleQueryKernel if is_few else AttentionKernel)(split, cpu, attention)
         if (contraction := Contraction.of(split)) is not None:
             is_constant = without_casts(contraction.right).pointer in nest.constants
             if not is_constant and suits_dots(contraction, cpu):

@@ -5,26 +5,23 @@ operands, so they are read where they lie, at any strides. And the softmax runs 
 no reduction across lanes. Only a task's own queries, and its results, are transposed.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, axis, const, index, lane, variable
+from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, index, lane
 from tilecast.ir.expr.maths import attention_weight
-from tilecast.ir.expr.patterns import AttentionParts, anchor_of, without_casts
+from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.reduction import (
-    SOFTMAX_ZERO_IF_MASKED,
-    SOFTMAX_ZERO_IF_NAN,
-    axes_of,
-    extent_of,
     reduce_lanes,
-    reducer_of,
 )
 from tilecast.ir.expr.rewrite import find, masked, substitute
 from tilecast.ir.expr.scalar import all_of, load, maximum, multiply_add, select
 from tilecast.ir.kernel import Builder
-from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, stride_of
+from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of
+from tilecast.kernels.attention import AVERAGE, DOT, LOG_SUM_EXP, Attention, log_sum_exp
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.support.dtypes import F32, DType
 from tilecast.targets.cpu import Cpu
@@ -38,7 +35,6 @@ Bindings = dict[Expr, Expr]
 # Masks add -inf or the least float. A score below the first number has no weight beside one above the second.
 MASKED_SCORE = -1e30
 LIVE_SCORE = -1e29
-_DOT = variable("dot", F32)
 
 
 @dataclass(frozen=True)
@@ -83,10 +79,10 @@ class _Block:
 
 def _is_masked(score: Expr) -> Expr:
     """Whether a score is hugely negative whatever its dot product is."""
-    if _DOT not in score.free:
+    if DOT not in score.free:
         return score <= MASKED_SCORE
     match score:
-        case Expr("select", (condition, a, b)) if _DOT not in condition.free:
+        case Expr("select", (condition, a, b)) if DOT not in condition.free:
             return (condition & _is_masked(a)) | (~condition & _is_masked(b))
         case Expr("add", (a, b)):
             return _is_masked(a) | _is_masked(b)
@@ -96,23 +92,18 @@ def _is_masked(score: Expr) -> Expr:
 class AttentionKernel(CpuKernel):
     schedule: AttentionSchedule
 
-    def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
+    def __init__(self, nest: LoopNest, cpu: Cpu, attention: Attention) -> None:
         super().__init__(nest, cpu)
-        attention = anchor_of(nest.value)
-        parts = None if attention is None else AttentionParts.of(nest.axes, attention)
-        assert attention is not None and parts is not None
         self.attention = attention
-        self.parts = parts
-        self.keys = parts.keys
+        self.batch = attention.batch
+        self.queries = attention.queries
+        self.keys = attention.keys
+        self.column = attention.column
+        self.value = attention.value
         self.width = cpu.lanes(F32)
-        self.queries, self.batch = parts.queries_and_batch(nest.axes)
-        depth = axis("depth", extent_of(parts.dot))
-        key, query = (substitute(x, flattened(axes_of(parts.dot), depth)) for x in (parts.key, parts.query))
-        self.key_row = key, depth
-        self.dot = products(cpu, key, query, depth)[0]
-        self.column = axis("column", index.product(extents(parts.depth)))
-        self.value = substitute(parts.value, flattened(parts.depth, self.column))
-        self.score = self.with_packed_constants(substitute(parts.score, {parts.dot: _DOT}), self.queries)
+        self.key_row = attention.key, attention.depth
+        self.dot = products(cpu, attention.key, attention.query, attention.depth)[0]
+        self.score = self.with_packed_constants(attention.score, self.queries)
         self.is_masked = _is_masked(self.score)
 
         shapes = ranked_shapes(cpu, self.width, [self.keys.extent, self.column.extent], self.queries.extent, 8)
@@ -136,7 +127,7 @@ class AttentionKernel(CpuKernel):
         return AttentionSchedule(shape.rows, queries, keys, shape.unroll_from_scratch(self.cpu))
 
     def values(self) -> Sequence[Expr]:
-        epilogue = substitute(self.nest.value, {self.attention: _DOT})
+        epilogue = self.attention.epilogue
         return [epilogue, self.score, self.dot.number, self.dot.vector, self.value, self.keys.extent]
 
     def _array(self, rows: int, dtype: DType = F32) -> _Rows:
@@ -154,9 +145,7 @@ class AttentionKernel(CpuKernel):
         """Rows lie too far apart for the hardware to guess: ask for the queries, the first keys and the result."""
         s = self.schedule
         depth = self.dot.depth
-        result = load(
-            RESULT, substitute(self.nest.offset, flattened(self.parts.depth, self.column)), self.nest.value.dtype
-        )
+        result = load(RESULT, self.attention.offset, self.nest.value.dtype)
         with code.loop(block_length(self.queries.extent, query_block, s.block_queries)) as query:
             here = at | {self.queries: query_block * s.block_queries + query}
             prefetch(code, substitute(without_casts(self.dot.vector), here), depth, depth.extent.value)
@@ -196,6 +185,12 @@ class AttentionKernel(CpuKernel):
                 self._exponentiate(code, block, shifts, decays, totals)
                 self._multiply_values(code, block, results, decays)
         self._store_results(code, at, query_block, results, totals)
+        for output, (lanes, peak, total) in itertools.product(
+            self.attention.statistics, zip(self.lanes, peaks, totals, strict=True)
+        ):
+            here = at | {self.queries: first_query + lanes, LOG_SUM_EXP: log_sum_exp(peak, total)}
+            is_real = first_query + lanes < self.queries.extent
+            code.store(output.pointer, substitute(output.offset, here), substitute(output.value, here), is_real)
 
     def _stage_masks(self, code: Builder, block: _Block) -> None:
         """A mask or a bias lies along the keys, so it is transposed first."""
@@ -211,7 +206,7 @@ class AttentionKernel(CpuKernel):
     def _at_score(self, code: Builder, value: Expr, block: _Block, key: Expr, lanes: Expr) -> Expr:
         """Evaluate part of the score's formula for one key and a vector of queries."""
         at = block.at | {self.keys: block.first + key, self.queries: block.first_query + lanes}
-        at |= {old: code.let(rows.get(key, lanes)) for old, rows in (block.staged | {_DOT: block.scores}).items()}
+        at |= {old: code.let(rows.get(key, lanes)) for old, rows in (block.staged | {DOT: block.scores}).items()}
         return code.let(evaluate(value, at, block.first_query + lanes < self.queries.extent))
 
     def _is_hidden(self, code: Builder, block: _Block, peaks: list[Expr]) -> Expr:
@@ -238,7 +233,7 @@ class AttentionKernel(CpuKernel):
         """Whether a block's keys and values are. A weight of 0 hides no NaN or infinity, so those are never skipped."""
         finite = code.local(TRUE, lane(self.width))
         rows = [(self.value, self.column)]
-        if any(_DOT in node.free for node in find(self.score, "add")):  # A mask that selects does hide its keys.
+        if any(DOT in node.free for node in find(self.score, "add")):  # A mask that selects does hide its keys.
             rows.append(self.key_row)
         with code.loop(block.count) as key:
             for row, along in rows:
@@ -301,19 +296,17 @@ class AttentionKernel(CpuKernel):
     def _store_results(
         self, code: Builder, at: Bindings, query_block: Expr, results: _Rows, totals: list[Expr]
     ) -> None:
-        reducer = reducer_of(self.attention)
         block = self.schedule.block_queries
         inverses = [code.let(1 / total) for total in totals]
         with code.loop(self.column.extent) as row:
             for lanes, total, inverse in zip(self.lanes, totals, inverses, strict=True):
-                zeroing = {SOFTMAX_ZERO_IF_NAN: ~(total > 0), SOFTMAX_ZERO_IF_MASKED: total.eq(0)}
-                is_zero = zeroing.get(reducer, self.keys.extent.eq(0))
+                is_zero = self.attention.gives_zeros(total)
                 results.put(code, row, lanes, select(is_zero, 0, results.get(row, lanes) * inverse))
 
         def sink(query: Expr, step: Step, vector: Expr) -> None:
-            here = at | flattened(self.parts.depth, step.position) | {self.queries: query_block * block + query}
-            value = evaluate(self.nest.value, here | {self.attention: vector}, step.mask)
-            code.store(RESULT, substitute(self.nest.offset, here), value, step.mask)
+            here = at | {self.column: step.position, self.queries: query_block * block + query}
+            value = evaluate(self.attention.epilogue, here | {AVERAGE: vector}, step.mask)
+            code.store(RESULT, substitute(self.attention.offset, here), value, step.mask)
 
         count = block_length(self.queries.extent, query_block, block)
         for_each_vector(code, self.width, count, self.column.extent, lambda query, row: results.get(row, query), sink)

@@ -1,23 +1,23 @@
 """The kernel for a few rows times an operand that lies along the sum, as a cache of keys does.
 
-Transposing that operand would cost more than the products. So lanes run along the sum, for as many results at once as
-a vector has lanes, and one tree of shuffles adds up all of their vectors.
+Transposing that operand would cost more than the products. So lanes run along the sum.
 """
 
 from dataclasses import dataclass
 
-from tilecast.ir.expr import ONE, ZERO, Expr, const, index, lane
+from tilecast.ir.expr import ONE, ZERO, Expr, index, lane
 from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS
 from tilecast.ir.expr.rewrite import estimate, substitute
-from tilecast.ir.expr.scalar import minimum, multiply_add
-from tilecast.ir.kernel import Builder, shuffle
+from tilecast.ir.expr.scalar import minimum
+from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, is_streamed
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.cpu.dots import dots
 from tilecast.tiles.totals import Span, Total, runs
-from tilecast.tiles.vectors import block_length, evaluate, prefetch, vector_steps
+from tilecast.tiles.vectors import block_length, evaluate, prefetch
 
 MOST_ROWS = 8
 TASK_ELEMENTS = 2**14
@@ -78,17 +78,5 @@ class DotKernel(CpuKernel):
 
     def _dots_of_run(self, code: Builder, at: dict[Expr, Expr], columns: list[Expr], run: Span) -> Expr:
         c = self.c
-        width = self.schedule.lanes
-        accumulators = [code.local(const(0, c.total.dtype), lane(width)) for _ in columns]
-        for (step,) in vector_steps(code, run.length, width, start=run.start):
-            here = at | {c.depth: step.position}
-            left = code.let(evaluate(c.left, here, step.mask))
-            for total, column in zip(accumulators, columns, strict=True):
-                code.assign(total, multiply_add(left, evaluate(c.right, here | {c.n: column}, step.mask), total))
-        evens, odds = (range(first, 2 * width, 2) for first in range(2))
-        while len(accumulators) > 1:
-            accumulators = [
-                code.let(shuffle(a, b, evens) + shuffle(a, b, odds))
-                for a, b in zip(accumulators[::2], accumulators[1::2], strict=True)
-            ]
-        return accumulators[0]
+        rights = [substitute(c.right, at | {c.n: column}) for column in columns]
+        return dots(code, substitute(c.left, at), rights, c.depth, run)

@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 from tilecast.ir.expr import TRUE, Expr, Size, as_index, const, index, lane
 from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
+from tilecast.ir.expr.results import Output
 from tilecast.ir.expr.rewrite import cost, estimate, substitute, walk
 from tilecast.ir.expr.scalar import load, maximum, select
 from tilecast.ir.kernel import Builder, shuffle
@@ -58,7 +59,7 @@ class LoopKernel(CpuKernel):
         self.work = self.rows.row_cost * index.product(extents(self.rows.outer))
 
     def values(self) -> Sequence[Expr]:
-        return [self.rows.value, *(part for r in self.rows.reductions for part in (r.term, *extents(r.axes)))]
+        return self.rows.formulas
 
     def emit(self, code: Builder, task: Expr) -> None:
         with code.loop(block_length(index.product(self.counts), task, self.grain)) as n:
@@ -91,7 +92,7 @@ class LoopKernel(CpuKernel):
                     yield [{along: first + group * length + n} for n in range(length)]
 
     def _store(self, code: Builder, value: Expr, at: Bindings, mask: Expr) -> None:
-        code.store(RESULT, substitute(self.nest.offset, at), evaluate(value, at, mask), mask)
+        _store_all(code, [*self.rows.per_point, Output(RESULT, self.nest.offset, value)], at, mask)
 
     def _emit_transposing(
         self, code: Builder, starts: Bindings, lengths: Bindings, across: Expr, strided: Expr, down: Expr
@@ -125,6 +126,8 @@ class LoopKernel(CpuKernel):
         if self.rows.is_scan:
             self._scan_across(code, points, lanes)
             return
+        for at, mask in points:
+            _store_all(code, self.rows.per_row, at, mask)
         with nested_loops(code, self.rows.inner) as inner:
             for at, mask in points:
                 self._store(code, self.rows.value, at | inner, mask)
@@ -151,6 +154,7 @@ class LoopKernel(CpuKernel):
         if self.rows.is_scan or not inner:
             self._emit_inner_loops(code, [(at, TRUE)], None)
             return
+        _store_all(code, self.rows.per_row, at, TRUE)
         with nested_loops(code, inner[:-1]) as others:
             for steps in vector_steps(code, inner[-1].extent, self.width, 2 if cost(value) < HEAVY else 1):
                 for step in steps:
@@ -201,9 +205,14 @@ class LoopKernel(CpuKernel):
                     if keeps_terms:
                         term = code.let(term)
                         place = {a: point[own] for a, own in zip(self.rows.inner, reduction.axes, strict=True)}
-                        self._store(code, term, at | place, step.mask)
+                        code.store(RESULT, substitute(self.nest.offset, at | place), term, step.mask)
                     total.add(select(step.mask, term, start))
         return code.let(reduce_lanes(reduction.reducer, reduce(reducer.step, (total.value() for total in totals))))
+
+
+def _store_all(code: Builder, outputs: Sequence[Output], at: Bindings, mask: Expr) -> None:
+    for output in outputs:
+        code.store(output.pointer, substitute(output.offset, at), evaluate(output.value, at, mask), mask)
 
 
 def _window_groups(extent: Expr, longest: int) -> list[tuple[Size, Size, int]]:

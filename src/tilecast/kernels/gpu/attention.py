@@ -7,15 +7,15 @@ the first product straight into the second; the order of k does not matter there
 import math
 from collections.abc import Iterator, Sequence
 
-from tilecast.ir.expr import ZERO, Expr, axis, const, index, variable
-from tilecast.ir.expr.patterns import AttentionParts, anchor_of, without_casts
-from tilecast.ir.expr.reduction import axes_of, extent_of, reducer_of
+from tilecast.ir.expr import ZERO, Expr, axis, const, index
+from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.rewrite import estimate, substitute
 from tilecast.ir.expr.scalar import clamp, select
 from tilecast.ir.kernel import Builder
-from tilecast.ir.nest import LoopNest, extents, flattened
+from tilecast.ir.nest import LoopNest, extents
+from tilecast.kernels.attention import AVERAGE, Attention
 from tilecast.kernels.gpu.online_softmax import AttentionSchedule, OnlineSoftmax, Plan
-from tilecast.kernels.gpu.scores import DOT, Score
+from tilecast.kernels.gpu.scores import Score
 from tilecast.kernels.gpu.staged import StagedKernel, shared_room, staging_bytes, tile_for
 from tilecast.support.dtypes import F32
 from tilecast.targets.gpu import Gpu
@@ -30,7 +30,6 @@ from tilecast.tiles.gpu.windows import Window
 
 FEWEST_PAIRED = 4  # Jobs of a block.
 EPILOGUE_REGISTERS = 32  # For what it fetches ahead.
-_TOTAL = variable("total", F32)
 
 
 def _value_layout(atom: MatrixAtom) -> Layout | None:
@@ -55,20 +54,15 @@ class AttentionKernel(StagedKernel):
 
     def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
         super().__init__(nest, gpu)
-        attention = anchor_of(nest.value)
-        parts = None if attention is None else AttentionParts.of(nest.axes, attention)
-        assert attention is not None and parts is not None
-        self.reducer = reducer_of(attention)
-        self.keys = parts.keys
-        self.queries, self.batch = parts.queries_and_batch(nest.axes)
-        self.depth = axis("depth", extent_of(parts.dot))
-        self.column = axis("column", index.product(extents(parts.depth)))
-        summed = flattened(axes_of(parts.dot), self.depth)
-        columns = flattened(parts.depth, self.column)
-        self.operands = [substitute(x, summed | columns) for x in (parts.query, parts.key, parts.value)]
-        self.score = Score.of(substitute(parts.score, {parts.dot: DOT}))
-        value, offset = (substitute(x, {**columns, attention: _TOTAL}) for x in (nest.value, nest.offset))
-        self.epilogue = Epilogue(value, _TOTAL, offset, self.queries, self.column)
+        self.attention = a = Attention.of(nest)
+        self.batch = a.batch
+        self.queries = a.queries
+        self.keys = a.keys
+        self.depth = a.depth
+        self.column = a.column
+        self.operands = [a.query, a.key, a.value]
+        self.score = Score.of(a.score)
+        self.epilogue = Epilogue(a.epilogue, AVERAGE, a.offset, a.queries, a.column)
 
         types = {without_casts(x).dtype for x in self.operands}
         direct = matrix_atoms(gpu, types.pop(), F32) if len(types) == 1 else []
@@ -175,8 +169,7 @@ class AttentionKernel(StagedKernel):
         if value_layout is None:
             tile = with_derived_swizzle(self.gpu, SharedTile((s.block_queries, s.block_keys), atom.operand), atom.a)
             weights = Staged(tile, const(self.reserve(tile.footprint)))
-        axes = self.queries, self.keys
-        self.plan = Plan(s, atom, self.score, self.reducer, *axes, value.shape[0], self.channels, value_layout, weights)
+        self.plan = Plan(s, atom, self.score, self.attention, value.shape[0], self.channels, value_layout, weights)
         self.finish_layout(self.epilogue, value.shape[0], 1, self.gpu.thread_registers)
 
     def values(self) -> Sequence[Expr]:

@@ -12,6 +12,7 @@ from functools import partial, reduce
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, const, index, lane_of
 from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, Reducer
+from tilecast.ir.expr.results import Output
 from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import advance, load, minimum, select
 from tilecast.ir.kernel import SHARED, Builder, effects, elements, lanes_for
@@ -156,7 +157,7 @@ class LoopKernel(GpuKernel):
         return min(_power_of_two_above(team), LARGEST_TEAM // (2 if self._is_heavy else 1))
 
     def values(self) -> Sequence[Expr]:
-        return [self.rows.value, *(part for r in self.rows.reductions for part in (r.term, *extents(r.axes)))]
+        return self.rows.formulas
 
     def emit(self, code: Builder, block: Expr, thread: Expr) -> None:
         s = self.schedule
@@ -180,10 +181,20 @@ class LoopKernel(GpuKernel):
             return
         for reduction in self.rows.reductions:
             at[reduction.result] = self._reduce(code, reduction, at, thread, member)
+        if self.rows.per_row:
+            self._store(code, self.rows.per_row, at, [({}, member.eq(0))], is_real)
+        outputs = [Output(RESULT, self.nest.offset, self.rows.value), *self.rows.per_point]
         for points in self._points(code, self.rows.inner, member):
-            values = [code.let(masked(substitute(self.rows.value, at | own), inside)) for own, inside in points]
-            for value, (own, inside) in zip(values, points, strict=True):
-                code.store(RESULT, substitute(self.nest.offset, at | own), value, is_real & inside)
+            self._store(code, outputs, at, points, is_real)
+
+    def _store(
+        self, code: Builder, outputs: Sequence[Output], at: Bindings, points: list[Point], is_real: Expr
+    ) -> None:
+        """All loads go out before the first store."""
+        stores = [(output, at | own, inside) for own, inside in points for output in outputs]
+        values = [code.let(masked(substitute(output.value, here), inside)) for output, here, inside in stores]
+        for value, (output, here, inside) in zip(values, stores, strict=True):
+            code.store(output.pointer, substitute(output.offset, here), value, is_real & inside)
 
     def _total(self, code: Builder, reducer: Reducer, dtype: DType, extent: Expr) -> Total:
         s = self.schedule

@@ -10,7 +10,8 @@ from tilecast.ir.expr.reduction import SOFTMAX_ZERO_IF_MASKED, SOFTMAX_ZERO_IF_N
 from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import all_of, apply, multiply_add, select
 from tilecast.ir.kernel import effects, elements, lanes_for, rearranged, words
-from tilecast.kernels.gpu.scores import DOT, Score
+from tilecast.kernels.attention import DOT, LOG_SUM_EXP, Attention, log_sum_exp
+from tilecast.kernels.gpu.scores import Score
 from tilecast.support.dtypes import F16, F32
 from tilecast.targets.layouts import Layout
 from tilecast.targets.matrix_atoms import MatrixAtom
@@ -43,13 +44,19 @@ class Plan:
     schedule: AttentionSchedule
     atom: MatrixAtom
     score: Score
-    reducer: str
-    queries: Expr
-    keys: Expr
+    attention: Attention
     columns: int  # Of the values, padded.
     channels: Sequence[Channel]  # Of the queries, the keys and the values.
     value_layout: Layout | None  # If the values are read with k in an order of their own.
     weights: Staged | None  # If the weights must pass through shared memory.
+
+    @property
+    def queries(self) -> Expr:
+        return self.attention.queries
+
+    @property
+    def keys(self) -> Expr:
+        return self.attention.keys
 
 
 def _in_two_chains(step: Callable[[Expr, Expr], Expr], terms: Sequence[Expr]) -> Expr:
@@ -218,11 +225,29 @@ class OnlineSoftmax:
         for total, part in zip(self.scores.all_accumulators, scores, strict=True):
             self.code.assign(total, rearranged(part))
 
+    @property
+    def _lift(self) -> int:
+        """Where the product would flush small weights, all are larger by so many bits. That cancels with the total."""
+        flushes = self.plan.atom.operand is F16 and self.threads.gpu.has("mfma_flushes_subnormals")
+        return _F16_SUBNORMAL_BITS if flushes else 0
+
+    def _store_statistics(self, totals: Sequence[Expr]) -> None:
+        plan = self.plan
+        row, column = plan.atom.c.of_lane(self.threads.lane)
+        for output in plan.attention.statistics:
+            for down, peak, total in zip(self.rows, self.peaks, totals, strict=True):
+                query = self.first_query + self.scores.first_row(0) + row + down
+                at = self.at | {
+                    plan.queries: query,
+                    LOG_SUM_EXP: log_sum_exp(peak * plan.score.scale, total / 2**self._lift),
+                }
+                is_wanted = (query < plan.queries.extent) & column.eq(0)
+                self.code.store(output.pointer, substitute(output.offset, at), substitute(output.value, at), is_wanted)
+
     def _exponent(self, shift: Expr, factor: float) -> Callable[[Expr], Expr]:
         """(score - shift) * factor, for the scores of one row."""
-        # Where the product would flush small weights, all are made larger. The total is too, so that cancels.
-        if self.plan.atom.operand is F16 and self.threads.gpu.has("mfma_flushes_subnormals"):
-            return lambda score: multiply_add(score - shift, factor, _F16_SUBNORMAL_BITS)
+        if self._lift:
+            return lambda score: multiply_add(score - shift, factor, self._lift)
         if self.plan.score.value is not DOT:  # A mask of the least float must not overflow before it cancels.
             return lambda score: (score - shift) * factor
         # As one multiply-add, the peak's exponent is the rounding error of shift * factor, which could overflow a
@@ -256,11 +281,12 @@ class OnlineSoftmax:
         code = self.code
         plan = self.plan
         totals = elements(across_lanes(code, rearranged(self.totals), Expr.__add__, self.neighbours))
+        self._store_statistics(totals)
         is_empty = plan.keys.extent.eq(0)
-        zeroing = [total.eq(0) if plan.reducer == SOFTMAX_ZERO_IF_MASKED else is_empty for total in totals]
+        zeroing = [total.eq(0) if plan.attention.reducer == SOFTMAX_ZERO_IF_MASKED else is_empty for total in totals]
         self._rescale(
             [code.let(select(z, 0, apply("moderate_div", 1, x))) for z, x in zip(zeroing, totals, strict=True)]
         )
-        if plan.reducer == SOFTMAX_ZERO_IF_NAN:
+        if plan.attention.reducer == SOFTMAX_ZERO_IF_NAN:
             for result in self.results.all_accumulators:
                 code.assign(result, select(self._by_element(totals) > 0, result, 0))

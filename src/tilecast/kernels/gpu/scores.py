@@ -5,12 +5,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilecast.ir.expr import ONE, TRUE, Expr, index, variable
+from tilecast.ir.expr import ONE, TRUE, Expr, index
 from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import all_of
-from tilecast.support.dtypes import F32, INDEX
-
-DOT = variable("dot", F32)  # Stands for the product of a query and a key.
+from tilecast.kernels.attention import DOT
+from tilecast.support.dtypes import INDEX
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Copy:
                 continue
             pointer, position, mask = source.args if source.op == "load" else (*self._nothing(), ~TRUE)
             with code.when(is_inside):
-                address = advance(pointer, position, source.dtype)
+                address = advance(pointer, masked(position, is_wanted), source.dtype)  # A table ends too.
                 size = self.width * source.dtype.bytes
                 code.emit(effects.CopyAsync(staged.address(offset), address, mask & is_wanted, size))
 

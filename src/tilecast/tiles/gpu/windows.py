@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, axis, const, index
-from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.patterns import lookups_in, without_casts
 from tilecast.ir.expr.rewrite import find, masked, substitute
 from tilecast.ir.expr.scalar import all_of
 from tilecast.ir.kernel import lanes_for, width_of
@@ -79,7 +79,9 @@ class Window:
 
     def tensor_map(self, tile: SharedTile, parts: int = 1) -> TensorMap | None:
         """Each term of the offset is a dimension. The rows of a tile may come in several `parts`."""
-        if self.value.op != "load" or self.value.mask is not TRUE or self.value.offset.reads_memory:
+        if self.value.op != "load" or self.value.mask is not TRUE:
+            return None
+        if any(not lookup.free.isdisjoint(self.place) for lookup in lookups_in(self.value)):
             return None
         row, column = tile.oriented(self.axes)
         strides: dict[Expr, Expr] = {}
