@@ -155,12 +155,11 @@ class _Computation(torch.nn.Module):
             self.frozen = []
             self.states = []
         module, passed = self.module
-        inputs = [torch.empty([0, arguments[n]], dtype=torch.uint8, device=self.place) for n in self.numbers]
-        inputs += [arguments[n] for n in passed]
+        inputs = [arguments[n] for n in (*self.numbers, *passed)]
         if module.inputs and module.inputs[-1].name == RANDOM_KEY:  # From torch's generator, so that its seed holds.
             inputs.append(torch.randint(2**62, [3], device=self.place).view(torch.uint64))
         results = module(*inputs)
-        if not inputs:
+        if len(inputs) == len(self.numbers):
             results = map(numpy_to_torch, results)
         return [y.to(home) for y, home in zip(results, self.homes, strict=True)]
 

@@ -48,6 +48,20 @@ def test_attention_says_why_it_stays_apart():
     assert "no attention kernel: its heads must have a static depth of at most 1024" in found
 
 
+def test_winograd_split_k_and_sparsity_say_why_they_stay_out():
+    assert "no Winograd: there are fewer than 48 channels" in reasons(chained_convolutions(), randn(1, 32, 20, 20))
+    layer = torch.nn.Linear(2000, 64, dtype=torch.bfloat16)
+    layer.weight.data *= randn(64, 2000) > 0
+    assert reasons(layer, randn(16, 2000, dtype=torch.bfloat16), target="sm_80") > {
+        "no split-K: the sum has no equal parts that are multiples of 64",
+        "no 2:4: many weights are 0, but not two of each four along the sum",
+    }
+
+
+def chained_convolutions():
+    return torch.nn.Sequential(*(torch.nn.Conv2d(32, 32, 3) for _ in range(3)))
+
+
 def test_a_thin_product_says_why_it_has_no_tiles():
     found = reasons(torch.matmul, randn(2, 64), randn(64, 64), target="gfx942")
     assert "no matrix instructions: the product has fewer than 4 rows or columns" in found

@@ -108,3 +108,31 @@ def test_a_sequence_longer_than_the_table_of_positions():
     np.testing.assert_array_equal(module(np.ones(5, "f")), np.arange(5) + 1)
     with pytest.raises(tilecast.InputError, match="9 and 8"):
         module(np.ones(9, "f"))
+
+
+def test_a_size_can_be_an_argument(tmp_path):
+    def function(count, x):
+        return x[:count].repeat(2, 1) * count, torch.arange(count)
+
+    x = randn(9, 4)
+    module = tilecast.compile(as_module(function), (3, x), dynamic_shapes=((torch.export.Dim.DYNAMIC, None),))
+    module.save(tmp_path / "model.tcm")
+    for count in 0, 1, 2, 9:
+        assert_same(tilecast.load(tmp_path / "model.tcm")(count, x), function(count, x))
+    with pytest.raises(tilecast.InputError, match="is a size, so it must be a whole number from 0 on, but is -1"):
+        module(-1, x)
+
+
+@pytest.mark.parametrize(("odd_one", "is_exported"), [(1, False), (5, False), (5, True)])
+def test_a_branch_on_a_size_argument_is_guarded(odd_one, is_exported):
+    net = as_module(lambda x, count: -x if count == odd_one else x * count)
+    arguments = (randn(4), 3), None
+    shapes = {"dynamic_shapes": ((None, Dim.DYNAMIC),)}
+    module = (
+        tilecast.compile(torch.export.export(net, *arguments, **shapes))
+        if is_exported
+        else tilecast.compile(net, *arguments, **shapes)
+    )
+    assert_same(module(randn(4), 7), 7 * randn(4))
+    with pytest.raises(tilecast.InputError, match="traced the model only for"):
+        module(randn(4), odd_one)

@@ -21,7 +21,7 @@ from tilecast.runtime.machine import Bytes
 from tilecast.runtime.manifest import InputLayout
 from tilecast.runtime.module import Restructure
 from tilecast.runtime.structure import Tree
-from tilecast.support.dtypes import DType
+from tilecast.support.dtypes import U8, DType
 from tilecast.support.files import reading
 
 Converter = Callable[..., Any]
@@ -73,6 +73,13 @@ class Boundary:
     def __init__(self) -> None:
         self.inputs: list[Input] = []
         self._complex: set[int] = set()
+        self._sizes: set[int] = set()
+
+    def size(self, name: str, value: Size) -> Tree:
+        """Let the caller pass a size as a number."""
+        self._sizes.add(len(self.inputs))
+        self.inputs.append(Input(name, [0, value], U8))
+        return {"size": len(self.inputs) - 1}
 
     def input(self, name: str, shape: Sequence[Size], dtype: DType) -> Tensor:
         if dtype.is_complex:
@@ -92,7 +99,7 @@ class Boundary:
         updates = tuple((state, value) for state, value in current_recording().states.items() if value is not state)
         leaves: list[Tree] = [{"tensor": position} for position in range(len(outputs))]
         defaults: dict[str, Any] = {
-            "parameters": {x.name: {"tensor": position} for position, x in enumerate(self.inputs)},
+            "parameters": {x.name: {"size" if n in self._sizes else "tensor": n} for n, x in enumerate(self.inputs)},
             "result": leaves[0] if len(leaves) == 1 else {"tuple": leaves},
             "complex_inputs": frozenset(self._complex),
             "complex_outputs": frozenset(n for n, y in enumerate(outputs) if y.dtype.is_complex),

@@ -7,7 +7,7 @@ of a few queries are cheaper to store, unless that would mean gathering pages of
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, const, index
 from tilecast.ir.expr.patterns import (
@@ -42,7 +42,7 @@ HeadLimit = Callable[[Collection[DType]], int]  # From the types of the queries,
 
 def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
     replacements: dict[Tensor, Tensor] = {}
-    declined = list(graph.declined)
+    declined: list[tuple[Tensor, str]] = []
     for tensor in graph.tensors:
         for found in _as_attention(tensor, graph) if isinstance(tensor, Compute) else ():
             if (refusal := _why_no_kernel(found.tensor, found.body, deepest_head)) is None:
@@ -50,9 +50,9 @@ def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
                 replacements[tensor] = owner
                 replacements |= {x: further(owner, number, x) for number, x in enumerate(found.sums, 1)}
                 break
-            declined.extend((place, f"no attention kernel: {refusal}") for place in tensor.locations[:1])
+            declined.append((tensor, f"no attention kernel: {refusal}"))
     rewritten = graph.rewrite(Compute.with_body, replacements) if replacements else graph
-    return replace(rewritten, declined=tuple(declined))
+    return rewritten.declining(declined)
 
 
 @dataclass(frozen=True)

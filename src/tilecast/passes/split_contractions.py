@@ -21,15 +21,23 @@ LAUNCH_CYCLES = 2500
 
 
 def split_contractions(graph: Graph, gpu: Gpu, rounds_operands: bool) -> Graph:
+    declined: list[tuple[Compute, str]] = []
+
     def rule(tensor: Compute, body: Expr) -> Tensor:
-        if tensor.is_constant or not is_contraction(body) or any(e.value is None for e in tensor.shape):
+        if tensor.is_constant or not is_contraction(body):
             return tensor.with_body(body)
         cut = max(reduction.axes_of(body), key=lambda axis: axis.extent.value or 0)
         wanted = _parts_wanted(tensor, Operands.of(body), gpu, rounds_operands)
         parts = next((n for n in range(wanted, 1, -1) if (cut.extent % (n * TILE)).value == 0), 1)
-        return tensor.with_body(body if parts == 1 else _in_parts(tensor, body, cut, parts))
+        is_static = all(extent.value is not None for extent in tensor.shape)
+        if parts > 1 and is_static:
+            return tensor.with_body(_in_parts(tensor, body, cut, parts))
+        if wanted > 1:
+            reason = f"the sum has no equal parts that are multiples of {TILE}" if is_static else "the shape is dynamic"
+            declined.append((tensor, f"no split-K: {reason}"))
+        return tensor.with_body(body)
 
-    return graph.rewrite(rule)
+    return graph.rewrite(rule).declining(declined)
 
 
 def _parts_wanted(tensor: Compute, operands: Operands, gpu: Gpu, rounds_operands: bool) -> int:

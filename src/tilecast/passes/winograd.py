@@ -74,12 +74,7 @@ class _Convolution:
         channel, *taps = summed
         axes = [axis for axis in tensor.axes if axis.extent is not ONE]
         outputs = tensor.axes[tensor.layout[-1]]
-        if (
-            not weight.tensor.is_constant
-            or weight.tensor.is_encoded
-            or axes_in(weight) != {outputs, *summed}
-            or outputs in data.free
-        ):
+        if not weight.tensor.is_constant or axes_in(weight) != {outputs, *summed} or outputs in data.free:
             return None
         if index.stride(data.tensor.offset(data.indices), channel) is not ONE or channel in data.mask.free:
             return None
@@ -101,17 +96,30 @@ class _Convolution:
 
 
 def use_winograd(graph: Graph) -> Graph:
+    declined: list[tuple[Compute, str]] = []
+
     def rule(tensor: Compute, body: Expr) -> Tensor:
         anchor = None if tensor.is_constant else anchor_of(body)
         conv = None if anchor is None else _Convolution.of(tensor, anchor)
-        if anchor is not None and conv is not None:
-            tile = min(POINTS, key=conv.cost)
-            is_wide = min(conv.channel.extent.low, conv.outputs.extent.low) >= FEWEST_CHANNELS
-            if is_wide and conv.cost(tile) * LEAST_GAIN < conv.cost(None) and not _has_many_zeros(conv.weight.tensor):
-                return _rewritten(tensor, body, anchor, conv, tile)
-        return tensor.with_body(body)
+        if anchor is None or conv is None:
+            return tensor.with_body(body)
+        tile = min(POINTS, key=conv.cost)
+        if refusal := _why_not(conv, tile):
+            declined.append((tensor, f"no Winograd: {refusal}"))
+            return tensor.with_body(body)
+        return _rewritten(tensor, body, anchor, conv, tile)
 
-    return graph.rewrite(rule)
+    return graph.rewrite(rule).declining(declined)
+
+
+def _why_not(conv: _Convolution, tile: int) -> str | None:
+    if conv.weight.tensor.is_encoded:
+        return "the weights stay quantised"
+    if min(conv.channel.extent.low, conv.outputs.extent.low) < FEWEST_CHANNELS:
+        return f"there are fewer than {FEWEST_CHANNELS} channels"
+    if conv.cost(tile) * LEAST_GAIN >= conv.cost(None):
+        return "its transforms and its larger weights would cost what it saves"
+    return "many weights are 0" if _has_many_zeros(conv.weight.tensor) else None
 
 
 def _has_many_zeros(weights: Tensor) -> bool:

@@ -103,7 +103,7 @@ class Dispatcher:
                     else:
                         limits[check.values[0]] = check
                 declined = (why for place, why in graph.declined if place in dispatch.locations)
-                actions.append(replace(dispatch, declined=list(dict.fromkeys(declined))))
+                actions.append(replace(dispatch, declined=[*dispatch.declined, *dict.fromkeys(declined)]))
                 count += 1
         return Routine(graph.inputs, graph.outputs, [*actions, *limits.values()], timeline.homes)
 
@@ -121,17 +121,21 @@ class Dispatcher:
         tensors = {operand_pointer(n): self.stored_as(x) for n, x in enumerate(tensor.operands)} | {RESULT: tensor}
         tensors |= {result_pointer(x.body.attr): x for x in further}
         nest = replace(nest_of(tensor), is_in_place=is_in_place)
-        sparse = None if tensor.is_constant else self._sparse_read(nest, tensors)
+        declined: list[str] = []
+        sparse = None if tensor.is_constant else self._sparse_read(nest, tensors, declined)
         kernel = self._host_kernel(nest) if tensor.is_constant else self._kernel(nest, sparse)
         tensors |= {part.pointer: self._pack(part.nest, tensors) for part in kernel.packed}
         description = describe(tensor)
         if sparse is not None:
             description = replace(description, category="sparse_matmul")
-        return Dispatch(f"{name}_{description}", kernel, _used(kernel, tensors), description.flops, tensor.locations)
+        used = _used(kernel, tensors)
+        return Dispatch(f"{name}_{description}", kernel, used, description.flops, tensor.locations, declined)
 
-    def _sparse_read(self, nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Expr | None:
+    def _sparse_read(self, nest: LoopNest, tensors: Mapping[Expr, Tensor], declined: list[str]) -> Expr | None:
         for read, others, depth in self._sparse_candidates(nest):
-            if is_two_of_four(read, self._values_if_sparse(weights := tensors[read.pointer]), others, depth):
+            weights = tensors[read.pointer]
+            values = self._values_if_sparse(weights)
+            if is_two_of_four(read, values, others, depth):
                 names = (x.names[0] for x in Graph((), (weights,)).tensors if isinstance(x, Constant) and x.names)
                 if name := next(names, None):  # Other parameters may take its place.
                     message = (
@@ -139,6 +143,8 @@ class Dispatcher:
                     )
                     self._setup.append(Requirement(stays_two_of_four(read, weights, others, depth), message=message))
                 return read
+            if values is not None:
+                declined.append("no 2:4: many weights are 0, but not two of each four along the sum")
         return None
 
     def _pack(self, nest: LoopNest, tensors: Mapping[Expr, Tensor]) -> Tensor:

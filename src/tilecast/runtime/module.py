@@ -64,6 +64,8 @@ class Module:
         self._archive = replace(shared.archive, manifest=manifest)
         self._restructure = shared.restructures.get(manifest.name)
         self._takes_tensors_only = all("tensor" in tree for tree in manifest.parameters.values())
+        leaves = (leaf for tree in manifest.parameters.values() for leaf in structure.leaves(tree))
+        self._first_tensor = next((leaf["tensor"] for leaf in leaves if "tensor" in leaf), 0)
         self.name = manifest.name
         self.target = manifest.target
         self.device = shared.placement.device
@@ -158,7 +160,8 @@ class Module:
             return self.overriding(*replaced)(*args, **kwargs)
         tensors = self._bind(args, kwargs)
         results = self._executor.results(tensors)
-        if tensors and type(tensors[0]) is not np.ndarray and (convert := converter_to_kind_of(tensors[0])):
+        like = tensors[self._first_tensor] if tensors else None
+        if type(like) is not np.ndarray and (convert := converter_to_kind_of(like)):
             results = [convert(result) if type(result) is np.ndarray else result for result in results]
         if self._restructure is not None:
             return self._restructure(

@@ -1,11 +1,15 @@
 """Nested arguments and results. A `Tree` is JSON with one key that says what it is:
 
 {"tensor": position}    {"constant": value}    {"unused": null}
-{"tuple" or "list": [trees]}    {"dict": [[key, tree]]}
+{"size": position}      {"tuple" or "list": [trees]}    {"dict": [[key, tree]]}
+
+A size is a whole number to the caller. Its input is an empty tensor, [0, size], so it is bound like any dimension.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tilecast.errors import InputError
 
@@ -17,6 +21,10 @@ def flatten(tree: Tree, value: Any, place: str) -> Iterator[Any]:
     ((kind, contents),) = tree.items()
     if kind == "tensor":
         yield value
+    elif kind == "size":
+        if not isinstance(value, int | np.integer) or not 0 <= value < 2**56:
+            raise InputError(f"argument '{place}' is a size, so it must be a whole number from 0 on, but is {value!r}")
+        yield np.empty((0, int(value)), np.uint8)
     elif kind == "unused":
         return
     elif kind == "constant":
@@ -50,6 +58,6 @@ def build(tree: Tree, tensors: Sequence[Any]) -> Any:
 
 def leaves(tree: Tree) -> list[Tree]:
     ((kind, contents),) = tree.items()
-    if kind in ("tensor", "constant"):
+    if kind not in ("tuple", "list", "dict"):
         return [tree]
     return [leaf for child in contents for leaf in leaves(child[1] if kind == "dict" else child)]

@@ -27,7 +27,7 @@ from tilecast.frontends.torch.nodes import placeholders
 from tilecast.frontends.torch.sizes import CONVERTERS
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Tensor, literally, require
+from tilecast.ir.graph import literally, require
 from tilecast.runtime.structure import Tree
 from tilecast.support.dtypes import BOOL, INDEX
 
@@ -79,7 +79,7 @@ def _path(node: ast.expr) -> list[Any]:
 class Sizes:
     """Reads formulas in a program's sizes. `symbols` has torch's own by name, and `find_input` follows a path."""
 
-    def __init__(self, symbols: Mapping[str, Expr], find_input: Callable[[Path], Tensor] | None = None) -> None:
+    def __init__(self, symbols: Mapping[str, Expr], find_input: Callable[[Path], Any] | None = None) -> None:
         self._symbols = symbols
         self._find_input = find_input
 
@@ -96,12 +96,14 @@ class Sizes:
 
     def _value(self, node: ast.expr) -> Any:
         match node:
-            case ast.Constant(int(number) | float(number)):
-                return number
+            case ast.Constant(int(literal) | float(literal)):
+                return literal
             case ast.Name(name):
                 return self._symbols[name]
             case ast.Subscript(ast.Call(ast.Attribute(x, "size"), []), ast.Constant(int(axis))) if self._find_input:
                 return self._find_input(_path(x)).shape[axis]
+            case ast.Subscript() if self._find_input and isinstance(number := self._find_input(_path(node)), Expr):
+                return number
             case ast.UnaryOp(op, operand):
                 return _apply(_OPERATORS[type(op)], self._value(operand))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
@@ -153,11 +155,10 @@ def linear_form(formula: Any) -> tuple[Any, int, int] | None:
 
 
 def input_symbols(program: ExportedProgram) -> dict[Any, int]:
-    """The symbols in the inputs' shapes, each with its value in the examples."""
+    """The symbols in the inputs' shapes and numbers, each with its value in the examples."""
     examples = (node.meta.get("val") for node in placeholders(program))
-    extents: Iterable[Any] = (
-        n for x in examples if isinstance(x, torch.Tensor) for n in x.shape if isinstance(n, torch.SymInt)
-    )
+    numbers = (n for x in examples for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    extents: Iterable[Any] = (n for n in numbers if isinstance(n, torch.SymInt))
     sizes = {}
     for extent in extents:
         formula = extent.node.expr
@@ -198,7 +199,7 @@ def input_at(path: Path, parameters: Mapping[str, Tree], inputs: Mapping[Node, A
         if kind != "dict" and isinstance(key, str):  # The fields of a named tuple show only in the leaves' names.
             return {node.name: x for node, x in inputs.items()}["_".join(map(str, [first, *keys])).lower()]
         tree = dict(children)[key] if kind == "dict" else children[key]
-    return tensors[tree["tensor"]]
+    return tensors[tree["size" if "size" in tree else "tensor"]]
 
 
 def require_guards(guards: Iterable[str], sizes: Sizes) -> None:

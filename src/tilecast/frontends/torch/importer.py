@@ -1,8 +1,8 @@
 """An exported PyTorch program's signature: its inputs and their guards, its weights, and its results."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -76,6 +76,7 @@ def _import_program(
     symbols: dict[str, Expr] = {}
     stored = stored_tensors(program)
     boundary = Boundary()
+    extent = partial(_extent, symbols, program.range_constraints, fixed)
     with recording() as recorded:
         translation = Translation(recorded)
         for node, spec in zip(placeholders(program), program.graph_signature.input_specs, strict=True):
@@ -87,16 +88,24 @@ def _import_program(
                     values[node] = weights.get(str(spec.target), stored.get(str(spec.target))) if node.users else None
                 elif isinstance(node.meta.get("val"), torch.Tensor):
                     arguments.append({"tensor": len(boundary.inputs)})
-                    leaves[node] = values[node] = _input(boundary, node, symbols, program.range_constraints, fixed)
+                    leaves[node] = values[node] = _input(boundary, node, extent)
                 elif hasattr(spec.arg, "value"):
                     arguments.append({"constant": spec.arg.value})
                     leaves[node] = values[node] = spec.arg.value
+                elif isinstance(number := node.meta.get("val"), int | torch.SymInt):
+                    leaves[node] = values[node] = extent(node.name, number)
+                    arguments.append(boundary.size(node.name, values[node]))
                 else:
-                    raise UnsupportedError("a dynamic number must be passed as a tensor")
+                    raise UnsupportedError("a dynamic number that is no size must be passed as a tensor")
         tensors = {node: x for node, x in leaves.items() if isinstance(x, Tensor)}
 
         def find_input(path: Path) -> Any:
-            return input_at(path, _parameters(original, arguments), leaves, list(tensors.values()))
+            return input_at(
+                path,
+                _parameters(original, arguments),
+                leaves,
+                [x for x in leaves.values() if isinstance(x, Tensor | Expr)],
+            )
 
         memory = Memory(Sizes(symbols, find_input), values, list(tensors))
         if all(value is not MISSING for value in values.values()):
@@ -155,32 +164,28 @@ def _require_same_aliases(reshapes: Sequence[Node], memory: Memory) -> None:
                 require(memory.sizes.of(extent).ne(1), literally(message))
 
 
-def _input(
-    boundary: Boundary,
-    node: Node,
-    symbols: dict[str, Expr],
-    ranges: dict[sympy.Symbol, Any],
-    fixed: Mapping[str, int],
-) -> Tensor:
-    def extent(dimension: int, given: Any) -> Expr:
-        formula = sympy.Integer(given) if isinstance(given, int) else given.node.expr
-        if not formula.free_symbols:
-            return as_index(int(formula))
-        if (linear := linear_form(formula)) is None:
-            raise UnsupportedError(f"the size {formula} is not of the form a*n + b")
-        symbol, scale, offset = linear
-        if symbol.name not in symbols:
-            low, high = float(ranges[symbol].lower), float(ranges[symbol].upper)
-            # Export assumes that sizes are at least 2, but like torch we accept less; see `small_sizes`.
-            bounds = (int(low) if low > 2 else 0, high if math.isinf(high) else int(high))
-            name = f"{node.name}_dim{dimension}"
-            symbols[symbol.name] = as_index(fixed[name]) if name in fixed else size(name, *bounds)
-        return symbols[symbol.name] * scale + offset
+def _extent(
+    symbols: dict[str, Expr], ranges: dict[sympy.Symbol, Any], fixed: Mapping[str, int], name: str, given: Any
+) -> Expr:
+    """A size as the trace has it. A symbol that is new gets this name."""
+    formula = sympy.Integer(given) if isinstance(given, int) else given.node.expr
+    if not formula.free_symbols:
+        return as_index(int(formula))
+    if (linear := linear_form(formula)) is None:
+        raise UnsupportedError(f"the size {formula} is not of the form a*n + b")
+    symbol, scale, offset = linear
+    if symbol.name not in symbols:
+        low, high = float(ranges[symbol].lower), float(ranges[symbol].upper)
+        # Export assumes that sizes are at least 2, but like torch we accept less; see `small_sizes`.
+        bounds = (int(low) if low > 2 else 0, high if math.isinf(high) else int(high))
+        symbols[symbol.name] = as_index(fixed[name]) if name in fixed else size(name, *bounds)
+    return symbols[symbol.name] * scale + offset
 
+
+def _input(boundary: Boundary, node: Node, extent: Callable[[str, Any], Expr]) -> Tensor:
     example = node.meta["val"]
-    return boundary.input(
-        node.name, list(itertools.starmap(extent, enumerate(example.shape))), element_type(example.dtype)
-    )
+    shape = [extent(f"{node.name}_dim{dimension}", given) for dimension, given in enumerate(example.shape)]
+    return boundary.input(node.name, shape, element_type(example.dtype))
 
 
 def _outputs(

@@ -36,8 +36,8 @@ def import_traced(
 ) -> Program:
     """A program from `tensors` to `results`, each of which has its axes in the order given.
 
-    Before them comes an input for each of `numbers`, which is empty and holds its value as a dimension. If the graph
-    draws random numbers, a last input has the generator's key and counter.
+    Before them come `numbers`, which are sizes. If the graph draws random numbers, a last
+    input has the generator's key and counter.
     """
     sizes: dict[str, Expr] = {}
 
@@ -51,7 +51,7 @@ def import_traced(
     boundary = Boundary()
     with recording() as recorded:
         for node in numbers:
-            as_input(node.name, [0, node.meta["val"]], torch.uint8)
+            boundary.size(node.name, extent(node.meta["val"]))
         key = recorded.states[generator()] = Input(RANDOM_KEY, [3], U64)
         inputs = {node: as_input(node.name, node.meta["val"].shape, node.meta["val"].dtype) for node in tensors}
         values: dict[Node, Any] = {node: constant(tensor) for node, tensor in frozen.items()} | inputs

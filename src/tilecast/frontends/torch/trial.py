@@ -106,6 +106,8 @@ class Trial:
             if isinstance(x, torch.Tensor):
                 shape = [n if isinstance(n, int) else int(value_at(n.node.expr, sizes)) for n in node.meta["val"].shape]
                 x = x[tuple(map(slice, shape))].contiguous()
+            elif isinstance(node.meta.get("val"), torch.SymInt):
+                x = int(value_at(node.meta["val"].node.expr, sizes))
             inputs.append(x)
         return inputs
 

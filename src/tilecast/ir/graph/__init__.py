@@ -351,6 +351,10 @@ class Graph:
                 numbers.setdefault(tensor, number)
         return numbers
 
+    def declining(self, reasons: Iterable[tuple[Tensor, str]]) -> Graph:
+        """With notes on why these tensors are left out of a faster form."""
+        return replace(self, declined=(*self.declined, *((at, why) for x, why in reasons for at in x.locations[:1])))
+
     def further_results(self, owner: Tensor) -> list[Compute]:
         """What else the dispatch of a tensor stores."""
         return [x for x in self.users.get(owner, ()) if isinstance(x, Compute) and x.is_further_result]
