@@ -44,10 +44,10 @@ class LoopNest:
     def __str__(self) -> str:
         loops = ", ".join(f"{a} < {a.extent}" for a in self.axes)
         pointers = {load.pointer for load in find(self.value, "load")}
-        types = sorted(
-            f"{p}{' constant' * (p in self.constants)}{' laid out' * (p in self.laid_out)}" for p in pointers
-        )
-        return f"for {loops}: {self.value.dtype} = {self.value} with {', '.join(types)}{' in place' * self.is_in_place}"
+        kinds = {"constant": self.constants, "laid out": self.laid_out}
+        types = sorted(" ".join([str(p), *(kind for kind, own in kinds.items() if p in own)]) for p in pointers)
+        text = f"for {loops}: {self.value.dtype} = {self.value} with {', '.join(types)}"
+        return f"{text} in place" if self.is_in_place else text
 
 
 def extents(axes: Sequence[Expr]) -> list[Expr]:

@@ -133,7 +133,9 @@ class Expressions(ABC):
         a, *_ = args
         b = args[-1]
         if node.op in _OPCODES:
-            return out.binary(_OPCODES[node.op][0 if dtype.is_float else 1 if _is_signed(dtype) else 2], a, b)
+            on_floats, signed, unsigned = _OPCODES[node.op]
+            on_integers = signed if _is_signed(dtype) else unsigned
+            return out.binary(on_floats if dtype.is_float else on_integers, a, b)
         if node.op in _INTRINSICS:
             return out.intrinsic(_INTRINSICS[node.op], *args)
         match node.op:
@@ -237,8 +239,9 @@ class Expressions(ABC):
             is_wide_unsigned = target.kind == "unsigned" and target.bits >= 32
             whole = out.convert("fptoui" if is_wide_unsigned else "fptosi", x, f"i{max(target.bits, 32)}")
             return out.convert("trunc", out.pure(whole.element, whole.width, f"freeze {whole}"), element)
-        grows = source is BOOL or target.bits > source.bits
-        return out.convert("trunc" if not grows else "sext" if _is_signed(source) else "zext", x, element)
+        if source is BOOL or target.bits > source.bits:
+            return out.convert("sext" if _is_signed(source) else "zext", x, element)
+        return out.convert("trunc", x, element)
 
     def _address(self, pointer: Expr, offset: Polynomial, dtype: DType) -> Value:
         """A constant part of the offset is added last, where it becomes part of the instruction."""

@@ -90,7 +90,8 @@ def _variant(operation: Operation, a: Value, b: Value, c: Value) -> SparseMma:
             choices = " or ".join("absent" if each is None else str(each) for each in offered)
             raise operation.place.error(f"{what} {found}, but for {', '.join(chosen)} it must be {choices}")
         fitting = tuple(variant for variant in fitting if of(variant) == wanted)
-        chosen.extend([f"{what} {wanted}"] * (wanted is not None and len(offered) > 1))
+        if wanted is not None and len(offered) > 1:
+            chosen.append(f"{what} {wanted}")
 
     for name, register, of in (("A", a, lambda v: v.a), ("B", b, lambda v: v.b)):
         implied = "f16" if register.type == _HALVES else None

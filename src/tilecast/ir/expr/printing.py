@@ -21,7 +21,9 @@ def show_axes(axes: Iterable[Expr]) -> str:
 def _show_polynomial(node: Expr, text: Mapping[Expr, str]) -> str:
     parts = []
     for monomial, coefficient in index.terms(node).items():
-        factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial) + [text[a] for a in monomial]
+        factors = [text[atom] for atom in monomial]
+        if abs(coefficient) != 1 or not monomial:
+            factors.insert(0, str(abs(coefficient)))
         parts.append(("- " if coefficient < 0 else "+ ") + "*".join(factors))
     return f"({' '.join(parts).removeprefix('+ ')})"
 

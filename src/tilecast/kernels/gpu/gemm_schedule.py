@@ -77,10 +77,11 @@ def _for_groups(gpu: Gpu, atom: MatrixAtom, c: Contraction, is_swapped: bool) ->
     for m, n, resident in itertools.product((64, 128, 192, 256), WIDTHS, (1, 2)):
         is_large = m * n >= 128 * 128
         clusters = [(1, 1), (2, 1), (1, 2)] if is_large and depth > 256 else [(1, 1)]
+        step_bytes = (128, 256) if m + n <= 112 or atom.metadata else (128,)
         addend_bytes = m * n * addend.dtype.bytes if addend is not None and n % 16 == 0 else 0
         for groups, k, addends in itertools.product(
             {3} if m == 192 else {min(m // 64, 2), 1 if resident == 2 else min(m // 64, 2)},
-            _depths(atom, depth, 128, *[256] * (m + n <= 112 or atom.metadata is not None)),
+            _depths(atom, depth, *step_bytes),
             (2, 1, 0) if addend_bytes else (0,),
         ):
             room = (
