@@ -1,19 +1,22 @@
 """Weights in few bits stay that small, and every kernel decodes them."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
-from support import as_module, categories, check, onnx_model, randn, relative_error
+from support import as_module, categories, check, onnx_model, randint, randn, relative_error
 from support.gpu import BF16, assert_fits_the_chip, linear
 from torch import nn
 
 import tilecast
 from tilecast.encodings import ENCODINGS, Encoding
-from tilecast.encodings.scales import scale_of_peak
+from tilecast.encodings.scales import from_codebook, nearest_code, over_block, scale_of_peak
 from tilecast.ir.expr.scalar import clamp
-from tilecast.support.dtypes import BY_NAME
+from tilecast.ir.graph import stored_formula
+from tilecast.support.dtypes import BY_NAME, F32
 
 CPU = {}
 H100 = {"target": "sm_90a", "device": "emulator"}
@@ -48,7 +51,7 @@ def check_model(signature, body, weights, feeds, options, tolerance=2e-6):
         (expected,) = ReferenceEvaluator(model).run(None, {"x": feed})
         assert relative_error(module(feed), expected) < tolerance
     stored = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
-    assert module._archive.weights.nbytes <= 1.1 * stored
+    assert module.weight_bytes <= 1.1 * stored
     if options:
         assert_fits_the_chip(module)
     return module
@@ -129,7 +132,7 @@ def test_weights_that_pytorch_scales_stay_narrow():
         def forward(self, x):
             return nn.functional.linear(x, self.codes.float() * self.scales)
 
-    assert check(Scaled(), randn(5, 512))._archive.weights.nbytes < 1.1 * 256 * 512
+    assert check(Scaled(), randn(5, 512)).weight_bytes < 1.1 * 256 * 512
 
 
 class Gated(nn.Module):
@@ -157,21 +160,86 @@ def test_two_functions_get_the_dispatches_that_one_gets(precision, options):
         alone = tilecast.compile(programs[name], precision=precision, **options)
         assert kinds(both.function(name)) == kinds(alone)
         assert relative_error(both.function(name)(x).float(), alone(x).float()) < 1e-2
-    assert both._archive.weights.nbytes < 1.1 * 3 * 256 * 1024 * (4.5 / 8 if precision else 2)
+    assert both.weight_bytes < 1.1 * 3 * 256 * 1024 * (4.5 / 8 if precision else 2)
     if options:
         assert categories(alone)[0] == "matvec"
         assert ("sparse_matmul" in categories(alone)) == (precision is None)
 
 
-@pytest.mark.parametrize(("rows", "options"), [(1, CPU), (30, CPU), (1, MI300), (30, H100)], ids=str)
-def test_a_new_format_is_one_row(monkeypatch, rows, options):
-    row = Encoding(BY_NAME["f4e2m1fn"], 16, lambda blocks: scale_of_peak(blocks, 6), lambda w, s: clamp(w / s, -6, 6))
-    monkeypatch.setitem(ENCODINGS, "fp4", row)
-    layer = nn.Linear(128, 64, bias=False)
-    x = randn(rows, 128)
-    module = tilecast.compile(as_module(layer), (x,), precision="fp4-weights", **options)
-    blocks = layer.weight.detach().numpy().reshape(64, 8, 16)
+def range_of(blocks):
+    def extreme(reducer, *at):
+        return over_block(reducer, blocks, at, lambda w: w)
+
+    shape = blocks.shape[:-1]
+    scales = stored_formula(shape, lambda *at: (extreme("max", *at) - extreme("min", *at)) / 15)
+    return scales, stored_formula(shape, partial(extreme, "min"))
+
+
+def by_range(blocks):
+    least = blocks.min(2, keepdims=True)
+    scales = (blocks.max(2, keepdims=True) - least) / 15
+    return np.round((blocks - least) * (1 / scales)) * scales + least
+
+
+def by_fp4(blocks):
     scales = np.abs(blocks).max(2, keepdims=True) / 6
-    weights = (blocks / scales).astype(ml_dtypes.float4_e2m1fn).astype(np.float32) * scales
-    assert relative_error(module(x), x.numpy() @ weights.reshape(64, 128).T) < 1e-6
-    assert module._archive.weights.nbytes == 64 * 128 // 2 + 4 * scales.size
+    return (blocks / scales).astype(ml_dtypes.float4_e2m1fn).astype(np.float32) * scales
+
+
+def by_codebook(blocks):
+    peaks = np.abs(blocks).max(2, keepdims=True)
+    return np.float32(CODEBOOK)[np.digitize(blocks / peaks, [-0.5, 0, 0.5], right=True)] * peaks
+
+
+CODEBOOK = -0.8, -0.2, 0.25, 0.75
+# Each with the same in NumPy, and its bits for each weight.
+NEW_FORMATS = {
+    "fp4": (
+        Encoding(BY_NAME["f4e2m1fn"], 16, partial(scale_of_peak, greatest=6), lambda w, s: clamp(w / s, -6, 6)),
+        by_fp4,
+        6,
+    ),
+    "ranged": (
+        Encoding(
+            BY_NAME["ui4"],
+            16,
+            range_of,
+            lambda w, scale, least: nearest_code(w - least, scale, 0, 15),
+            lambda code, scale, least: code.to(F32) * scale + least,
+        ),
+        by_range,
+        8,
+    ),
+    "codebook": (
+        Encoding(
+            BY_NAME["ui2"],
+            16,
+            partial(scale_of_peak, greatest=1),
+            lambda w, peak: sum((w / peak > edge).to(F32) for edge in (-0.5, 0, 0.5)),
+            lambda code, peak: from_codebook(code, CODEBOOK) * peak,
+        ),
+        by_codebook,
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEW_FORMATS)
+@pytest.mark.parametrize(("rows", "options"), [(1, CPU), (30, CPU), (1, MI300), (30, H100)], ids=str)
+def test_a_new_format_is_one_row(monkeypatch, name, rows, options):
+    row, rounded, bits = NEW_FORMATS[name]
+    monkeypatch.setitem(ENCODINGS, name, row)
+    layer = nn.Linear(128, 64, bias=False)
+    layer.weight.data = randn(64, 128)
+    x = randn(rows, 128)
+    module = tilecast.compile(as_module(layer), (x,), precision=f"{name}-weights", **options)
+    weights = rounded(layer.weight.detach().numpy().reshape(64, 8, 16)).reshape(64, 128)
+    assert relative_error(module(x), x.numpy() @ weights.T) < 1e-6
+    assert module.weight_bytes == 64 * 128 * bits // 8
+    assert categories(module) == ["matvec" if rows == 1 else "matmul"]
+
+
+def test_codes_that_index_a_table_are_folded_and_checked_once():
+    table = randn(16)
+    codes = randint(0, 16, 96, 256, dtype=torch.uint8)
+    assert check(lambda x: x @ table[codes.long()].T, randn(5, 256)).weight_bytes < 1.01 * 4 * codes.numel()

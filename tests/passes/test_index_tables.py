@@ -80,7 +80,7 @@ def test_experts_are_read_where_they_lie(shape):
     arguments = randn(*shape), randint(-6, 6, 5)
     module = check(Experts(), *arguments)
     assert len(module.dispatches) == 1
-    assert module._archive.weights.nbytes == 6 * 64 * 96 * 4
+    assert module.weight_bytes == 6 * 64 * 96 * 4
     assert len(check(lambda x, ids, w: x @ w[ids], *arguments, randn(6, 64, 96)).dispatches) == 1
 
 
@@ -96,5 +96,5 @@ def test_experts_take_int4_weights(options, shape):
     net = Experts()
     arguments = randn(*shape), randint(0, 6, 5)
     module = tilecast.compile(net, arguments, precision="int4-weights", **options)
-    assert module._archive.weights.nbytes == 6 * 64 * 96 * 4.5 / 8
+    assert module.weight_bytes == 6 * 64 * 96 * 4.5 / 8
     assert relative_error(module(*arguments), net(*arguments).detach()) < 0.1

@@ -295,6 +295,7 @@ def translate(
 def targets() -> None:
     """List the known targets, and the devices present."""
     from tilecast.runtime.gpu import present_devices
+    from tilecast.targets import TARGETS
     from tilecast.targets.cpu import CPUS, host_cpu
     from tilecast.targets.gpu import GPUS, PRODUCTS
 
@@ -318,6 +319,8 @@ def targets() -> None:
     reports.print_table(["target", "vector registers", "runs here"], cpus)
     print()
     reports.print_table(["target", "shared memory", "runs here", "other names"], gpus)
+    if others := TARGETS.keys() - {*CPUS, *GPUS, *PRODUCTS}:
+        print(f"\nOther targets: {', '.join(sorted(others))}")
     print(f"\ndevices:\n  cpu: {host_cpu().name}, {available_cores()} cores")
     for name, device in devices.items():
         print(f"  {name}: {reports.printable(device.name)}, {device.chip}, {device.units} compute units")

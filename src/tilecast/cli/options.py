@@ -32,7 +32,7 @@ Device = Annotated[str | None, Option(help="Where a GPU's code runs: cuda:N, hip
 NoDma = Annotated[bool, Option("--no-dma", help="On AMD's GPUs, copy to LDS through registers.")]
 Threads = Annotated[int | None, Option(min=1, help="How many threads to run on.  [default: all cores]")]
 Precision = Annotated[
-    str | None, Option(help="Round the operands of contractions: bf16, f16, tf32, int8, int8-weights or int4-weights.")
+    str | None, Option(help="Round the operands of contractions, as to bf16, f16, tf32, int8 or int4-weights.")
 ]
 Dump = Annotated[Path | None, Option(help="A folder for the IR after each pass, and each dispatch's code.")]
 Inputs = Annotated[

@@ -24,11 +24,11 @@ def _scaled(code: Expr, scale: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Encoding:
-    code: DType  # Its width is what a weight takes.
+    code: DType  # Of at most 8 bits, such as BY_NAME["ui4"]. Its width is what a weight takes.
     block: int | None  # How many neighbours along the sum share their parameters. None is all of them.
     parameters: Callable[[Tensor], Sequence[Tensor]]  # From f32 weights [..., block], each of the shape [...].
     encode: Callable[..., Expr]  # From a weight and its parameters, the f32 that is converted to the code.
-    decode: Callable[..., Expr] = _scaled  # From a code and its parameters, the f32 weight.
+    decode: Callable[..., Expr] = _scaled  # From a code and its parameters, the f32 weight. It reads no table.
 
 
 # `precision` takes each name with "-weights" after it.

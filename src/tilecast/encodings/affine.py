@@ -9,16 +9,23 @@ from tilecast.support.dtypes import F32
 
 @dataclass(frozen=True)
 class Affine:
-    """A weight as (code - zero) * scale, where only the code changes along an axis."""
+    """A weight as (code - zero) * scale + minimum, where only the code changes along an axis."""
 
     unscaled: Expr
     scale: Expr
+    minimum: Expr | None
     packed: Unpacked | None  # The code, if that is an integer within a word.
     zero: Expr  # Of such a code.
 
     @classmethod
     def of(cls, weight: Expr, along: Expr) -> "Affine":
         unscaled = weight.args[0] if weight.op == "decoded" else weight
+        minimum = None
+        if unscaled.op == "add" and unscaled.dtype is F32:
+            fixed, moving = sorted(unscaled.args, key=lambda term: along in term.free)
+            if along not in fixed.free:
+                minimum = fixed
+                unscaled = moving
         scale = const(1, F32)
         while unscaled.op == "mul" and unscaled.dtype is F32:
             fixed, moving = sorted(unscaled.args, key=lambda factor: along in factor.free)
@@ -31,4 +38,4 @@ class Affine:
         while code.op == "sub" and code.dtype.is_integer and along not in code.args[1].free:
             zero += code.args[1].to(F32)
             code = code.args[0]
-        return cls(unscaled, scale, Unpacked.of(code), zero)
+        return cls(unscaled, scale, minimum, Unpacked.of(code), zero)

@@ -1,11 +1,12 @@
-"""Choosing the scale of each block of weights, and the code of each weight."""
+"""Choosing the scale of each block of weights, and the code of each weight. Rows of `ENCODINGS` are made of these."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
-from tilecast.ir.expr import ZERO, Expr, reduction
+from tilecast.ir.expr import ZERO, Expr, const, reduction
 from tilecast.ir.expr.scalar import apply, clamp, minimum, select
 from tilecast.ir.graph import Tensor, stored_formula
-from tilecast.support.dtypes import BF16, F32
+from tilecast.support.dtypes import BF16, F32, I32
 
 # A block's largest weight is tried as each of these codes. Those past -8 give it up for the sake of the others.
 _CODES_OF_THE_PEAK = tuple(-6.5 - n / 4 for n in range(12))
@@ -15,6 +16,15 @@ def nearest_code(weight: Expr, scale: Expr, least: int, greatest: int) -> Expr:
     """A scale that is 0, infinite or NaN gives 0, and speaks for itself in the product."""
     ratio = apply("round", weight * (1 / scale.to(F32)))
     return select(ratio.eq(ratio), clamp(ratio, least, greatest), 0)
+
+
+def from_codebook(code: Expr, values: Sequence[float]) -> Expr:
+    """`values[code]`, in registers. Their number is a power of two."""
+    choices = [const(value, F32) for value in values]
+    for bit in range(len(values).bit_length() - 1):
+        is_set = (code.to(I32) & 1 << bit).ne(0)
+        choices = [select(is_set, odd, even) for even, odd in itertools.batched(choices, 2)]
+    return choices[0]
 
 
 def over_block(reducer: str, blocks: Tensor, at: Sequence[Expr], term: Callable[[Expr], Expr]) -> Expr:

@@ -7,10 +7,10 @@ any other, each value that a step needs is stored, and the host fetches it.
 from dataclasses import replace
 
 from tilecast.ir.expr import TRUE, Expr, const
-from tilecast.ir.expr.rewrite import transform
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Compute, Graph, Location, Storage, Tensor, positions_for, stored
+from tilecast.ir.graph import Compute, Graph, Location, Storage, Tensor, positions_for
 from tilecast.passes.refused_updates import withhold_refused_updates
+from tilecast.passes.simplify import with_constants_folded
 from tilecast.support.dtypes import I64
 
 
@@ -36,7 +36,7 @@ def add_check_result(graph: Graph) -> Graph:
 
 
 def _for_the_host(shape: list[int], value: Expr) -> Tensor:
-    return Compute(shape, transform(value, _folded), [Location("check", "of the data")], storage=Storage.FRESH)
+    return Compute(shape, with_constants_folded(value, 0), [Location("check", "of the data")], storage=Storage.FRESH)
 
 
 def _stored_for_the_host(value: Expr | Tensor) -> Expr | Tensor:
@@ -47,9 +47,3 @@ def _stored_for_the_host(value: Expr | Tensor) -> Expr | Tensor:
 
 def _stored_alone(value: Expr) -> Expr:
     return _for_the_host([], value.to(I64))[()].to(value.dtype)
-
-
-def _folded(node: Expr) -> Expr:
-    """What depends on constants alone is worked out with them."""
-    result = stored([], node, ()) if node.op == "reduce" else None
-    return result[()] if result is not None and result.is_constant else node

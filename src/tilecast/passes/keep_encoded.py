@@ -57,7 +57,7 @@ def _in_codes(weight: Compute, formula: Expr) -> Expr | None:
     reads = find(formula, "element")
     codes = [read for read in reads if _is_code(read.tensor) and read.tensor.size.value >= weight.size.value]
     is_small = 4 * sum(_bits(read.tensor) for read in reads) <= 3 * _bits(weight)
-    if not codes or not is_small or any(read.mask is not TRUE for read in reads):
+    if not codes or not is_small or any(read.mask is not TRUE or lookups_in(read) for read in reads):
         return None
     return decoded(formula, codes[0].dtype)
 

@@ -59,8 +59,9 @@ def _product(tensor: Compute, anchor: Expr, policy: WeightPolicy) -> Expr:
     if weight.op == "decoded":
         code = stored_type(weight)
         affine = Affine.of(weight, matrix.depth)
-        scale = None if affine.scale.value == 1 else panels.stored(affine.scale, matrix.depth.extent.value)
-        weight = panels.with_fields_stored(affine.unscaled).to(F32)
+        if affine.minimum is None and affine.scale.value != 1:
+            scale = panels.stored(affine.scale, matrix.depth.extent.value)
+        weight = panels.with_fields_stored(weight.args[0] if scale is None else affine.unscaled).to(F32)
         if policy.matches_data:
             weight = decoded(weight.to(operands.data.dtype), code)
         elif weight.op != "cast" or weight.args[0].op != "element":

@@ -1,11 +1,15 @@
 """Removing repeated work: common subexpressions, and scalings of a contraction's operands."""
 
+from dataclasses import replace
+
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.patterns import axes_in, factors, is_read
-from tilecast.ir.expr.reduction import axes_of, bind
-from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.graph import Compute, Graph, Shape, Tensor
+from tilecast.ir.expr.reduction import axes_of, bind, extent_of
+from tilecast.ir.expr.rewrite import substitute, transform
+from tilecast.ir.graph import Compute, Graph, Shape, Tensor, stored
 from tilecast.ir.nest import with_canonical_reductions
+
+LONGEST_REPEATED_CHECK = 1024
 
 
 def simplify(graph: Graph) -> Graph:
@@ -18,7 +22,19 @@ def simplify(graph: Graph) -> Graph:
             seen[key] = tensor if body is tensor.body else Compute(tensor.shape, body, tensor.locations)
         return seen[key]
 
-    return graph.rewrite(rule)
+    graph = graph.rewrite(rule)
+    return replace(graph, steps=tuple(step.map(with_constants_folded) for step in graph.steps))
+
+
+def with_constants_folded[Value: (Expr, Tensor)](value: Value, longest_kept: int = LONGEST_REPEATED_CHECK) -> Value:
+    """A reduction of constants, such as a check of constant indices, is worked out once with the weights."""
+
+    def folded(node: Expr) -> Expr:
+        is_long = node.op == "reduce" and not axes_in(node) and extent_of(node).low > longest_kept
+        result = stored([], node, ()) if is_long else None
+        return result[()] if result is not None and result.is_constant else node
+
+    return transform(value, folded) if isinstance(value, Expr) and value.reads_memory else value
 
 
 def _scale_after_summing(body: Expr) -> Expr:

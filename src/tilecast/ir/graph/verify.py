@@ -14,7 +14,7 @@ def _fault_of(tensor: Compute) -> str | None:
         return f"has the layout {tensor.layout}, but rank {tensor.rank}"
     for read in tensor.reads:
         if [arg.dtype for arg in read.args] != [INDEX] * read.tensor.rank + [BOOL]:
-            return "reads a tensor without one index for each dimension, and a mask"
+            return "reads a tensor without a value of the type index for each dimension, and a mask"
         if read.dtype is not read.tensor.dtype:
             return f"reads a tensor of {read.tensor.dtype} as {read.dtype}"
     return None

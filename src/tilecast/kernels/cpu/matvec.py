@@ -140,7 +140,7 @@ class MatvecKernel(CpuKernel):
         groups = self.groups
         with code.loop(c.m.extent) as row:
             left = substitute(c.left, {c.batch: batch, c.m: row})
-            if groups is None or (packed := groups.weight.packed) is None:
+            if groups is None:
                 for (step,) in vector_steps(code, self.depth, self.width):
                     value = evaluate(left, {c.depth: step.position}, step.mask)
                     code.store(data, row * self.depth + step.position, value, step.mask)
@@ -150,11 +150,12 @@ class MatvecKernel(CpuKernel):
                 places = [n + lane(self.width) for n in range(0, length, self.width)]
                 values = [code.let(substitute(left, {c.depth: group * length + k})) for k in places]
                 for k, value in zip(places, values, strict=True):
-                    shift = substitute(packed.shift, {groups.number: group, groups.within: k})
-                    exponent = 127 - shift % (U32.bits - packed.width)  # The last code is shifted down instead.
-                    scaled = value * bitcast(exponent.to(I32) << 23, F32)
-                    code.store(data, row * self.depth + group * length + k, scaled)
-                code.store(sums, row * groups.number.extent + group, -reduce_lanes("sum", reduce(Expr.__add__, values)))
+                    if packed := groups.weight.packed:
+                        shift = substitute(packed.shift, {groups.number: group, groups.within: k})
+                        exponent = 127 - shift % (U32.bits - packed.width)  # The last code is shifted down instead.
+                        value *= bitcast(exponent.to(I32) << 23, F32)
+                    code.store(data, row * self.depth + group * length + k, value)
+                code.store(sums, row * groups.number.extent + group, reduce_lanes("sum", reduce(Expr.__add__, values)))
 
     def _places(self, rows: list[Expr]) -> list[tuple[Expr, int]]:
         return [(row, vector) for row in rows for vector in range(self.vectors)]
@@ -216,9 +217,9 @@ class MatvecKernel(CpuKernel):
             columns = [column | {groups.number: group} for column in columns]
             self._prefetch(code, columns[0] | {self.c.depth: group * length}, length)
             accumulators = {place: [const(0, F32)] * chains for place in totals}
+            data_sums = {row: load(sums, row * groups.number.extent + group, F32) for row in rows}
             for row, vector in totals if weight.packed else ():
-                negated_sum = load(sums, row * groups.number.extent + group, F32)
-                accumulators[row, vector][0] = negated_sum * self._weight(weight.zero, columns[vector])
+                accumulators[row, vector][0] = data_sums[row] * -self._weight(weight.zero, columns[vector])
             for k in range(length):
                 codes = [code.let(self._code(weight, column | {groups.within: const(k)})) for column in columns]
                 for (row, vector), own in accumulators.items():
@@ -227,4 +228,8 @@ class MatvecKernel(CpuKernel):
             for (row, vector), total in totals.items():
                 whole = reduce(Expr.__add__, accumulators[row, vector])
                 code.assign(total, multiply_add(whole, self._weight(weight.scale, columns[vector]), total))
+                if weight.minimum is not None:
+                    code.assign(
+                        total, multiply_add(data_sums[row], self._weight(weight.minimum, columns[vector]), total)
+                    )
         return totals
