@@ -101,6 +101,42 @@ def test_any_contraction_reads_them(name, dtype, options):
     check_model(f"(float{shape} x) => (float y)", body, weights, [data(*shape)], options)
 
 
+def test_a_scaled_operand_leaves_the_weight_encoded():
+    weights = [quantized("w", (256, 128), ml_dtypes.int4, 0, 32)]
+    body = "half = Constant<value_float = 0.5>() h = Mul(x, half) y = MatMul(h, w)"
+    check_model("(float[5, 256] x) => (float[5, 128] y)", body, weights, [data(5, 256)], CPU)
+
+
+@pytest.mark.parametrize("has_zero", [False, True])
+def test_a_weight_of_zero_hides_a_huge_datum(has_zero):
+    node, arrays = quantized("w", (128, 64), ml_dtypes.int4, 0, 32, has_zero)
+    arrays["wq"][5] = arrays["wz"][0] if has_zero else 0
+    x = data(2, 128)
+    x[:, 5] = 1.2345e7
+    check_model("(float[2, 128] x) => (float[2, 64] y)", "y = MatMul(x, w)", [(node, arrays)], [x], CPU)
+
+
+def test_a_sum_within_one_word():
+    weights = [quantized("w", (8, 256), ml_dtypes.int4)]
+    model = onnx_model(
+        f"(float[2, 8] x) => (float[2, 256] y) {{ {weights[0][0]} y = MatMul(x, w) }}", 25, **weights[0][1]
+    )
+    (expected,) = ReferenceEvaluator(model).run(None, {"x": data(2, 8)})
+    assert relative_error(tilecast.compile(model)(data(2, 8)), expected) < 1e-6
+
+
+def test_rows_of_an_encoded_table_meet_in_attention_and_products():
+    codes = randint(-128, 128, 100, 4, 16, dtype=torch.int8)
+    scales = randn(100, 1, 1) / 100
+
+    def function(q, ids):
+        rows = (codes.float() * scales)[ids]
+        keys = rows.flatten(2)
+        return (q @ keys.mT).softmax(-1) @ keys, rows[0] @ rows[1].mT
+
+    check(function, randn(2, 8, 64), randint(0, 100, 2, 20))
+
+
 def test_half_precision(two_gpus):
     weights = [quantized("w", (256, 128), ml_dtypes.int4, 0, 32, scale_type=np.float16)]
     for options in CPU, two_gpus:

@@ -84,6 +84,12 @@ def test_experts_are_read_where_they_lie(shape):
     assert len(check(lambda x, ids, w: x @ w[ids], *arguments, randn(6, 64, 96)).dispatches) == 1
 
 
+def test_rounded_experts_are_not_copied_either():
+    module = check(Experts(), randn(5, 20, 64), randint(0, 6, 5), precision="bf16", tolerance=2e-2)
+    assert "gather" not in categories(module)
+    assert module.weight_bytes == 6 * 64 * 96 * 2
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_experts_on_a_gpu(gpu, shape):
     module = check_on(gpu, Experts(BF16), randn(*shape, dtype=BF16), randint(-6, 6, 5))

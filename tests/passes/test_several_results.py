@@ -67,6 +67,16 @@ def test_what_another_dispatch_needs_first_stays_apart():
     check(function, randn(20, 20), randn(20, 20, seed=1))
 
 
+@pytest.mark.parametrize("last", [lambda t, h: t * h.flip(0), lambda t, h: t + torch.layer_norm(h, [128])])
+def test_a_dispatch_never_reads_its_own_results(last):
+    def function(x, residual):
+        t = x + residual
+        h = torch.nn.functional.gelu(t)
+        return t, h, last(t, h)
+
+    check(function, randn(128, 128), randn(128, 128, seed=1))
+
+
 def test_sizes_from_data():
     def function(x):
         kept = x[x > 0].exp()
@@ -104,3 +114,26 @@ def test_values_that_depend_on_the_sums_leave_attention_apart():
         return scores.softmax(-1) @ (v * scores.logsumexp(-1, keepdim=True))
 
     check(function, *(randn(2, 20, 16, seed=seed) for seed in range(3)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, v: (s.softmax(-1) @ v, s[:, :10].logsumexp(-1)),
+        lambda s, v: (s.softmax(-1) @ v, 2 * s.logsumexp(-1)[:1]),
+        lambda s, v: (s.softmax(-1)[:, :10] @ v, s.logsumexp(-1)),
+        lambda s, v: (s.softmax(-1) @ v, s.logsumexp(-2)),
+    ],
+)
+def test_sums_of_other_rows_than_the_attentions(function, two_gpus):
+    """In the emulator, since it notices a store out of bounds."""
+    check(lambda q, k, v: function(q @ k.mT, v), *(randn(2, 20, 16, seed=seed) for seed in range(3)), **two_gpus)
+
+
+def test_two_attentions_that_need_each_others_sums():
+    def function(q, p, k, v):
+        first, second = q @ k.mT, p @ k.mT
+        a, b = first.logsumexp(-1), second.logsumexp(-1)
+        return first.softmax(-1) @ (v * b[..., None]), second.softmax(-1) @ (v * a[..., None]), a, b
+
+    check(function, *(randn(2, 20, 16, seed=seed) for seed in range(4)))

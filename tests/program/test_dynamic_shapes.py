@@ -136,3 +136,9 @@ def test_a_branch_on_a_size_argument_is_guarded(odd_one, is_exported):
     assert_same(module(randn(4), 7), 7 * randn(4))
     with pytest.raises(tilecast.InputError, match="traced the model only for"):
         module(randn(4), odd_one)
+
+
+def test_a_size_can_be_the_only_argument():
+    module = tilecast.compile(as_module(torch.arange), (3,), dynamic_shapes=((Dim.DYNAMIC,),))
+    assert module(5).tolist() == [0, 1, 2, 3, 4]
+    assert len(module(*module.example_inputs())) == 128

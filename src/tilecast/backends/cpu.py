@@ -37,8 +37,8 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     yield fuse
     yield partial(fuse_attention, deepest_head=lambda _: DEEPEST_HEAD)
     yield partial(split_reductions, splits_contractions=False)
+    yield partial(read_through_tables, rounds_operands=settings.rounding is not None)
     yield partial(convert_operands, rounding=settings.rounding, conversions=partial(for_vector_units, cpu))
-    yield read_through_tables
     yield partial(choose_layouts, pads_channels=False)
     yield use_winograd
     policy = WeightPolicy(

@@ -48,9 +48,9 @@ def _passes(gpu: Gpu, settings: Settings) -> Iterator[Pass]:
     yield store_narrow
     yield merge_siblings
     yield partial(split_reductions, splits_contractions=True)
+    yield partial(read_through_tables, rounds_operands=settings.rounding is not None)
     yield partial(convert_operands, rounding=settings.rounding, conversions=for_matrix_units)
     yield use_quick_gates
-    yield read_through_tables
     yield partial(choose_layouts, pads_channels=True)
     yield partial(lay_out_weights, policy=WeightPolicy(settings.encoding, settings.functions > 1, matches_data=True))
     yield own_outputs

@@ -6,7 +6,7 @@ of a few queries are cheaper to store, unless that would mean gathering pages of
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, const, index
@@ -14,7 +14,6 @@ from tilecast.ir.expr.patterns import (
     FEWEST_QUERIES,
     AttentionParts,
     anchor_of,
-    axes_in,
     factors,
     is_attention,
     without_casts,
@@ -29,7 +28,7 @@ from tilecast.ir.expr.reduction import (
     reduces,
 )
 from tilecast.ir.expr.results import also, log_sum_exp_of
-from tilecast.ir.expr.rewrite import estimate, find, substitute
+from tilecast.ir.expr.rewrite import estimate, find, postorder, substitute
 from tilecast.ir.expr.scalar import apply
 from tilecast.ir.graph import Compute, Graph, Location, Tensor, further, stored
 from tilecast.ir.nest import extents, split_axes, with_canonical_reductions
@@ -44,7 +43,7 @@ def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
     replacements: dict[Tensor, Tensor] = {}
     declined: list[tuple[Tensor, str]] = []
     for tensor in graph.tensors:
-        for found in _as_attention(tensor, graph) if isinstance(tensor, Compute) else ():
+        for found in _as_attention(tensor, graph, replacements) if isinstance(tensor, Compute) else ():
             if (refusal := _why_no_kernel(found.tensor, found.body, deepest_head)) is None:
                 owner = stored(tensor.shape, found.body, found.locations)
                 replacements[tensor] = owner
@@ -69,7 +68,7 @@ def _inlined(read: Expr) -> Expr | None:
     return None
 
 
-def _as_attention(tensor: Compute, graph: Graph) -> Iterator[_Found]:
+def _as_attention(tensor: Compute, graph: Graph, fused: Mapping[Tensor, Tensor]) -> Iterator[_Found]:
     """Each way to read it as attention."""
     anchor = anchor_of(tensor.body) if tensor.reductions else None
     pair = None if anchor is None else factors(anchor)
@@ -91,8 +90,8 @@ def _as_attention(tensor: Compute, graph: Graph) -> Iterator[_Found]:
             attention = bind(reducer, [substitute(score, {read: formula}), value], [keys])
             body = substitute(tensor.body, {anchor: attention})
             others = [x for x in graph.users[read.tensor] if x is not weight.tensor]
-            sums = [x for x in others if isinstance(x, Compute) and _may_be_stored_by(tensor, x, graph)]
-            outputs = [output for x in sums if (output := _as_log_sum_exp(x, read, score, attention))]
+            sums = [x for x in others if isinstance(x, Compute) and _may_be_stored_by(tensor, x, graph, fused)]
+            outputs = [output for x in sums if (output := _as_log_sum_exp(tensor, x, read, score, attention))]
             if len(outputs) < len(others):
                 continue
             for number, output in enumerate(outputs, 1):
@@ -101,13 +100,15 @@ def _as_attention(tensor: Compute, graph: Graph) -> Iterator[_Found]:
             yield _Found(tensor, body, list(dict.fromkeys(place for x in parts for place in x.locations)), sums)
 
 
-def _may_be_stored_by(owner: Compute, tensor: Compute, graph: Graph) -> bool:
+def _may_be_stored_by(owner: Compute, tensor: Compute, graph: Graph, fused: Mapping[Tensor, Tensor]) -> bool:
     if len(tensor.operands) > 1 or graph.first_step[tensor] != graph.first_step[owner]:
         return False
-    return tensor not in Graph((), (owner,)).tensors
+    return tensor not in postorder(owner.operands, lambda x: fused.get(x, x).operands)
 
 
-def _as_log_sum_exp(tensor: Compute, scores: Expr, score: Expr, attention: Expr) -> tuple[Expr, Expr] | None:
+def _as_log_sum_exp(
+    owner: Compute, tensor: Compute, scores: Expr, score: Expr, attention: Expr
+) -> tuple[Expr, Expr] | None:
     """The offset and the value that an attention would store for a tensor. `scores` is its read of that's operand."""
     (keys,) = axes_of(attention)
     places = dict(zip(tensor.reads[0].indices, scores.indices, strict=True))
@@ -118,11 +119,25 @@ def _as_log_sum_exp(tensor: Compute, scores: Expr, score: Expr, attention: Expr)
     wanted = with_canonical_reductions(log_sum_exp_formula([keys.extent], lambda k: substitute(score, {keys: k})))
     found = [node for node in find(body, "add") if with_canonical_reductions(node) is wanted]
     rest = substitute(body, dict.fromkeys(found, const(0, F32)))
-    rows = index.product(axis.extent for axis in axes_in(scores) - {keys})
-    is_whole = rows is tensor.size or index.exact_quotient(rows, tensor.size) is not None
-    if rest.reads_memory or any(keys in place.free for place in at) or not is_whole:
+    if rest.reads_memory or any(keys in place.free for place in at):
+        return None
+    if tensor.size * keys.extent is not scores.tensor.size or not _reads_all_once(scores, [*owner.axes, keys]):
         return None
     return tensor.offset(at), substitute(body, dict.fromkeys(found, log_sum_exp_of(attention)))
+
+
+def _reads_all_once(read: Expr, axes: Sequence[Expr]) -> bool:
+    axes, read = split_axes([axis for axis in axes if axis in read.free], read)
+    groups = [[axis for axis in axes if axis in position.free] for position in read.indices]
+    is_in_order = (
+        position is index.ravel(own, extents(own)) for position, own in zip(read.indices, groups, strict=True)
+    )
+    has_each_axis_once = len({axis for own in groups for axis in own}) == sum(map(len, groups))
+    return (
+        all(is_in_order)
+        and has_each_axis_once
+        and [index.product(extents(own)) for own in groups] == list(read.tensor.shape)
+    )
 
 
 def _match_softmax(shares: Expr, keys: Expr) -> tuple[str, Expr] | None:

@@ -98,6 +98,8 @@ class _Joint:
         rows = {axes_in(node) for node in nodes if node.op == "reduce"}
         if len(rows) > 1 or len(nodes) > MOST_NODES or len(self.members) > MOST_MEMBERS:
             return False
+        if any(node.op == "element" and node.tensor in self.members for node in nodes):  # It would read itself.
+            return False
         for axes in rows - {everything}:
             count = estimate(index.product(axis.extent for axis in axes))
             if not axes <= everything or (count < FEWEST_ROWS and estimate(self.root.size) > LARGEST_SERIAL_SIZE):

@@ -4,7 +4,7 @@ Whatever spelled it, such a weight is a constant that a short formula makes of 8
 """
 
 from tilecast.ir.expr import TRUE, Expr
-from tilecast.ir.expr.patterns import decoded, is_contraction, lookups_in
+from tilecast.ir.expr.patterns import anchor_of, decoded, lookups_in
 from tilecast.ir.expr.rewrite import cost, find, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor, stored
 from tilecast.passes.integer_products import is_dequantized
@@ -38,9 +38,9 @@ def _weights_of(reader: Compute) -> list[Tensor]:
     """The constants that it multiplies with, or looks rows up in."""
     if reader.is_constant:
         return []
-    if not is_contraction(reader.body):
+    if (anchor := anchor_of(reader.body)) is None:
         return [read.tensor for read in reader.reads if read.tensor.is_constant and lookups_in(read)]
-    operands = Operands.of(reader.body)
+    operands = Operands.of(anchor)
     # A convolution whose data is quantised too is there for speed, which Winograd's method gives only to floats.
     is_for_speed = operands.sliding and is_dequantized(operands.data)
     return [operands.weight.tensor] if operands.has_weights and not is_for_speed else []

@@ -10,7 +10,7 @@ from functools import reduce
 
 from tilecast.ir.expr import Expr, index
 from tilecast.ir.expr.narrow_floats import rounded_to_tf32
-from tilecast.ir.expr.patterns import anchor_of, decoded, is_attention, stored_type, without_casts
+from tilecast.ir.expr.patterns import anchor_of, decoded, is_attention, lookups_in, stored_type, without_casts
 from tilecast.ir.expr.reduction import extent_of, operands_of, stands_alone
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
@@ -116,6 +116,6 @@ def for_vector_units(cpu: Cpu, tensor: Compute, anchor: Expr, rounding: DType | 
         broadcast = [operands.data] if operands.has_weights and not is_native else []
     for read in broadcast if estimate(tensor.size * extent_of(anchor)) >= SMALLEST_WIDENED else ():
         reuse = estimate(index.product(axis.extent for axis in tensor.axes if axis not in read.free))
-        if final_type(read) is not F32 and reuse >= LEAST_REUSE:
+        if final_type(read) is not F32 and reuse >= LEAST_REUSE and not lookups_in(read):
             steps[read] = (*steps.get(read, ()), F32)
     return steps

@@ -9,14 +9,27 @@ from tilecast.ir.expr.patterns import anchor_of, axes_in, factors, is_attention,
 from tilecast.ir.expr.reduction import axes_of, operands_of
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.graph import Compute, Graph, Tensor
+from tilecast.passes.operands import Operands
+from tilecast.passes.weight_matrix import WeightMatrix
+from tilecast.support.dtypes import F32
 
 
-def read_through_tables(graph: Graph) -> Graph:
+def read_through_tables(graph: Graph, rounds_operands: bool) -> Graph:
+    def is_left_as_it_is(table: Tensor) -> bool:
+        """Otherwise each call would round all of it, and not only what it gathers."""
+        return table.is_constant or not (rounds_operands and table.dtype is F32)
+
     def rule(tensor: Compute, body: Expr) -> Tensor:
         anchor = anchor_of(body) if any(map(_is_gather, tensor.operands)) and not tensor.is_constant else None
         if anchor is None:
             return tensor.with_body(body)
-        return tensor.with_body(substitute(body, (pages_of if is_attention(anchor) else _matrices_of)(anchor)))
+        found = (pages_of if is_attention(anchor) else _matrices_of)(anchor)
+        reads = {old: new for old, new in found.items() if is_left_as_it_is(without_casts(new).tensor)}
+        if any(without_casts(read).tensor.is_encoded for read in reads.values()):
+            matrix = WeightMatrix.of(tensor, Operands.of(substitute(anchor, reads)))
+            if matrix is None or anchor.dtype is not F32:  # Then only a gather can decode it.
+                reads = {}
+        return tensor.with_body(substitute(body, reads))
 
     return graph.rewrite(rule)
 
@@ -49,7 +62,7 @@ def pages_of(attention: Expr) -> dict[Expr, Expr]:
         along_a_row = axes_in(factor) - axes_in(score) if factor is value else set(axes_of(dot))
         if keys in factor.free and (found := _looked_up(factor)) and found[1].isdisjoint(along_a_row):
             pages[without_casts(factor)] = found[0]
-    return pages
+    return {old: new for old, new in pages.items() if not without_casts(new).tensor.is_encoded}
 
 
 def _matrices_of(contraction: Expr) -> dict[Expr, Expr]:

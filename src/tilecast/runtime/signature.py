@@ -44,6 +44,8 @@ def bind_sizes(manifest: Manifest, arrays: Sequence[Array]) -> list[int]:
         mismatch = f"input '{spec.name}' must be {spec}, but is {_show(array.dtype.name, array.shape)}"
         if array.dtype.name != spec.dtype.numpy_name or array.ndim != len(spec.shape):
             raise InputError(mismatch)
+        if spec.dtype is dtypes.U8 and array.ndim == 2 and spec.shape[0] == array.shape[0] == 0:  # It carries a size.
+            mismatch = f"argument '{spec.name}', the size {spec.shape[1]}, is {array.shape[1]}"
         for expected, extent in zip(entry.shape, array.shape, strict=True):
             if isinstance(expected, int):
                 if extent != expected:

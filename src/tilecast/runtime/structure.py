@@ -22,9 +22,7 @@ def flatten(tree: Tree, value: Any, place: str) -> Iterator[Any]:
     if kind == "tensor":
         yield value
     elif kind == "size":
-        if not isinstance(value, int | np.integer) or not 0 <= value < 2**56:
-            raise InputError(f"argument '{place}' is a size, so it must be a whole number from 0 on, but is {value!r}")
-        yield np.empty((0, int(value)), np.uint8)
+        yield _carrying(value, place)
     elif kind == "unused":
         return
     elif kind == "constant":
@@ -43,6 +41,14 @@ def flatten(tree: Tree, value: Any, place: str) -> Iterator[Any]:
             raise InputError(f"argument '{place}' must be a {kind} of {len(contents)}")
         for position, child in enumerate(contents):
             yield from flatten(child, value[position], f"{place}[{position}]")
+
+
+def _carrying(size: Any, place: str) -> Any:
+    if isinstance(size, np.ndarray) and size.ndim == 2:  # As `example_inputs` has it.
+        return size
+    if not isinstance(size, int | np.integer) or not 0 <= size < 2**63:
+        raise InputError(f"argument '{place}' is a size, so it must be a whole number from 0 on, but is {size!r}")
+    return np.empty((0, int(size)), np.uint8)
 
 
 def build(tree: Tree, tensors: Sequence[Any]) -> Any:

@@ -142,8 +142,10 @@ def as_python(formula: Any) -> str:
 
 
 def shape_environment(program: ExportedProgram) -> Any:
-    mode = detect_fake_mode([node.meta.get("val") for node in placeholders(program)])
-    return mode and mode.shape_env
+    examples = [node.meta.get("val") for node in placeholders(program)]
+    if mode := detect_fake_mode(examples):
+        return mode.shape_env
+    return next((x.node.shape_env for x in examples if isinstance(x, torch.SymInt)), None)
 
 
 def linear_form(formula: Any) -> tuple[Any, int, int] | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec
+from torch.export.graph_signature import InputKind, InputSpec, SymIntArgument
 from torch.fx import Interpreter, Node
 
 from tilecast.errors import UnsupportedError
@@ -35,6 +35,8 @@ def evaluate(program: ExportedProgram, inputs: Sequence[Array], names: Sequence[
     def argument(spec: InputSpec) -> Any:
         if spec.kind != InputKind.USER_INPUT:
             return stored[str(spec.target)]
+        if isinstance(spec.arg, SymIntArgument):
+            return next(given).shape[1]
         return spec.arg.value if hasattr(spec.arg, "value") else next(given)
 
     recorder = _Recorder(program, names)

@@ -1,8 +1,8 @@
 """The kernel for a row or a few times weights that lie in panels; see `passes.lay_out_weights`. Memory sets its pace.
 
-A task streams a run of panels, and widens the weights in registers. What a group of weights shares is applied to the
-group's sum. A code within a word is masked where it lies, which multiplies it by a power of two; the task's copy of
-the data is divided by that beforehand.
+A task streams a run of panels, and widens the weights in registers. A scale that a group of weights shares is applied
+to the group's sum. A code within a word is masked where it lies, which multiplies it by a power of two; the task's
+copy of the data is divided by that beforehand. With the exponent of 2^23 over it, it is a float already.
 """
 
 from dataclasses import dataclass
@@ -31,6 +31,8 @@ LONGEST_SUM = 2**16
 INDEPENDENT_ACCUMULATORS = 8  # Two multiply-adds a cycle, which take four.
 TASK_BYTES = 2**20
 PREFETCH_BYTES = 4096
+HALF_WORD = 16  # Bits. So many fit the mantissa of an f32.
+MAGIC = 2.0**23
 GROUPS = 32, 16  # The lengths that are tried.
 
 Bindings = dict[Expr, Expr]
@@ -89,10 +91,11 @@ class MatvecKernel(CpuKernel):
         self.groups = _Groups.of(c)
         fields = (read for read in find(c.right, "load") if read.pointer in nest.laid_out)
         self.streams = {read: self._bytes_of_a_step(read) for read in fields}
+        self.step_bytes = max([1, *self.streams.values()])
         self.vectors = cpu.panel // self.width
         self.panels = index.ceildiv(c.n.extent, cpu.panel)
         self.schedule = MatvecSchedule(cpu.panel, self._chains(self.tile_rows), PREFETCH_BYTES)
-        size = self.panels * int(self.depth * max(self.streams.values()))
+        size = self.panels * int(self.depth * self.step_bytes)
         sharers = index.ceildiv(THREADS, maximum(c.batch.extent, 1))
         self.shares = minimum(maximum(index.ceildiv(size, TASK_BYTES * THREADS), 1) * sharers, self.panels)
         self.tasks = c.batch.extent * self.shares
@@ -152,10 +155,12 @@ class MatvecKernel(CpuKernel):
                 for k, value in zip(places, values, strict=True):
                     if packed := groups.weight.packed:
                         shift = substitute(packed.shift, {groups.number: group, groups.within: k})
-                        exponent = 127 - shift % (U32.bits - packed.width)  # The last code is shifted down instead.
+                        exponent = 127 - shift % HALF_WORD
                         value *= bitcast(exponent.to(I32) << 23, F32)
                     code.store(data, row * self.depth + group * length + k, value)
-                code.store(sums, row * groups.number.extent + group, reduce_lanes("sum", reduce(Expr.__add__, values)))
+                if groups.weight.minimum is not None:
+                    total = reduce_lanes("sum", reduce(Expr.__add__, values))
+                    code.store(sums, row * groups.number.extent + group, total)
 
     def _places(self, rows: list[Expr]) -> list[tuple[Expr, int]]:
         return [(row, vector) for row in rows for vector in range(self.vectors)]
@@ -165,7 +170,7 @@ class MatvecKernel(CpuKernel):
 
     def _prefetch(self, code: Builder, at: Bindings, steps: int) -> None:
         """For so many steps of each stream. Past the end lie the weights of the next dispatch."""
-        steps_ahead = self.schedule.prefetch_bytes / max(self.streams.values())
+        steps_ahead = self.schedule.prefetch_bytes / self.step_bytes
         for field, step_bytes in self.streams.items():
             read = substitute(substitute(field, at), {lane(self.width): ZERO})
             for line in range(0, int(steps * step_bytes), CACHE_LINE):
@@ -203,8 +208,10 @@ class MatvecKernel(CpuKernel):
             return self._weight(weight.unscaled, at)
         word = self._weight(packed.word, at)
         shift: int = substitute(packed.shift, at).value
-        is_last = shift + packed.width == U32.bits
-        return (word >> shift if is_last else word & 2**packed.width - 1 << shift).to(I32).to(F32)
+        within = shift % HALF_WORD
+        exponent = bitcast(const(MAGIC, F32), U32)
+        code = bitcast((word >> shift - within | exponent) & (exponent | 2**packed.width - 1 << within), F32)
+        return code - multiply_add(self._weight(weight.zero, at), 2.0**within, MAGIC)
 
     def _sum_groups(
         self, code: Builder, groups: _Groups, rows: list[Expr], columns: list[Bindings], data: Expr, sums: Expr
@@ -217,9 +224,6 @@ class MatvecKernel(CpuKernel):
             columns = [column | {groups.number: group} for column in columns]
             self._prefetch(code, columns[0] | {self.c.depth: group * length}, length)
             accumulators = {place: [const(0, F32)] * chains for place in totals}
-            data_sums = {row: load(sums, row * groups.number.extent + group, F32) for row in rows}
-            for row, vector in totals if weight.packed else ():
-                accumulators[row, vector][0] = data_sums[row] * -self._weight(weight.zero, columns[vector])
             for k in range(length):
                 codes = [code.let(self._code(weight, column | {groups.within: const(k)})) for column in columns]
                 for (row, vector), own in accumulators.items():
@@ -229,7 +233,6 @@ class MatvecKernel(CpuKernel):
                 whole = reduce(Expr.__add__, accumulators[row, vector])
                 code.assign(total, multiply_add(whole, self._weight(weight.scale, columns[vector]), total))
                 if weight.minimum is not None:
-                    code.assign(
-                        total, multiply_add(data_sums[row], self._weight(weight.minimum, columns[vector]), total)
-                    )
+                    data_sum = load(sums, row * groups.number.extent + group, F32)
+                    code.assign(total, multiply_add(data_sum, self._weight(weight.minimum, columns[vector]), total))
         return totals
