@@ -120,6 +120,8 @@ class AmdgpuEmitter(GpuEmitter):
                 is_data[node] = node not in self.slots
             elif node.op == "select":
                 is_data[node] = all(is_data[side] for side in node.args[1:])
+            elif node.op == "rearrange":
+                is_data[node] = all(is_data[part] for part in node.args[:-1])
             else:
                 is_data[node] = node.dtype is not INDEX and any(is_data[operand] for operand in node.args)
         return is_data[root]
