@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from tilecast.codegen.llvm.text import Value, Writer, constant, integers, memory_type, register_type, vector_type
-from tilecast.ir.expr import VARIABLES, Expr, index
+from tilecast.ir.expr import VARIABLES, Expr, index, lane_of
 from tilecast.ir.expr.index import Polynomial
 from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.kernel import lane_stride, width_of
@@ -49,7 +49,9 @@ def _fits_32_bits(*indices: Expr) -> bool:
 
 
 def _in_first_lane(position: Expr) -> Polynomial:
-    return {monomial: c for monomial, c in index.terms(position).items() if not width_of(*monomial)}
+    """Of a position with a `lane_stride`."""
+    lanes = lane_of(position)
+    return {monomial: c for monomial, c in index.terms(position).items() if monomial != (lanes,)}
 
 
 class Expressions(ABC):

@@ -129,8 +129,11 @@ class LoopKernel(CpuKernel):
         for at, mask in points:
             _store_all(code, self.rows.per_row, at, mask)
         with nested_loops(code, self.rows.inner) as inner:
+            # What the points have in common is put in only once, which spares much of the compiler's time.
+            shared = {old: new for old, new in points[0][0].items() if all(at[old] is new for at, _ in points)}
+            value = substitute(self.rows.value, shared | inner)
             for at, mask in points:
-                self._store(code, self.rows.value, at | inner, mask)
+                self._store(code, value, at | inner, mask)
 
     def _scan_across(self, code: Builder, points: Sequence[Point], lanes: Expr | None) -> None:
         term, along = self.rows.value.args
