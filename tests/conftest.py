@@ -1,4 +1,7 @@
+import math
 import os
+import random
+from collections import defaultdict
 
 import pytest
 
@@ -10,6 +13,18 @@ from tilecast.targets.gpu import GPUS
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Some test files run themselves as scripts, and import `support` there too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a sampled test's cases, a seeded third is quick. The others are slow."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("gpu", "slow"))):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for test, own in cases.items():
+        for item in random.Random(test).sample(own, len(own) - math.ceil(len(own) / 3)):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,8 +44,10 @@ def on_hardware(target):
     return pytest.param((target, None), marks=pytest.mark.gpu, id=f"{target}-on-a-gpu")
 
 
-def emulated(*chips):
-    return [pytest.param((chip, "emulator"), id=chip) for chip in chips]
+def emulated(*chips, slow=()):
+    return [
+        pytest.param((chip, "emulator"), id=chip, marks=[pytest.mark.slow] if chip in slow else []) for chip in chips
+    ]
 
 
 def gpu_options(request):
@@ -46,7 +63,9 @@ def cuda():
         pytest.skip("there is no NVIDIA GPU")
 
 
-@pytest.fixture(params=[*emulated("sm_80", "sm_90a", "gfx950", "gfx1100"), *map(on_hardware, ("cuda", "sm_80"))])
+@pytest.fixture(
+    params=[*emulated("sm_80", "sm_90a", "gfx950", "gfx1100", slow=["gfx1100"]), *map(on_hardware, ("cuda", "sm_80"))]
+)
 def gpu(request):
     """Options of `compile`, for one chip of each kind."""
     return gpu_options(request)

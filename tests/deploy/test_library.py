@@ -115,6 +115,7 @@ def test_the_commands_of_the_manual(example, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cpu", "aarch64", "riscv64"])
+@pytest.mark.sampled
 def test_the_examples_with_objects(target, example, tmp_path):
     source, images, expected = example
     computer = EMULATED.get(target, HERE)

@@ -20,6 +20,7 @@ from tilecast.runtime.module import open_module
     ("form", "batch", "m", "n", "k"),
     [("NT", 1, 128, 256, 192), ("NN", 32, 96, 96, 96), ("NN", 1, 100, 70, 250), ("TN", 2, 64, 64, 64)],
 )
+@pytest.mark.sampled
 def test_products_compiled_by_iree(form, batch, m, n, k):
     kernel = IreeKernel.compile(product_mlir(form, batch, m, n, k))
     generator = np.random.default_rng(0)

@@ -21,6 +21,7 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["Llama", "GPT2", "Mistral", "Mixtral"])
+@pytest.mark.sampled
 def test_greedy_text_is_that_of_transformers(name, tmp_path):
     folder = save_model(name, tmp_path)
     for prompt, chat in ("A", False), ("Grüße", True), ("many words " * 50, False), ("many more", False):
@@ -52,6 +53,7 @@ def test_weights_are_stored_once_and_the_cache_stays_in_place(llama):
 
 
 @pytest.mark.parametrize("precision", [None, "int4-weights"])
+@pytest.mark.sampled
 def test_decoding_on_a_gpu(precision, llama, two_gpus):
     ours, reference = (
         tilecast.LanguageModel(llama, precision=precision, context=300, **options) for options in (two_gpus, {})
@@ -131,11 +133,13 @@ def check_products(bits, shapes, dtype=torch.float32, **options):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.sampled
 def test_weights_in_fewer_bits(bits, target):
     check_products(bits, [(1, False), (3, False), (5, False), (31, True)], target=target)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.sampled
 def test_weights_in_fewer_bits_on_a_gpu(bits, gpu):
     check_products(bits, [(1, False), (20, True)], torch.bfloat16, **gpu)
 

@@ -44,12 +44,14 @@ def test_which_models_may_have_their_window_padded(name, may, tmp_path):
     assert export.takes_padding(export.load_model(save_model(name, tmp_path)), 700) == may
 
 
+@pytest.mark.slow
 def test_a_model_that_counts_back_from_its_last_key_on_a_gpu(tmp_path):
     save_model("GPTNeo", tmp_path, window_size=8)
     ours = tilecast.LanguageModel(tmp_path, target="sm_80", device="emulator")
     assert max(error(ours, loaded(tmp_path), length) for length in (12, 13)) < 0.05
 
 
+@pytest.mark.slow
 def test_an_adapter_is_compiled_again_when_its_base_changes(tmp_path):
     import peft
 

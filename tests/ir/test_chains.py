@@ -28,6 +28,7 @@ def chain(link, length, image):
 
 
 @pytest.mark.parametrize(("name", "image"), [("transposes", "14, 11"), *((name, "h, v") for name in LINKS)])
+@pytest.mark.sampled
 def test_twice_the_length_takes_about_twice_the_index_arithmetic(name, image, monkeypatch):
     counts = []
     from_terms = index.from_terms

@@ -187,6 +187,7 @@ def kinds(function):
 
 @pytest.mark.parametrize("precision", [None, "int4-weights"])
 @pytest.mark.parametrize("options", [CPU, H100], ids=str)
+@pytest.mark.sampled
 def test_two_functions_get_the_dispatches_that_one_gets(precision, options):
     inputs = {"prompt": randn(40, 256, dtype=BF16), "step": randn(1, 256, dtype=BF16)}
     net = Gated()

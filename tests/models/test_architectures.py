@@ -12,6 +12,7 @@ SLOW = "Roberta", "MPNet", "GPTNeoX", "Bit", "MobileNetV2"  # Each has quicker k
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in ARCHITECTURES])
+@pytest.mark.sampled
 def test_architecture(name):
     kind, net = build(name)
     example = inputs(kind, 2, 11)
@@ -30,6 +31,7 @@ def test_architecture(name):
 @pytest.mark.parametrize(
     ("name", "opset"), [("Bert", 14), ("Llama", 17), ("ResNet", 11), ("ConvNext", 13), ("ViT", 17)]
 )
+@pytest.mark.sampled
 def test_architecture_from_the_torchscript_exporter(name, opset, tmp_path):
     kind, net = build(name)
     names = ["x", "mask"] if kind == "text" else ["x"]

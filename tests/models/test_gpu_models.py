@@ -21,6 +21,7 @@ def assert_close_to_the_cpu(net, x, **options):
     return module
 
 
+@pytest.mark.sampled
 def test_minilm(gpu):
     model = MAIN["minilm"]
     module = assert_close_to_the_cpu(model.build(pretrained=False).to(BF16), model.example((1, 16)), **gpu)

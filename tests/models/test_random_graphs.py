@@ -78,11 +78,13 @@ def random_program(rng, x):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.sampled
 def test_random_program(seed):
     check_random_program(seed)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 10))
+@pytest.mark.sampled
 def test_random_program_on_a_gpu(seed, gpu):
     check_random_program(seed, **gpu)
 

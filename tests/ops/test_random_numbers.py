@@ -129,6 +129,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.sampled
 def test_a_draw_follows_its_distribution(name):
     function, law = DRAWS[name]
     module = tilecast.compile(as_module(function), (x := torch.zeros(COUNT),))

@@ -85,6 +85,7 @@ def check(w, **options):
 
 
 @pytest.mark.parametrize("name", kernels())
+@pytest.mark.sampled
 def test_errors_are_bounded_as_those_of_the_direct_sum(name):
     check(kernels()[name])
 
@@ -101,6 +102,7 @@ def test_a_bright_pixel_leaves_its_neighbours_their_digits():
         assert error.max() < 3e-5 * expected.abs().max()
 
 
+@pytest.mark.sampled
 def test_every_instruction_set(target):
     check(kernels()["masked"], target=target)
 

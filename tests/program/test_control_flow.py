@@ -130,6 +130,7 @@ def counting(x):
 
 
 @pytest.mark.parametrize("function", [branching, looping, choosing, counting])
+@pytest.mark.sampled
 def test_pytorch(function):
     module = tilecast.compile(as_module(function), (randn(3, 24),), dynamic_shapes=(({0: Dim.DYNAMIC},),))
     for x in randn(1, 24), -randn(1, 24), randn(40, 24).relu(), torch.zeros(2, 24):
@@ -138,6 +139,7 @@ def test_pytorch(function):
 
 
 @pytest.mark.parametrize("function", [looping, choosing])
+@pytest.mark.sampled
 def test_pytorch_on_a_gpu(function, two_gpus):
     check(function, randn(3, 24), **two_gpus)
 

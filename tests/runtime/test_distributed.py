@@ -70,6 +70,7 @@ def test_collectives_and_the_death_of_a_rank(tmp_path):
     assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
 
 
+@pytest.mark.slow
 def test_the_example_gives_the_logits_of_one_process():
     example = TESTS.parent / "examples" / "tensor_parallel.py"
     command = [

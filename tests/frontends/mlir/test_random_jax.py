@@ -82,6 +82,7 @@ def test_bits_of_the_smallest_integers(dtype):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.sampled
 def test_random_program(seed):
     rng = random.Random(seed)
     dtypes = rng.choice(FLOATS), rng.choice(INTEGERS)

@@ -46,6 +46,7 @@ def check_random_graph(seed, **options):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.sampled
 def test_random_graph(seed):
     check_random_graph(seed)
 

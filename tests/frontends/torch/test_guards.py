@@ -121,6 +121,7 @@ def test_sizes_below_2(case):
 
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])
+@pytest.mark.sampled
 def test_a_transformer_takes_a_single_token(kind):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.AutoConfig.for_model(kind, vocab_size=50, use_cache=False, **sizes)

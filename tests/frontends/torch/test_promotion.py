@@ -44,6 +44,7 @@ def test_dividing_integers_by_zero_is_refused(op, options):
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.sampled
 def test_images_of_bytes_round_and_saturate(mode, antialias):
     def resized(x):
         return [functional.interpolate(x, size, mode=mode, antialias=antialias) for size in ((23, 30), (5, 7))]

@@ -21,6 +21,7 @@ def first_seeds(flavour, count):
 
 @pytest.mark.filterwarnings("ignore:var")  # Of an empty dimension.
 @pytest.mark.parametrize("flavour", sorted(set(FLAVOURS)), ids=["static", "updates", "dynamic", "dynamic updates"])
+@pytest.mark.sampled
 def test_random_programs(flavour):
     check(first_seeds(flavour, 20))
 

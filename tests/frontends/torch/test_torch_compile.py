@@ -49,6 +49,7 @@ def test_the_name_is_found_without_an_import():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize(("make", "shape"), [(encoder, (2, 9, 32)), (convolutions, (2, 3, 12, 10))])
+@pytest.mark.sampled
 def test_models(make, shape, mode, modules):
     net = make()
     x = randn(*shape)
@@ -69,6 +70,7 @@ def test_one_module_serves_all_shapes_and_keeps_attention_whole(modules):
 
 @torch.no_grad()
 @pytest.mark.parametrize("masks", [(), ("attn_mask",), ("key_padding_mask",), ("attn_mask", "key_padding_mask")])
+@pytest.mark.sampled
 def test_the_fused_layers_of_torch_nn(masks):
     x = randn(2, 5, 32)
     attention = nn.MultiheadAttention(32, 4, batch_first=True).eval()

@@ -221,6 +221,7 @@ def test_op(name):
 @pytest.mark.parametrize(
     "name", ["views", "joins", "gathers", "extremes", "scans", "softmax", "products", "max pool", "promotion"]
 )
+@pytest.mark.sampled
 def test_op_on_each_vector_width(name, target):
     check(*CASES[name], target=target)
 

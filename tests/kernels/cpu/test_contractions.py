@@ -25,6 +25,7 @@ def check_exactly(function, *args, **options):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled
 def test_matmul(seed, target):
     rng = random.Random(f"{seed} {target}")
     m, n = (rng.choice([1, 2, 7, 16, 33, 100, 601]) for _ in range(2))
@@ -46,6 +47,7 @@ def test_matmul(seed, target):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled
 def test_convolution(seed, target):
     rng = random.Random(f"{seed} {target}")
     groups = rng.choice([1, 1, 1, 2, 24])
@@ -83,6 +85,7 @@ def test_transposed_convolution(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled
 def test_attention(seed, target):
     rng = random.Random(f"{seed} {target}")
     queries, keys = rng.choice([5, 16, 37, 130]), rng.choice([2, 9, 64, 333])
@@ -138,6 +141,7 @@ def test_attention_skips_blocks_only_where_they_weigh_nothing(hidden, is_constan
 @pytest.mark.parametrize(
     ("size", "padding"), [((28, 28), 1), ((13, 22), 1), ((18, 17), 0), ((9, 30), (2, 1)), ((7, 7), 1)]
 )
+@pytest.mark.sampled
 def test_winograd_convolution(size, padding, target):
     torch.manual_seed(0)
     width = 320 if size == (7, 7) else 64  # Few pixels and many weights call for the smaller tile.

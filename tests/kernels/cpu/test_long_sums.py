@@ -43,6 +43,7 @@ def assert_accurate(function, length, is_dynamic, columns=4, tolerance=1e-5, **o
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.sampled
 def test_sums(is_dynamic):
     assert_accurate(sums, 1_000_003, is_dynamic)
 
@@ -57,11 +58,13 @@ def test_matrix_products(is_dynamic):
     assert_accurate(products, 1_000_003, is_dynamic, tolerance=2e-5)
 
 
+@pytest.mark.sampled
 def test_sums_on_a_gpu(two_gpus):
     assert_accurate(lambda x: (x.mean(0), x.cumsum(0)), 3_001, True, **two_gpus)
 
 
 @pytest.mark.parametrize(("length", "is_dynamic"), [(4_100, True), (8_200, False)])
+@pytest.mark.sampled
 def test_matrix_products_on_a_gpu(length, is_dynamic, two_gpus):
     assert_accurate(lambda x: x.T @ x, length, is_dynamic, columns=8, tolerance=2e-5, **two_gpus)
 

@@ -25,6 +25,7 @@ def uses(module, instruction):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+@pytest.mark.sampled
 def test_operands_are_rounded_and_sums_are_not(seed, precision, dtype, target):
     rng = random.Random(seed)
     m = rng.choice([1, 37, 200])
@@ -59,6 +60,7 @@ def test_the_dot_product_instructions_are_used(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("bf16", 1e-2), ("int8", 3e-2)])
+@pytest.mark.sampled
 def test_whole_models_stay_close(precision, limit, target):
     torch.manual_seed(0)
     encoder = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)

@@ -251,6 +251,7 @@ def test_derived_swizzles_leave_no_conflicts(chip):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled
 def test_the_emitted_code_has_no_conflicts_for_any_tile(form):
     def pick(kernel):
         return one_of_each((s for s in kernel.feasible_schedules() if s.tile_m == s.tile_n), "tile_m", "tile_k")

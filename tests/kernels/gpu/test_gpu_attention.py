@@ -19,6 +19,7 @@ def operands(queries, keys, depth, heads=2, columns=None, dtype=BF16):
     return [randn(1, heads, *shape, seed=n, dtype=dtype) for n, shape in enumerate(shapes)]
 
 
+@pytest.mark.sampled
 def test_every_chip_attends(every_gpu):
     assert categories(check_on(every_gpu, attention, *operands(70, 150, 64))) == ["attention"]
 
@@ -26,6 +27,7 @@ def test_every_chip_attends(every_gpu):
 @pytest.mark.parametrize(
     ("depth", "columns", "dtype"), [(128, 128, F16), (80, 24, BF16), (20, 20, BF16), (40, 64, torch.float32)], ids=str
 )
+@pytest.mark.sampled
 def test_heads_of_any_size(depth, columns, dtype, gpu):
     assert categories(check_on(gpu, attention, *operands(33, 77, depth, columns=columns, dtype=dtype))) == ["attention"]
 
@@ -44,6 +46,7 @@ def test_causal_jobs_in_pairs(nvidia, monkeypatch):
     check_on(nvidia, causal, *operands(290, 290, 32, heads=11))
 
 
+@pytest.mark.sampled
 def test_every_shape_of_block(nvidia):
     def pick(kernel):
         return one_of_each(kernel.candidates, "block_queries", "takes_turns")
@@ -57,6 +60,7 @@ def test_grouped_heads(gpu):
     check_on(gpu, partial(attention, enable_gqa=True), query, key, value)
 
 
+@pytest.mark.sampled
 def test_masks_from_memory_and_rows_with_no_key(gpu):
     keep = randint(0, 2, 40, 150, dtype=torch.bool)
     keep[3] = keep[7, :140] = False

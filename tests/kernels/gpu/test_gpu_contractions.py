@@ -31,6 +31,7 @@ def random_extents(seed):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled
 def test_products_of_random_shapes_are_exact(form, gpu):
     for dtype in (BF16, F16):
         check_product(form, *random_extents(f"{form} {dtype} {gpu}"), dtype, **gpu)
@@ -40,6 +41,7 @@ def test_products_of_random_shapes_are_exact(form, gpu):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("dma", [True, False])
+@pytest.mark.sampled
 def test_products_are_exact_with_and_without_dma(form, dtype, dma):
     even = [2 * extent for extent in random_extents(f"{form} {dtype}")]
     for extents in (even, (40, 50, 1), (1, 50, 70)):
@@ -48,15 +50,18 @@ def test_products_are_exact_with_and_without_dma(form, dtype, dma):
 
 
 @pytest.mark.parametrize("form", ["NN", "NT"])
+@pytest.mark.sampled
 def test_batch_32_of_96_cubed(form, gpu):
     check_product(form, 96, 96, 96, BF16, batch=(32,), **gpu)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32, torch.float64, torch.int32], ids=str)
+@pytest.mark.sampled
 def test_every_chip_multiplies(dtype, every_gpu):
     check_product("NN", 40, 72, 88, dtype, **every_gpu)
 
 
+@pytest.mark.sampled
 def test_large_tiles_and_clusters(gpu):
     def pick(kernel):
         large = (s for s in kernel.feasible_schedules() if s.tile_m * s.tile_n >= 128 * 128)
@@ -111,12 +116,14 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.sampled
 def test_convolution(name, gpu):
     make, shape = CONVOLUTIONS[name]
     torch.manual_seed(0)
     check_on(gpu, make().to(BF16), randn(*shape, dtype=BF16))
 
 
+@pytest.mark.sampled
 def test_dynamic_shapes(gpu):
     m, k, n = (torch.export.Dim(name, min=0) for name in "mkn")
     examples = small_integers(5, 16), small_integers(16, 24)
@@ -133,6 +140,7 @@ def test_dynamic_shapes(gpu):
     ("precision", "least", "most"),
     [(None, 0, 1e-6), ("tf32", 1e-5, 5e-4), ("f16", 1e-5, 5e-4), ("bf16", 5e-4, 5e-3), ("int8", 2e-3, 2e-2)],
 )
+@pytest.mark.sampled
 def test_f32_stays_f32_unless_a_precision_is_asked_for(precision, least, most, gpu):
     layer = nn.Linear(192, 96)
     x = randn(80, 192)
@@ -179,6 +187,7 @@ def test_a_large_product_uses_the_best_instructions(chip, instructions):
         ("sm_100a", "TT", 136, 300, 200),
     ],
 )
+@pytest.mark.sampled
 def test_chips_without_wgmma_copy_by_tma_too(target, form, m, n, k):
     text = assembly(check_product(form, m, n, k, BF16, target=target, device="emulator"))
     assert "cp.async.bulk.tensor" in text
@@ -186,6 +195,7 @@ def test_chips_without_wgmma_copy_by_tma_too(target, form, m, n, k):
 
 
 @pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.sampled
 def test_every_shape_of_tile_comes_by_tma_on_sm_120a(is_sparse):
     def pick(kernel):
         return one_of_each([s for s in kernel.feasible_schedules() if s.producers], "waves", "resident")

@@ -29,11 +29,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_dispatch(name, gpu):
     check_on(gpu, *CASES[name])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, F16, BF16], ids=str)
+@pytest.mark.sampled
 def test_float_arithmetic(dtype, gpu):
     def arithmetic(x, y):
         return torch.stack([x.tanh(), x.erf(), x.sin(), x.exp(), y.log(), x / y, y.sqrt(), x.round(), x.maximum(y)])
@@ -44,6 +46,7 @@ def test_float_arithmetic(dtype, gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64], ids=str)
+@pytest.mark.sampled
 def test_integer_arithmetic(dtype, gpu):
     def arithmetic(x, y):
         return torch.stack([x // y, x % y, x * y, x.abs(), x.minimum(y), x ^ y]), x.float() / 2

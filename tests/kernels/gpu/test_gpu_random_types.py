@@ -146,6 +146,7 @@ def assert_identical(actual, expected):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.sampled
 def test_random_program_of_any_types(seed):
     rng = random.Random(seed)
     columns = rng.choice([2, 3, 4, 8, 16, 37, 72])

@@ -24,6 +24,7 @@ import tilecast
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled
 def test_sparse_products_of_random_shapes_are_exact(seed, nvidia):
     rng = random.Random(seed)
     dtype = (BF16, F16)[seed % 2]
@@ -39,6 +40,7 @@ def test_sparse_products_of_random_shapes_are_exact(seed, nvidia):
     assert_fits_the_chip(module)
 
 
+@pytest.mark.sampled
 def test_large_tiles_and_clusters(nvidia):
     def pick(kernel):
         large = (s for s in kernel.feasible_schedules() if s.tile_m * s.tile_n >= 128 * 128)

@@ -90,6 +90,7 @@ def test_a_device_must_suit_the_target(model):
         tilecast.compile(model, target="cuda", device="emulator")
 
 
+@pytest.mark.slow
 def test_the_sparse_example():
     example = TESTS.parent / "examples" / "sparse_weights.py"
     output = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
