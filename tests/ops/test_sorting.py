@@ -45,7 +45,7 @@ def check_top_k(x, count, axis=-1, **options):
     return module
 
 
-@pytest.mark.parametrize(("length", "count"), [(8, 2), (8, 0), (17, 1), (200, 200), (32000, 50), (5003, 300)])
+@pytest.mark.parametrize(("length", "count"), [(8, 2), (8, 0), (32, 8), (33, 1), (200, 200), (32000, 50), (5003, 300)])
 def test_top_k(length, count):
     module = check_top_k(with_ties(3, length), count)
     assert len(module.dispatches) <= 3 or count > 256
@@ -56,7 +56,7 @@ def test_top_k_of_any_type_along_any_axis(dtype):
     check_top_k(with_ties(2, 70, 3, dtype=dtype), 33, axis=1)
 
 
-@pytest.mark.parametrize("row", [torch.arange(100.0), torch.full([100], math.nan), torch.full([100], 2**63 - 1)])
+@pytest.mark.parametrize("row", [torch.arange(300.0), torch.full([300], math.nan), torch.full([300], 2**63 - 1)])
 def test_top_k_of_sorted_or_extreme_rows(row):
     check_top_k(row, 20)
 

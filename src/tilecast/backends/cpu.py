@@ -53,4 +53,4 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
 
 
 def backend(cpu: Cpu, settings: Settings) -> Backend:
-    return cpu_backend(cpu, list(_passes(cpu, settings)))
+    return cpu_backend(cpu, list(_passes(cpu, settings)), is_lossy=settings.encoding is not None)

@@ -19,7 +19,7 @@ from tilecast.support.dtypes import F64, I32, I64, INDEX, U32, U64
 _RUN = 128
 _BLOCK = 8
 _LONGEST = 2**30
-_LONGEST_COUNTED = 16  # Rows this short are quickest by counting, which runs across many of them at once.
+_LONGEST_COUNTED = 32  # Rows this short are quickest by counting, which runs across many of them at once.
 _MOST_IN_ONE_PASS = 256  # Results of a top-k.
 Order = Callable[[Sequence[Expr], Sequence[Expr]], Expr]  # Whether one tuple of keys comes strictly before another.
 
@@ -57,7 +57,8 @@ def sort(x: Tensor, axis: int, descending: bool = False, count: Size | None = No
         positions = _top_k(inlined(rows.shape, ranks.body), wanted)
     else:
         positions = _least(ranks, wanted)
-    return swap_axes(permuted(rows, positions), axis, -1), swap_axes(cast(positions, I64), axis, -1)
+    values, positions = permuted(rows, positions), cast(positions, I64)
+    return (values, positions) if axis == x.rank - 1 else (swap_axes(values, axis, -1), swap_axes(positions, axis, -1))
 
 
 def _top_k(ranks: Tensor, count: Expr) -> Tensor:

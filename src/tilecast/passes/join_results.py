@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, index
-from tilecast.ir.expr.patterns import anchor_of, axes_in
+from tilecast.ir.expr.patterns import anchor_of, axes_in, lookups_in
 from tilecast.ir.expr.reduction import stands_alone
 from tilecast.ir.expr.results import also
 from tilecast.ir.expr.rewrite import cost, estimate, substitute, walk
@@ -52,6 +52,9 @@ class _Joint:
         in_order = [read for read in reads if self._covers(read)]
         if len(in_order) != 1 or any(read.mask is not TRUE for read in reads):
             return None
+        lookups = (lookup for node in self.nodes if node.op == "element" for lookup in lookups_in(node))
+        if any(map(lookups_in, producer.reads)) and in_order[0] in walk(*lookups):
+            return None  # Chained gathers wait for each other's cache misses.
         again = [read for read in reads if read not in in_order]
         is_cheap = not producer.reductions and cost(producer.body) <= RECOMPUTE_BUDGET and len(again) <= MOST_PASSES
         if again and not (is_cheap and all(self._is_a_pass(read) for read in again)):

@@ -76,8 +76,8 @@ class CpuBuild(Build):
         return Archive(manifest, np.frombuffer(image.code, np.uint8), np.frombuffer(pool.code, np.uint8), allocate(0))
 
 
-def cpu_backend(cpu: Cpu, passes: Sequence[Pass]) -> Backend:
-    return Backend(passes, lambda nest, _: match_kernel(nest, cpu), partial(CpuBuild, cpu))
+def cpu_backend(cpu: Cpu, passes: Sequence[Pass], is_lossy: bool = False) -> Backend:
+    return Backend(passes, lambda nest, _: match_kernel(nest, cpu, is_lossy), partial(CpuBuild, cpu))
 
 
 class _Run(RunWriter):

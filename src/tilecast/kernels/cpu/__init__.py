@@ -22,7 +22,8 @@ from tilecast.targets.cpu import Cpu
 _SHORTEST_VECTOR_AXIS = 8
 
 
-def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
+def match_kernel(nest: LoopNest, cpu: Cpu, is_lossy: bool = False) -> CpuKernel:
+    """`is_lossy` says that the user has asked for rounded weights, which dwarfs any other error."""
     if is_scatter(nest.value):
         return ScatterKernel(nest, cpu)
     if is_top_k(nest.value):
@@ -31,7 +32,7 @@ def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
         split = normalized(nest, 1)
         # Weights in panels divide the axes, which must stay whole all the same.
         if nest.laid_out and (in_panels := Contraction.of(nest)) is not None:
-            return _over_panels(nest, cpu, in_panels)
+            return _over_panels(nest, cpu, in_panels, is_lossy)
         if is_attention(anchor):
             attention = Attention.of(split)
             is_few = estimate(attention.queries.extent) < FEWEST_QUERIES
@@ -44,11 +45,11 @@ def match_kernel(nest: LoopNest, cpu: Cpu) -> CpuKernel:
     return LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), cpu)
 
 
-def _over_panels(nest: LoopNest, cpu: Cpu, c: Contraction) -> CpuKernel:
+def _over_panels(nest: LoopNest, cpu: Cpu, c: Contraction, is_lossy: bool) -> CpuKernel:
     """Lanes run across the panels, even if the result does not."""
     if not nest.laid_out.isdisjoint(c.left.free):
         c = c.swapped()
     if 0 < c.m.extent.high <= most_rows(c):
-        return MatvecKernel(nest, cpu, c)
+        return MatvecKernel(nest, cpu, c, is_lossy)
     may_be_few = c.m.extent.low <= most_rows(c) > 0 and stored_type(c.right).bytes == 1
-    return (AnyRowsKernel if may_be_few else GemmKernel)(nest, cpu, c)
+    return AnyRowsKernel(nest, cpu, c, is_lossy) if may_be_few else GemmKernel(nest, cpu, c)

@@ -8,12 +8,12 @@ no reduction across lanes. Only a task's own queries, and its results, are trans
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, index, lane
 from tilecast.ir.expr.maths import attention_weight
-from tilecast.ir.expr.patterns import without_casts
+from tilecast.ir.expr.patterns import lookups_in, without_casts
 from tilecast.ir.expr.reduction import (
     reduce_lanes,
 )
@@ -75,6 +75,8 @@ class _Block:
     count: Expr
     scores: _Rows
     staged: dict[Expr, _Rows]  # Masks and biases, transposed.
+    key: Expr
+    value: Expr
 
 
 def _is_masked(score: Expr) -> Expr:
@@ -173,10 +175,15 @@ class AttentionKernel(CpuKernel):
         totals = [code.local(const(0, F32), lane(self.width)) for _ in self.lanes]
         with code.loop(maximum(index.ceildiv(self.keys.extent, s.block_keys), 1)) as key_block:
             count = block_length(self.keys.extent, key_block, s.block_keys)
-            block = _Block(at, first_query, key_block * s.block_keys, count, scores, {})
+            block = _Block(at, first_query, key_block * s.block_keys, count, scores, {}, self.dot.number, self.value)
             self._stage_masks(code, block)
             with code.when(~self._is_hidden(code, block, peaks) if self.skips else TRUE):
                 earlier = [code.let(peak) for peak in peaks]
+                key, value = (
+                    self._gathered(code, block, block.key, depth),
+                    self._gathered(code, block, block.value, self.column),
+                )
+                block = replace(block, key=key, value=value)
                 self._multiply_keys(code, block, queries)
                 self._finish_scores(code, block, peaks)
                 # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
@@ -191,6 +198,21 @@ class AttentionKernel(CpuKernel):
             here = at | {self.queries: first_query + lanes, LOG_SUM_EXP: log_sum_exp(peak, total)}
             is_real = first_query + lanes < self.queries.extent
             code.store(output.pointer, substitute(output.offset, here), substitute(output.value, here), is_real)
+
+    def _gathered(self, code: Builder, block: _Block, operand: Expr, along: Expr) -> Expr:
+        """A block of rows that a table chooses is looked up once, into L1. Anything else is read where it lies."""
+        if not any(self.keys in lookup.free for lookup in lookups_in(without_casts(operand))):
+            return operand
+        length = along.extent.value
+        rows = self.scratch(self.schedule.block_keys * length, operand.dtype)
+        with code.loop(block.count) as key:
+            for steps in vector_steps(code, length, self.width, 4):
+                for step in steps:
+                    vector = evaluate(
+                        operand, block.at | {self.keys: block.first + key, along: step.position}, step.mask
+                    )
+                    code.store(rows, key * length + step.position, vector, step.mask)
+        return load(rows, (self.keys - block.first) * length + along, operand.dtype)
 
     def _stage_masks(self, code: Builder, block: _Block) -> None:
         """A mask or a bias lies along the keys, so it is transposed first."""
@@ -250,7 +272,7 @@ class AttentionKernel(CpuKernel):
             for rows in tile_rows(code, block.first + n * height, self.keys.extent, height):
                 tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, self.dot)
                 for k in unrolled_steps(code, depth.extent, self.schedule.unroll):
-                    numbers = [substitute(self.dot.number, block.at | {depth: k, self.keys: row}) for row in rows]
+                    numbers = [substitute(block.key, block.at | {depth: k, self.keys: row}) for row in rows]
                     tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
                 for row, vector, dot in tile:
                     block.scores.put(code, n * height + row, self.lanes[vector], dot)
@@ -287,7 +309,7 @@ class AttentionKernel(CpuKernel):
                 tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32)
                 for key in unrolled_steps(code, block.count, self.schedule.unroll):
                     at = block.at | {self.keys: block.first + key}
-                    numbers = [substitute(self.value, at | {self.column: row}) for row in rows]
+                    numbers = [substitute(block.value, at | {self.column: row}) for row in rows]
                     tile.multiply_add(numbers, [block.scores.get(key, lanes) for lanes in self.lanes])
                 for row, vector, total in tile:
                     place = n * height + row, self.lanes[vector]

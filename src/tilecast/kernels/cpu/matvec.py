@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tilecast.encodings.affine import Affine
+from tilecast.encodings.words import Unpacked
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, const, index, lane
 from tilecast.ir.expr.patterns import stored_type
 from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
@@ -44,6 +45,9 @@ class MatvecSchedule:
     panel: int
     chains: int  # Of sums, for each vector of results.
     prefetch_bytes: int
+    # Whether a zero point is taken from a group's sum, and not from each code. That spares an instruction in eight,
+    # but a weight of 0 then leaves a rounding error of its datum's size.
+    centres_sums: bool
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def most_rows(c: Contraction) -> int:
 class MatvecKernel(CpuKernel):
     schedule: MatvecSchedule
 
-    def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction) -> None:
+    def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction, is_lossy: bool) -> None:
         super().__init__(nest, cpu)
         self.c = c = contraction
         self.width = cpu.lanes(F32)
@@ -94,7 +98,7 @@ class MatvecKernel(CpuKernel):
         self.step_bytes = max([1, *self.streams.values()])
         self.vectors = cpu.panel // self.width
         self.panels = index.ceildiv(c.n.extent, cpu.panel)
-        self.schedule = MatvecSchedule(cpu.panel, self._chains(self.tile_rows), PREFETCH_BYTES)
+        self.schedule = MatvecSchedule(cpu.panel, self._chains(self.tile_rows), PREFETCH_BYTES, is_lossy)
         size = self.panels * int(self.depth * self.step_bytes)
         sharers = index.ceildiv(THREADS, maximum(c.batch.extent, 1))
         self.shares = minimum(maximum(index.ceildiv(size, TASK_BYTES * THREADS), 1) * sharers, self.panels)
@@ -155,10 +159,10 @@ class MatvecKernel(CpuKernel):
                 for k, value in zip(places, values, strict=True):
                     if packed := groups.weight.packed:
                         shift = substitute(packed.shift, {groups.number: group, groups.within: k})
-                        exponent = 127 - shift % HALF_WORD
+                        exponent = 127 - shift % self._span(packed)
                         value *= bitcast(exponent.to(I32) << 23, F32)
                     code.store(data, row * self.depth + group * length + k, value)
-                if groups.weight.minimum is not None:
+                if self.schedule.centres_sums or groups.weight.minimum is not None:
                     total = reduce_lanes("sum", reduce(Expr.__add__, values))
                     code.store(sums, row * groups.number.extent + group, total)
 
@@ -202,13 +206,19 @@ class MatvecKernel(CpuKernel):
             place: reduce(Expr.__add__, (total.value() for total in chains)) for place, chains in accumulators.items()
         }
 
+    def _span(self, packed: Unpacked) -> int:
+        """Codes are masked in place within so many bits of a word, and shifted down beyond."""
+        return U32.bits - packed.width if self.schedule.centres_sums else HALF_WORD
+
     def _code(self, weight: Affine, at: Bindings) -> Expr:
         """What the staged data is multiplied with."""
         if (packed := weight.packed) is None:
             return self._weight(weight.unscaled, at)
         word = self._weight(packed.word, at)
         shift: int = substitute(packed.shift, at).value
-        within = shift % HALF_WORD
+        within = shift % self._span(packed)
+        if self.schedule.centres_sums:
+            return (word >> shift if shift > within else word & 2**packed.width - 1 << shift).to(I32).to(F32)
         exponent = bitcast(const(MAGIC, F32), U32)
         code = bitcast((word >> shift - within | exponent) & (exponent | 2**packed.width - 1 << within), F32)
         return code - multiply_add(self._weight(weight.zero, at), 2.0**within, MAGIC)
@@ -224,6 +234,9 @@ class MatvecKernel(CpuKernel):
             columns = [column | {groups.number: group} for column in columns]
             self._prefetch(code, columns[0] | {self.c.depth: group * length}, length)
             accumulators = {place: [const(0, F32)] * chains for place in totals}
+            data_sums = {row: load(sums, row * groups.number.extent + group, F32) for row in rows}
+            for row, vector in totals if weight.packed and self.schedule.centres_sums else ():
+                accumulators[row, vector][0] = data_sums[row] * -self._weight(weight.zero, columns[vector])
             for k in range(length):
                 codes = [code.let(self._code(weight, column | {groups.within: const(k)})) for column in columns]
                 for (row, vector), own in accumulators.items():
@@ -233,6 +246,6 @@ class MatvecKernel(CpuKernel):
                 whole = reduce(Expr.__add__, accumulators[row, vector])
                 code.assign(total, multiply_add(whole, self._weight(weight.scale, columns[vector]), total))
                 if weight.minimum is not None:
-                    data_sum = load(sums, row * groups.number.extent + group, F32)
-                    code.assign(total, multiply_add(data_sum, self._weight(weight.minimum, columns[vector]), total))
+                    least = self._weight(weight.minimum, columns[vector])
+                    code.assign(total, multiply_add(data_sums[row], least, total))
         return totals
