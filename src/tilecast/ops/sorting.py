@@ -51,14 +51,14 @@ def sort(x: Tensor, axis: int, descending: bool = False, count: Size | None = No
     ranks = elementwise(lambda v: ~_rank_of(v) if descending else _rank_of(v), rows)
     assert isinstance(ranks, Compute)
     wanted = settled(maximum(wanted, 0))
-    if length.high <= _LONGEST_COUNTED:
-        positions = _least(inlined(rows.shape, ranks.body), wanted)
-    elif count is not None and 0 < (wanted.value or 0) <= _MOST_IN_ONE_PASS:
-        positions = _top_k(inlined(rows.shape, ranks.body), wanted)
+    is_last = axis == x.rank - 1
+    if count is not None and 0 < (wanted.value or 0) <= _MOST_IN_ONE_PASS and length.high > _LONGEST_COUNTED:
+        # Along any other axis the keys are stored, which transposes them.
+        positions = _top_k(inlined(rows.shape, ranks.body) if is_last else ranks, wanted)
     else:
         positions = _least(ranks, wanted)
     values, positions = permuted(rows, positions), cast(positions, I64)
-    return (values, positions) if axis == x.rank - 1 else (swap_axes(values, axis, -1), swap_axes(positions, axis, -1))
+    return (values, positions) if is_last else (swap_axes(values, axis, -1), swap_axes(positions, axis, -1))
 
 
 def _top_k(ranks: Tensor, count: Expr) -> Tensor:

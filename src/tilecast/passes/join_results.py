@@ -52,9 +52,6 @@ class _Joint:
         in_order = [read for read in reads if self._covers(read)]
         if len(in_order) != 1 or any(read.mask is not TRUE for read in reads):
             return None
-        lookups = (lookup for node in self.nodes if node.op == "element" for lookup in lookups_in(node))
-        if any(map(lookups_in, producer.reads)) and in_order[0] in walk(*lookups):
-            return None  # Chained gathers wait for each other's cache misses.
         again = [read for read in reads if read not in in_order]
         is_cheap = not producer.reductions and cost(producer.body) <= RECOMPUTE_BUDGET and len(again) <= MOST_PASSES
         if again and not (is_cheap and all(self._is_a_pass(read) for read in again)):
@@ -102,6 +99,10 @@ class _Joint:
         if len(rows) > 1 or len(nodes) > MOST_NODES or len(self.members) > MOST_MEMBERS:
             return False
         if any(node.op == "element" and node.tensor in self.members for node in nodes):  # It would read itself.
+            return False
+        # Chained gathers wait for each other's cache misses.
+        gathering = [x for x in self.members if any(map(lookups_in, x.reads))]
+        if any(x in gathering for member in gathering for x in member.operands):
             return False
         for axes in rows - {everything}:
             count = estimate(index.product(axis.extent for axis in axes))

@@ -2,14 +2,14 @@
 
 A contraction writes the dimensions of its weights innermost, since its lanes run along them; that makes
 convolutions channels-last. Everything else follows the order of its largest operand. The graph's inputs
-and outputs are row-major.
+and outputs are row-major, and so is what a top-k searches.
 """
 
 from collections.abc import Sequence
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, fresh_axis, index
 from tilecast.ir.expr.patterns import anchor_of, axes_in, is_attention
-from tilecast.ir.expr.reduction import bind, extent_of, is_sealed, operands_of
+from tilecast.ir.expr.reduction import bind, extent_of, is_sealed, is_top_k, operands_of
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import all_of, in_range
 from tilecast.ir.graph import Compute, Graph, Tensor, stored
@@ -28,7 +28,8 @@ PIXEL_PIECE = 8  # Bytes.
 def choose_layouts(graph: Graph, pads_channels: bool) -> Graph:
     """`pads_channels` is for targets that copy a convolution's input a pixel at a time, in aligned pieces."""
     handed_over = (x for step in graph.steps if isinstance(step, Assignment | Collective) for x in step.values)
-    outputs = {*graph.outputs, *handed_over}
+    searched = (x for y in graph.tensors if isinstance(y, Compute) and is_top_k(y.body) for x in y.operands)
+    outputs = {*graph.outputs, *handed_over, *searched}
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         anchor = anchor_of(body)
