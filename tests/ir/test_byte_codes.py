@@ -10,7 +10,7 @@ from support import onnx_model
 import tilecast
 from tilecast import ops
 from tilecast.frontends.program import Boundary
-from tilecast.ir.graph import recording
+from tilecast.ir.graph.recording import recording
 from tilecast.support.dtypes import BY_NAME, CODED, from_numpy_name
 
 

@@ -15,7 +15,7 @@ import tilecast
 from tilecast.encodings import ENCODINGS, Encoding
 from tilecast.encodings.scales import from_codebook, nearest_code, over_block, scale_of_peak
 from tilecast.ir.expr.scalar import clamp
-from tilecast.ir.graph import stored_formula
+from tilecast.ir.graph.tensors import stored_formula
 from tilecast.support.dtypes import BY_NAME, F32
 
 CPU = {}
@@ -135,6 +135,12 @@ def test_rows_of_an_encoded_table_meet_in_attention_and_products():
         return (q @ keys.mT).softmax(-1) @ keys, rows[0] @ rows[1].mT
 
     check(function, randn(2, 8, 64), randint(0, 100, 2, 20))
+
+
+def test_narrow_data_does_not_round_the_weights():
+    weights = [quantized("w", (256, 128), ml_dtypes.int4, 0, 32)]
+    body = "wide = Cast<to = 1>(x) y = MatMul(wide, w)"
+    check_model("(float16[40, 256] x) => (float[40, 128] y)", body, weights, [data(40, 256, dtype=np.float16)], H100)
 
 
 def test_half_precision(two_gpus):

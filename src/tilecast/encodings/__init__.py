@@ -14,7 +14,7 @@ from functools import partial
 from tilecast.encodings.scales import nearest_code, scale_of_least_error, scale_of_peak
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.patterns import decoded
-from tilecast.ir.graph import Tensor, inlined, positions_for, stored_formula
+from tilecast.ir.graph.tensors import Tensor, inlined, positions_for, stored_formula
 from tilecast.support.dtypes import BY_NAME, F32, I8, DType
 
 

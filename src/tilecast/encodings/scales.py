@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tilecast.ir.expr import ZERO, Expr, const, reduction
 from tilecast.ir.expr.scalar import apply, clamp, minimum, select
-from tilecast.ir.graph import Tensor, stored_formula
+from tilecast.ir.graph.tensors import Tensor, stored_formula
 from tilecast.support.dtypes import BF16, F32, I32
 
 # A block's largest weight is tried as each of these codes. Those past -8 give it up for the sake of the others.

@@ -15,7 +15,9 @@ from tilecast import ops
 from tilecast.errors import DataDependenceError, InputError, UnsupportedError
 from tilecast.ir.expr import Size
 from tilecast.ir.expr.rewrite import find
-from tilecast.ir.graph import Constant, Graph, Input, Location, Recording, Tensor, current_recording, inputs_behind
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.recording import Recording, current_recording
+from tilecast.ir.graph.tensors import Constant, Input, Location, Tensor, inputs_behind
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import Bytes
 from tilecast.runtime.manifest import InputLayout

@@ -12,7 +12,7 @@ from tilecast.ir.expr.patterns import is_attention
 from tilecast.ir.expr.reduction import axes_of, bind, operands_of, reducer_of
 from tilecast.ir.expr.results import result_pointer
 from tilecast.ir.expr.rewrite import estimate, find, substitute, transform, walk
-from tilecast.ir.graph import Compute, Tensor
+from tilecast.ir.graph.tensors import Compute, Tensor
 from tilecast.support.dtypes import POINTER
 
 RESULT = result_pointer(0)

@@ -2,7 +2,8 @@
 
 from tilecast.ir.expr import Expr, const
 from tilecast.ir.expr.scalar import is_nan, maximum, select
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.core import cast
 from tilecast.support.dtypes import F32, F64, DType
 

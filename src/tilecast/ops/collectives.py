@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from tilecast.errors import UnsupportedError
 from tilecast.ir.expr import TRUE, Size, as_index
-from tilecast.ir.graph import Tensor, Variable, current_recording, require
+from tilecast.ir.graph.recording import current_recording, require
 from tilecast.ir.graph.steps import Collective
+from tilecast.ir.graph.tensors import Tensor, Variable
 from tilecast.ops.core import normalize_axis
 from tilecast.ops.views import flatten, move_axis, replaced, reshape
 

@@ -11,18 +11,9 @@ from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, Size
 from tilecast.ir.expr.printing import show_shape
 from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.expr.scalar import maximum, select
-from tilecast.ir.graph import (
-    Complex,
-    Compute,
-    State,
-    Tensor,
-    Variable,
-    current_recording,
-    literally,
-    next_serial,
-    planes,
-)
+from tilecast.ir.graph.recording import current_recording, literally
 from tilecast.ir.graph.steps import Assignment, End, Leave, Repeat, Requirement, Step, When
+from tilecast.ir.graph.tensors import Complex, Compute, State, Tensor, Variable, next_serial, planes
 from tilecast.ops.core import elementwise, evaluated, full, read_size
 from tilecast.ops.indexing import overwrite
 from tilecast.ops.views import narrow, pad, reshape, unsqueeze

@@ -25,8 +25,9 @@ from tilecast.ir.expr.printing import show_shape
 from tilecast.ir.expr.reduction import unrolled
 from tilecast.ir.expr.rewrite import find, postorder, transform
 from tilecast.ir.expr.scalar import apply, bitcast, maximum, minimum, select
-from tilecast.ir.graph import Compute, Shape, Tensor, compute, current_recording, inputs_behind, positions_for, require
+from tilecast.ir.graph.recording import compute, current_recording, require
 from tilecast.ir.graph.steps import Assignment
+from tilecast.ir.graph.tensors import Compute, Shape, Tensor, inputs_behind, positions_for
 from tilecast.ops.complex_formulas import counterpart
 from tilecast.support.dtypes import BOOL, F64, I64, INDEX, DType, unsigned
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 from tilecast.ir.expr import Expr, Size, as_index
 from tilecast.ir.expr.scalar import apply
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.core import cast, elementwise, require_all
 from tilecast.ops.indexing import along_axis, gather

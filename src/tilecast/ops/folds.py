@@ -6,7 +6,8 @@ from typing import Any
 
 from tilecast.ir.expr import ONE, Expr, const, index
 from tilecast.ir.expr.scalar import maximum, select
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.control import loop
 from tilecast.ops.views import padded_element, replaced, reshape, transpose
 

@@ -4,7 +4,8 @@ import math
 
 from tilecast.ir.expr import Expr, Size, as_index, complex_numbers, reduction
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas
 from tilecast.ops.complex_formulas import conjugate
 from tilecast.ops.core import cast, elementwise, normalize_axis

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from tilecast.errors import InputError
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, fresh_axis, index, reduction
 from tilecast.ir.expr.scalar import clamp, in_range, select
-from tilecast.ir.graph import Constant, Shape, Tensor, compute, positions_for, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Constant, Shape, Tensor, positions_for
 from tilecast.ops import formulas
 from tilecast.ops.core import (
     broadcast_indices,

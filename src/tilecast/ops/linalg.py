@@ -8,7 +8,8 @@ from functools import reduce
 from tilecast.errors import InputError
 from tilecast.ir.expr import FALSE, ZERO, Expr, Operand, reduction
 from tilecast.ir.expr.scalar import clamp, maximum, select
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas
 from tilecast.ops.control import scan
 from tilecast.ops.core import (

@@ -5,7 +5,8 @@ import operator
 from tilecast.errors import InputError
 from tilecast.ir.expr import ZERO, Expr, reduction
 from tilecast.ir.expr.scalar import clamp, select
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.complex_formulas import conjugate, real
 from tilecast.ops.control import Body, scan

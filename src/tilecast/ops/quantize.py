@@ -1,7 +1,7 @@
 """Affine quantisation: a real number is (integer - zero) * scale. `scale` and `zero` broadcast against the data."""
 
 from tilecast.ir.expr import Expr
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.core import elementwise
 from tilecast.support.dtypes import F32, I32, DType

@@ -11,7 +11,8 @@ import numpy as np
 
 from tilecast.ir.expr import Expr, Size, as_index, index
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Constant, State, Tensor, compute, current_recording
+from tilecast.ir.graph.recording import compute, current_recording
+from tilecast.ir.graph.tensors import Constant, State, Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.core import checked_shape, elementwise
 from tilecast.ops.views import pick, replaced

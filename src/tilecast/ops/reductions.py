@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from tilecast.errors import InputError
 from tilecast.ir.expr import ONE, Expr, as_index, const, index, reduction
 from tilecast.ir.expr.scalar import is_nan, multiply_add, select
-from tilecast.ir.graph import Tensor, axes_for, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor, axes_for
 from tilecast.ops import formulas
 from tilecast.ops.core import cast, elementwise, normalize_axis
 from tilecast.ops.views import replaced, reshape, unsqueeze

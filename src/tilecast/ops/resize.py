@@ -6,7 +6,8 @@ from typing import Literal
 
 from tilecast.ir.expr import Expr, Operand, Size, as_index, const, reduction
 from tilecast.ir.expr.scalar import clamp, select
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas
 from tilecast.ops.core import as_value, cast, checked_shape, elementwise, read_size
 from tilecast.ops.reductions import reduce

@@ -9,7 +9,8 @@ from typing import Literal
 
 from tilecast.ir.expr import TRUE, Expr, Size, const, reduction
 from tilecast.ir.expr.scalar import all_of, clamp, select
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.core import arange, checked_shape, read_size, require_rank, same_extent
 from tilecast.ops.indexing import take

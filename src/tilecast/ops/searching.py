@@ -2,7 +2,8 @@
 
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.scalar import clamp, in_range, select
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.core import full, same_extent
 from tilecast.support.dtypes import I64, INDEX
 

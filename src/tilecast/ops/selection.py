@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from tilecast.ir.expr import ZERO, Expr, Size, as_index, index
 from tilecast.ir.expr.scalar import clamp, maximum, minimum, select
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.control import scan
 from tilecast.ops.core import arange, cast, elementwise, full, normalize_axis, read_size
 from tilecast.ops.indexing import scatter

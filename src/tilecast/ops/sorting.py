@@ -10,7 +10,8 @@ from typing import Any
 from tilecast.ir.expr import Expr, Size, as_index, const, fresh_axis, index, reduction
 from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.expr.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, select
-from tilecast.ir.graph import Compute, Tensor, compute, inlined, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Compute, Tensor, inlined
 from tilecast.ops.control import loop
 from tilecast.ops.core import cast, elementwise, normalize_axis, settled
 from tilecast.ops.views import padded_element, swap_axes

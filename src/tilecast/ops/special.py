@@ -5,7 +5,8 @@ import math
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.maths import polynomial
 from tilecast.ir.expr.scalar import bitcast, is_nan, select
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support import dtypes
 from tilecast.support.dtypes import F64

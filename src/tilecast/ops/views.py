@@ -8,7 +8,8 @@ from tilecast.errors import InputError
 from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, complex_numbers, const, index, is_data_dependent
 from tilecast.ir.expr.printing import show_shape
 from tilecast.ir.expr.scalar import all_of, clamp, in_range, maximum, minimum, select
-from tilecast.ir.graph import MOST_ELEMENTS, Tensor, check_rank, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import MOST_ELEMENTS, Tensor, check_rank
 from tilecast.ops.core import as_value, broadcast_to, checked_shape, normalize_axis, require_rank, same_extent, settled
 
 _PARTS_JOINED = 16

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tilecast.errors import InputError
 from tilecast.ir.expr import ONE, Expr, Size, as_index, index, reduction
 from tilecast.ir.expr.scalar import all_of, in_range, is_nan, maximum, minimum, select
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
 from tilecast.ops.formulas import divide
 from tilecast.ops.reductions import mean, per_channel

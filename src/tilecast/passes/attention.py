@@ -30,7 +30,8 @@ from tilecast.ir.expr.reduction import (
 from tilecast.ir.expr.results import also, log_sum_exp_of
 from tilecast.ir.expr.rewrite import estimate, find, postorder, substitute
 from tilecast.ir.expr.scalar import apply
-from tilecast.ir.graph import Compute, Graph, Location, Tensor, further, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Location, Tensor, further, stored
 from tilecast.ir.nest import extents, split_axes, with_canonical_reductions
 from tilecast.ops.reductions import log_sum_exp_formula
 from tilecast.passes.read_through_tables import pages_of

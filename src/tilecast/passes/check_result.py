@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from tilecast.ir.expr import TRUE, Expr, const
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Compute, Graph, Location, Storage, Tensor, positions_for
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Location, Storage, Tensor, positions_for
 from tilecast.passes.refused_updates import withhold_refused_updates
 from tilecast.passes.simplify import with_constants_folded
 from tilecast.support.dtypes import I64

@@ -15,7 +15,8 @@ from tilecast.ir.expr import ONE, TRUE, Expr, index
 from tilecast.ir.expr.patterns import axes_in, is_contraction
 from tilecast.ir.expr.reduction import axes_of, is_sealed, stands_alone
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder
-from tilecast.ir.graph import Compute, Graph, Tensor, inlined, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, inlined, stored
 from tilecast.ir.nest import extents, split_axes
 
 LARGEST_GROUP = 96

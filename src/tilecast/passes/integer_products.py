@@ -16,7 +16,9 @@ from tilecast.ir.expr import ONE, TRUE, Expr, const, reduction
 from tilecast.ir.expr.patterns import axes_in, is_contraction, without_casts
 from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Compute, Graph, Tensor, attributed_to, compute, positions_for
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.recording import attributed_to, compute
+from tilecast.ir.graph.tensors import Compute, Tensor, positions_for
 from tilecast.passes.operands import Operands, from_padded_copy
 from tilecast.support.dtypes import F32, I8, I32, U8, DType
 

@@ -12,7 +12,8 @@ from tilecast.ir.expr.patterns import anchor_of, axes_in, lookups_in
 from tilecast.ir.expr.reduction import stands_alone
 from tilecast.ir.expr.results import also
 from tilecast.ir.expr.rewrite import cost, estimate, substitute, walk
-from tilecast.ir.graph import Compute, Graph, Tensor, further, positions_for
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, further, positions_for
 from tilecast.ir.nest import extents
 from tilecast.passes.fuse import FEWEST_ROWS, LARGEST_SERIAL_SIZE
 

@@ -6,7 +6,8 @@ Whatever spelled it, such a weight is a constant that a short formula makes of 8
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.patterns import anchor_of, decoded, lookups_in
 from tilecast.ir.expr.rewrite import cost, find, substitute
-from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, stored
 from tilecast.passes.integer_products import is_dequantized
 from tilecast.passes.operands import FEWEST_WEIGHTS, Operands
 from tilecast.support.dtypes import BOOL

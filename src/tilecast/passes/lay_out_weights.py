@@ -15,7 +15,8 @@ from tilecast.ir.expr import Expr, fresh_axis, index, reduction
 from tilecast.ir.expr.patterns import anchor_of, decoded, is_attention, lookups_in, stored_type
 from tilecast.ir.expr.rewrite import find, masked, substitute
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Compute, Graph, Storage, Tensor, inlined, positions_for, stored_formula
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Storage, Tensor, inlined, positions_for, stored_formula
 from tilecast.passes.operands import Operands
 from tilecast.passes.weight_matrix import WeightMatrix
 from tilecast.support.dtypes import F32, DType
@@ -62,8 +63,10 @@ def _product(tensor: Compute, anchor: Expr, policy: WeightPolicy) -> Expr:
         if affine.minimum is None and affine.scale.value != 1:
             scale = panels.stored(affine.scale, matrix.depth.extent.value)
         weight = panels.with_fields_stored(weight.args[0] if scale is None else affine.unscaled).to(F32)
+        # Only weights that are rounded anyway may take a narrower type than the model gives them.
+        is_rounded = policy.encoding is not None and operands.data.dtype.is_float
         if policy.matches_data:
-            weight = decoded(weight.to(operands.data.dtype), code)
+            weight = decoded(weight.to(operands.data.dtype if is_rounded else operands.weight.dtype), code)
         elif weight.op != "cast" or weight.args[0].op != "element":
             weight = decoded(weight, code)
     else:

@@ -12,8 +12,9 @@ from tilecast.ir.expr.patterns import anchor_of, axes_in, is_attention
 from tilecast.ir.expr.reduction import bind, extent_of, is_sealed, is_top_k, operands_of
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import all_of, in_range
-from tilecast.ir.graph import Compute, Graph, Tensor, stored
+from tilecast.ir.graph import Graph
 from tilecast.ir.graph.steps import Assignment, Collective
+from tilecast.ir.graph.tensors import Compute, Tensor, stored
 from tilecast.ir.nest import extents, flattened
 from tilecast.passes.operands import Operands, from_padded_copy
 

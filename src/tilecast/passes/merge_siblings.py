@@ -10,7 +10,8 @@ from tilecast.ir.expr import Expr, const
 from tilecast.ir.expr.patterns import anchor_of, is_attention
 from tilecast.ir.expr.rewrite import rebuild, substitute, transform
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, inlined, positions_for, stored
 from tilecast.ir.nest import nest_of
 from tilecast.passes.operands import Operands
 from tilecast.support.dtypes import INDEX

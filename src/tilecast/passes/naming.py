@@ -17,7 +17,7 @@ from tilecast.ir.expr.patterns import (
 )
 from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, is_top_k, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder, walk
-from tilecast.ir.graph import Compute
+from tilecast.ir.graph.tensors import Compute
 from tilecast.ir.nest import extents, nest_of, split_axes, stride_of
 from tilecast.support.dtypes import DType
 

@@ -13,7 +13,8 @@ from tilecast.ir.expr.narrow_floats import rounded_to_tf32
 from tilecast.ir.expr.patterns import anchor_of, decoded, is_attention, lookups_in, stored_type, without_casts
 from tilecast.ir.expr.reduction import extent_of, operands_of, stands_alone
 from tilecast.ir.expr.rewrite import estimate, find, substitute
-from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, inlined, positions_for, stored
 from tilecast.passes.operands import Operands
 from tilecast.support.dtypes import F32, TF32, DType
 from tilecast.targets.atoms import cpu_atoms

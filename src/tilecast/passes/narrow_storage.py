@@ -3,7 +3,8 @@
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.reduction import stands_alone
 from tilecast.ir.expr.rewrite import walk
-from tilecast.ir.graph import Compute, Graph, Tensor, inlined, positions_for, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, inlined, positions_for, stored
 from tilecast.support.dtypes import DType
 
 

@@ -7,7 +7,7 @@ from tilecast.ir.expr import ONE, TRUE, Expr, Operand, index
 from tilecast.ir.expr.patterns import Roles, axes_in, factors, without_casts
 from tilecast.ir.expr.reduction import axes_of
 from tilecast.ir.expr.scalar import all_of, in_range
-from tilecast.ir.graph import Compute, Location, Tensor, positions_for, stored
+from tilecast.ir.graph.tensors import Compute, Location, Tensor, positions_for, stored
 from tilecast.ir.nest import split_axes
 from tilecast.ops.views import padded_element
 

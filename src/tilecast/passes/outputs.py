@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from tilecast.ir.graph import Compute, Graph, Tensor, copy_of
+from tilecast.ir.graph import Graph
 from tilecast.ir.graph.steps import Collective
+from tilecast.ir.graph.tensors import Compute, Tensor, copy_of
 
 
 def own_outputs(graph: Graph) -> Graph:

@@ -9,7 +9,8 @@ from tilecast.ir.expr import Expr
 from tilecast.ir.expr.maths import polynomial
 from tilecast.ir.expr.rewrite import transform
 from tilecast.ir.expr.scalar import apply, select
-from tilecast.ir.graph import Compute, Graph, Tensor
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor
 from tilecast.support.dtypes import F32
 
 _LOG2_E = math.log2(math.e)

@@ -8,7 +8,8 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.patterns import anchor_of, axes_in, factors, is_attention, lookups_in, without_casts
 from tilecast.ir.expr.reduction import axes_of, operands_of
 from tilecast.ir.expr.rewrite import find, substitute
-from tilecast.ir.graph import Compute, Graph, Tensor
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor
 from tilecast.passes.operands import Operands
 from tilecast.passes.weight_matrix import WeightMatrix
 from tilecast.support.dtypes import F32

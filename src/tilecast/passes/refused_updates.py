@@ -12,8 +12,9 @@ from tilecast.ir.expr import Expr
 from tilecast.ir.expr.reduction import axes_of, bind, is_scatter, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.expr.scalar import all_of, select
-from tilecast.ir.graph import Compute, Graph, State, Tensor, positions_for, stored
+from tilecast.ir.graph import Graph
 from tilecast.ir.graph.steps import Step
+from tilecast.ir.graph.tensors import Compute, State, Tensor, positions_for, stored
 from tilecast.support.dtypes import INDEX
 
 Store = Callable[[Expr], Expr]  # Gives a value a dispatch of its own, and returns a read of it.

@@ -6,7 +6,8 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.patterns import axes_in, factors, is_read
 from tilecast.ir.expr.reduction import axes_of, bind, extent_of
 from tilecast.ir.expr.rewrite import substitute, transform
-from tilecast.ir.graph import Compute, Graph, Shape, Tensor, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Shape, Tensor, stored
 from tilecast.ir.nest import with_canonical_reductions
 
 LONGEST_REPEATED_CHECK = 1024

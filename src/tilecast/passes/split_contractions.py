@@ -8,7 +8,8 @@ import math
 from tilecast.ir.expr import Expr, const, index, reduction
 from tilecast.ir.expr.patterns import is_contraction
 from tilecast.ir.expr.rewrite import estimate, substitute
-from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, positions_for, stored
 from tilecast.passes.operands import Operands
 from tilecast.targets.gpu import Gpu
 

@@ -4,7 +4,8 @@ from tilecast.ir.expr import ONE, Expr, index, reduction
 from tilecast.ir.expr.patterns import Roles, anchor_of, axes_in, factors, is_contraction
 from tilecast.ir.expr.rewrite import estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Compute, Graph, Tensor, positions_for, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor, positions_for, stored
 from tilecast.ir.nest import extents
 from tilecast.passes.operands import Operands
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tilecast.ir.expr import ONE, TRUE, Expr, axis, index, is_data_dependent
 from tilecast.ir.expr.patterns import axes_in, lookups_in
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.graph import Compute
+from tilecast.ir.graph.tensors import Compute
 from tilecast.ir.nest import extents, flattened
 from tilecast.passes.operands import FEWEST_WEIGHTS, Operands
 

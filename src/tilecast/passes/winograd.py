@@ -25,7 +25,8 @@ from tilecast.ir.expr import ONE, ZERO, Expr, Size, index, reduction, variable
 from tilecast.ir.expr.patterns import anchor_of, axes_in, factors, only_where
 from tilecast.ir.expr.rewrite import estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import all_of, in_range, multiply_add, select
-from tilecast.ir.graph import Compute, Constant, Graph, Tensor, positions_for, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Constant, Tensor, positions_for, stored
 from tilecast.ir.nest import extents
 from tilecast.passes.winograd_guard import data_factor, is_trusted, weight_factor
 from tilecast.support.dtypes import F32, F64

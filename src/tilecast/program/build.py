@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tilecast.codegen.llvm.cpu import machine, to_llvm
 from tilecast.codegen.llvm.objects import cached_object
 from tilecast.ir.expr import Expr, index
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ir.kernel import Function
 from tilecast.kernels.base import Kernel
 from tilecast.program.dispatches import Dispatch, Routine

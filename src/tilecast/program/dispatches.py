@@ -7,8 +7,10 @@ from functools import cache
 
 from tilecast.ir.expr import Expr, is_data_dependent
 from tilecast.ir.expr.results import result_pointer
-from tilecast.ir.graph import Compute, Constant, Graph, Location, Tensor, literally
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.recording import literally
 from tilecast.ir.graph.steps import Requirement, Step
+from tilecast.ir.graph.tensors import Compute, Constant, Location, Tensor
 from tilecast.ir.nest import RESULT, LoopNest, nest_of, operand_pointer
 from tilecast.kernels.base import Chooser, Kernel
 from tilecast.kernels.cpu import match_kernel

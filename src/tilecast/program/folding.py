@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tilecast.ir.graph import Constant, Graph, Tensor
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Constant, Tensor
 from tilecast.program.cpu_build import cpu_backend
 from tilecast.program.dispatches import Dispatcher
 from tilecast.program.memory import lay_out

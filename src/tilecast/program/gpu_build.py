@@ -14,8 +14,8 @@ from tilecast.codegen.link.linker import link
 from tilecast.codegen.llvm.gpu import GpuEmitter
 from tilecast.ir.expr import ZERO, Expr
 from tilecast.ir.expr.rewrite import find, substitute
-from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Assignment, Collective, When
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ir.kernel import Builder, Function
 from tilecast.kernels.base import Kernel
 from tilecast.kernels.gpu.base import GpuKernel

@@ -7,8 +7,8 @@ from tilecast.ir.expr import Expr, is_data_dependent, variable
 from tilecast.ir.expr.reduction import REDUCERS, axes_of, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import advance, load
-from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Collective, End, Repeat, Requirement, When
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ir.kernel import Assign, Builder, Function, effects
 from tilecast.kernels.cpu.base import THREADS
 from tilecast.program.dispatches import Dispatch, Routine

@@ -11,8 +11,8 @@ from functools import reduce
 
 from tilecast.ir.expr import ZERO, Expr, index, is_data_dependent
 from tilecast.ir.expr.rewrite import estimate
-from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Assignment
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.program.timeline import Action, last_reads, written_by
 from tilecast.runtime.abi import ALIGNMENT
 

@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from tilecast.ir.graph import Graph, State
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import State
 from tilecast.kernels.base import Chooser
 from tilecast.program.backend import Backend
 from tilecast.program.dispatches import Dispatcher

@@ -8,8 +8,8 @@ from functools import partial
 
 from tilecast.ir.expr import ZERO, Expr, Size, as_index, const, variable
 from tilecast.ir.expr.scalar import load, select
-from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Assignment, Collective, End, Leave, Repeat, Requirement, Step, When
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.program.dispatches import Dispatch
 from tilecast.program.host import CALL, LOCALS, HostProgram

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from tilecast.ir.expr.reduction import is_scatter, operands_of
 from tilecast.ir.expr.rewrite import find, postorder
-from tilecast.ir.graph import Compute, Graph, Tensor, Variable, copy_of, positions_for
+from tilecast.ir.graph import Graph
 from tilecast.ir.graph.steps import Assignment, End, Leave, Repeat, Step, When
+from tilecast.ir.graph.tensors import Compute, Tensor, Variable, copy_of, positions_for
 
 Event = Compute | Step
 

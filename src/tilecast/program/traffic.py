@@ -3,7 +3,7 @@
 from tilecast.ir.expr import ZERO, Expr, index
 from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.reduction import extent_of, is_scatter
-from tilecast.ir.graph import Compute
+from tilecast.ir.graph.tensors import Compute
 from tilecast.program.dispatches import Dispatch
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilecast.ir.graph import Constant
+from tilecast.ir.graph.tensors import Constant
 from tilecast.program.cpu_build import CpuBuild
 from tilecast.program.dispatches import Routine
 from tilecast.program.memory import Block, lay_out

@@ -16,7 +16,8 @@ from tilecast.ir.expr import Expr
 from tilecast.ir.expr.index import product
 from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.rewrite import estimate, postorder, substitute
-from tilecast.ir.graph import Graph, Shape, Tensor, positions_for, stored
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Shape, Tensor, positions_for, stored
 from tilecast.kernels.tuning import Tuning
 from tilecast.program.timeline import timeline_of, written_by
 from tilecast.runtime.arrays import Array

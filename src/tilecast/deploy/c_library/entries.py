@@ -19,7 +19,7 @@ from tilecast.deploy.c_library.interface import Buffer, EntryFunction, Interface
 from tilecast.deploy.c_library.messages import Messages, message_functions
 from tilecast.ir.expr import ZERO, Expr, Size, as_index, const, index, lane, variable
 from tilecast.ir.expr.scalar import advance, load
-from tilecast.ir.graph import literally
+from tilecast.ir.graph.recording import literally
 from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.program.run import LARGEST_TENSOR
 from tilecast.runtime.abi import ALIGNMENT, FAILED, UNSEEDED_STATE, Call

@@ -7,7 +7,7 @@ from tilecast.errors import InputError
 from tilecast.frontends.mlir.reader import Reader
 from tilecast.frontends.mlir.syntax import Keyword
 from tilecast.ir.expr import Expr, as_index, index
-from tilecast.ir.graph import require
+from tilecast.ir.graph.recording import require
 
 AffineMap = Callable[[Sequence[Expr]], list[Expr]]  # It takes the dimensions, and then the symbols.
 _PRODUCTS = {"*": operator.mul, "floordiv": operator.floordiv, "ceildiv": index.ceildiv, "mod": operator.mod}

@@ -14,7 +14,7 @@ from tilecast.frontends.mlir.values import scalar
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import FALSE, TRUE, Expr, as_index, complex_numbers, index
 from tilecast.ir.expr.scalar import multiply_add
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import complex_formulas as c
 from tilecast.ops import formulas as f
 from tilecast.support import dtypes

@@ -13,7 +13,7 @@ from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.mlir.short_forms import SEGMENTS
 from tilecast.frontends.mlir.syntax import Block
 from tilecast.ir.expr.rewrite import postorder
-from tilecast.ir.graph import current_recording
+from tilecast.ir.graph.recording import current_recording
 from tilecast.support.dtypes import BOOL
 
 MOST_BLOCKS = 200

@@ -8,7 +8,8 @@ from tilecast.frontends.mlir.values import conformed
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.scalar import bitcast
-from tilecast.ir.graph import Tensor, compute, planes, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor, planes
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import F64, I64, INDEX
 

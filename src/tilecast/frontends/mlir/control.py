@@ -10,7 +10,8 @@ from tilecast.frontends.mlir.syntax import Block, Number
 from tilecast.frontends.mlir.values import conformed, size_in
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr, as_index, index
-from tilecast.ir.graph import State, Tensor, current_recording, literally, require
+from tilecast.ir.graph.recording import current_recording, literally, require
+from tilecast.ir.graph.tensors import State, Tensor
 from tilecast.ops.control import Body
 from tilecast.support.dtypes import I64
 

@@ -16,7 +16,8 @@ from tilecast.frontends.mlir.values import conformed, dtype_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ONE, Expr, Size, as_index, complex_numbers
 from tilecast.ir.expr.scalar import bitcast
-from tilecast.ir.graph import Tensor, compute, literally, require
+from tilecast.ir.graph.recording import compute, literally, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import complex_formulas as c
 from tilecast.ops import formulas as f
 from tilecast.ops import special

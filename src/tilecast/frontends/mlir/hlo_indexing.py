@@ -12,7 +12,8 @@ from tilecast.frontends.mlir.values import conformed, dtype_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, index, reduction
 from tilecast.ir.expr.scalar import all_of, clamp, in_range, maximum, minimum, select
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.support.dtypes import I64, INDEX, U64
 
 _OWN = Converters()

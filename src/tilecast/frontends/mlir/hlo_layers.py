@@ -10,7 +10,7 @@ from tilecast.frontends.mlir.hlo import spread
 from tilecast.frontends.mlir.node import Node
 from tilecast.frontends.mlir.values import conformed
 from tilecast.frontends.program import Converters
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import matrices
 from tilecast.support.dtypes import F32, DType
 

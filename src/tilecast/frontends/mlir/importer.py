@@ -33,7 +33,8 @@ from tilecast.frontends.mlir.syntax import UNKNOWN, Block, LocatedError, Number,
 from tilecast.frontends.mlir.values import Grid, conformed, dtype_of, stored_type
 from tilecast.frontends.program import Boundary, Converter, Model, Program
 from tilecast.ir.expr import Expr, size
-from tilecast.ir.graph import Constant, Location, State, Tensor, current_recording, recording
+from tilecast.ir.graph.recording import current_recording, recording
+from tilecast.ir.graph.tensors import Constant, Location, State, Tensor
 
 CONVERTERS: dict[str, Converter] = {}
 for _dialect in arith, checks, control, hlo, hlo_indexing, hlo_layers, linalg, linalg_ext, tensors, tosa:

@@ -17,7 +17,8 @@ from tilecast.frontends.mlir.values import conformed, scalar
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import ONE, ZERO, Expr, fresh_axis, index, reduction, size, variable
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import BOOL, DType
 

@@ -16,7 +16,8 @@ from tilecast.frontends.mlir.values import conformed, dtype_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ZERO, Expr, size
 from tilecast.ir.expr.scalar import all_of, in_range, select
-from tilecast.ir.graph import Constant, Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Constant, Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import BOOL, I64, INDEX
 

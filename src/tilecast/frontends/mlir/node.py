@@ -19,8 +19,9 @@ from tilecast.frontends.mlir.syntax import DYNAMIC, UNKNOWN, Block, Keyword, Num
 from tilecast.frontends.mlir.values import array_of, conformed, dtype_of, size_in, tensor_of
 from tilecast.frontends.program import Converter
 from tilecast.ir.expr import Expr, variable
-from tilecast.ir.graph import Complex as ComplexTensor
-from tilecast.ir.graph import State, Tensor, current_recording, inlined
+from tilecast.ir.graph.recording import current_recording
+from tilecast.ir.graph.tensors import Complex as ComplexTensor
+from tilecast.ir.graph.tensors import State, Tensor, inlined
 from tilecast.ops import formulas as f
 from tilecast.ops.control import Body
 from tilecast.support.dtypes import F32, I32, DType

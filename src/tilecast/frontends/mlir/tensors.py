@@ -11,7 +11,8 @@ from tilecast.frontends.mlir.values import scalar
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ONE, Expr, as_index, index
 from tilecast.ir.expr.scalar import in_range
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.support.dtypes import I64
 
 _SIMPLE = Converters(

@@ -12,7 +12,8 @@ from tilecast.frontends.mlir.values import conformed
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr, complex_numbers
 from tilecast.ir.expr.scalar import apply
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import I8, I32, I64, INDEX, DType
 

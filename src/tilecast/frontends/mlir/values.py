@@ -13,7 +13,8 @@ from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.mlir.syntax import Keyword, Number, Type
 from tilecast.frontends.program import constant_of
 from tilecast.ir.expr import Size
-from tilecast.ir.graph import Constant, Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Constant, Tensor
 from tilecast.ops import formulas as f
 from tilecast.runtime.arrays import Array
 from tilecast.support import dtypes

@@ -8,7 +8,7 @@ import onnx
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import type_code, type_of
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 
 DEEPEST_NESTING = 32
 MOST_NODES = 2**20

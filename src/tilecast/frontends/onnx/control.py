@@ -10,7 +10,7 @@ from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.operators import known
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import TRUE, Expr
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.control import Body
 from tilecast.support.dtypes import BOOL, I64
 

@@ -35,7 +35,8 @@ from tilecast.frontends.program import (
     parameters_of,
 )
 from tilecast.ir.expr.rewrite import postorder
-from tilecast.ir.graph import Location, Tensor, recording
+from tilecast.ir.graph.recording import recording
+from tilecast.ir.graph.tensors import Location, Tensor
 from tilecast.ops.control import RanksDiffer
 
 CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS | resizing.CONVERTERS | shapes.CONVERTERS

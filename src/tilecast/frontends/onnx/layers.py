@@ -10,7 +10,8 @@ from tilecast.frontends.onnx.operators import Values, fixed, known, one_of
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import Expr, Size, const, index
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import I64
 

@@ -21,7 +21,8 @@ from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import FALSE, Expr
 from tilecast.ir.expr.scalar import bitcast
-from tilecast.ir.graph import MOST_ELEMENTS, Constant, Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import MOST_ELEMENTS, Constant, Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops import matrices
 from tilecast.ops.reductions import Axes, count

@@ -7,7 +7,8 @@ from tilecast.frontends.onnx.layers import convolve
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ONE, index
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.support.dtypes import F32, I32, U8, DType
 
 CONVERTERS = Converters()

@@ -21,7 +21,8 @@ from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.program import Incomplete
 from tilecast.ir.expr import Expr, is_data_dependent
-from tilecast.ir.graph import Tensor, literally, require
+from tilecast.ir.graph.recording import literally, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.control import RanksDiffer
 
 MOST_OPEN_CONDITIONS = 5  # Each one doubles the code.

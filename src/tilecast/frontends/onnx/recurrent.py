@@ -11,7 +11,7 @@ from tilecast.errors import InputError
 from tilecast.frontends.onnx.operators import one_of
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import ZERO, Expr
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 
 # Each with the defaults of its alpha and beta, as far as it has them.

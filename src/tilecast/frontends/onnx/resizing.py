@@ -13,7 +13,8 @@ from tilecast.frontends.onnx.operators import Values, known, numbers, one_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import FALSE, Expr, Operand, as_index
 from tilecast.ir.expr.scalar import all_of
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import F32, F64, INDEX
 

@@ -5,7 +5,8 @@ from tilecast.frontends.onnx.operators import known, one_of, single
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ZERO, Expr, as_index, const
 from tilecast.ir.expr.scalar import clamp
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import I64
 

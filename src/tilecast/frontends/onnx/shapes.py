@@ -9,7 +9,8 @@ from tilecast.frontends.program import Converters
 from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, index, is_data_dependent
 from tilecast.ir.expr.rewrite import find
 from tilecast.ir.expr.scalar import all_of, clamp, maximum, select
-from tilecast.ir.graph import Tensor, require
+from tilecast.ir.graph.recording import require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.control import RanksDiffer
 
 CONVERTERS = Converters()

@@ -8,7 +8,7 @@ from tilecast.frontends.onnx.operators import fixed, known
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Size
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.support.dtypes import F32, DType
 
 CONVERTERS = Converters()

@@ -18,8 +18,8 @@ from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Boundary
 from tilecast.ir.expr import ONE, ZERO, Expr, index, size
 from tilecast.ir.expr.rewrite import find, substitute
-from tilecast.ir.graph import Tensor
 from tilecast.ir.graph.steps import Repeat, Requirement, Step
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.support.dtypes import INDEX
 
 _FIRST_WITH_DEFAULTS = 4  # Before this version of the format, every initializer had to be listed as an input.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tilecast.errors import InputError
 from tilecast.frontends.program import ModelFiles
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.runtime.machine import Bytes
 from tilecast.support import dtypes
 

@@ -8,7 +8,7 @@ from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Size, as_index
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from tilecast import ops
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.control import Body
 from tilecast.support.dtypes import BOOL, F64, I64, INDEX

@@ -11,7 +11,8 @@ from tilecast import ops
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import as_operand, converted, result_type
 from tilecast.ir.expr import Expr, Size, as_index
-from tilecast.ir.graph import Tensor, compute
+from tilecast.ir.graph.recording import compute
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import C128, F64, I64, INDEX
 

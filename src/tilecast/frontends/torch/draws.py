@@ -10,7 +10,7 @@ from tilecast import ops
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import as_operand, result_type
 from tilecast.ir.expr import Expr, Size, complex_numbers
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import distributions
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import BOOL, F32, F64, I64, DType

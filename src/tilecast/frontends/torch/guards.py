@@ -27,7 +27,7 @@ from tilecast.frontends.torch.nodes import placeholders
 from tilecast.frontends.torch.sizes import CONVERTERS
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import literally, require
+from tilecast.ir.graph.recording import literally, require
 from tilecast.runtime.structure import Tree
 from tilecast.support.dtypes import BOOL, INDEX
 

@@ -14,7 +14,7 @@ from tilecast.frontends.torch.nodes import example_of
 from tilecast.frontends.torch.strided import hints, memory_order
 from tilecast.ir.expr import FALSE, TRUE, Expr, Size, as_index
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.resize import scaled_length
 from tilecast.support.dtypes import F64
 

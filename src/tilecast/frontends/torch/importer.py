@@ -42,7 +42,8 @@ from tilecast.frontends.torch.walk import MISSING, run_graph
 from tilecast.frontends.torch.weights import Weights, stored_tensors
 from tilecast.ir.expr import Expr, as_index, size
 from tilecast.ir.expr.scalar import is_nan
-from tilecast.ir.graph import Input, Location, State, Tensor, literally, recording, require
+from tilecast.ir.graph.recording import literally, recording, require
+from tilecast.ir.graph.tensors import Input, Location, State, Tensor
 from tilecast.runtime.structure import Tree
 from tilecast.support.dtypes import I64, INDEX
 

@@ -17,7 +17,8 @@ from tilecast.frontends.torch.nodes import example_of
 from tilecast.frontends.torch.operators import promoted, result_type
 from tilecast.frontends.torch.strided import hints
 from tilecast.ir.expr import Size
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops import matrices
 from tilecast.ops.views import replaced

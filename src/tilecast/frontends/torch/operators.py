@@ -16,7 +16,7 @@ from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.nodes import example_of, is_in_place
 from tilecast.ir.expr import ONE, Expr, const
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops import special
 from tilecast.support import dtypes

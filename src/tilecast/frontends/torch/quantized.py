@@ -6,7 +6,7 @@ from tilecast import ops
 from tilecast.frontends.program import Converters
 from tilecast.frontends.torch.operators import as_operand
 from tilecast.ir.expr import Expr
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 
 CONVERTERS = Converters()

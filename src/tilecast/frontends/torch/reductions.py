@@ -11,7 +11,7 @@ from tilecast import ops
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import Dims, common_type, converted, dimensions, promoted, result_type
 from tilecast.ir.expr import complex_numbers
-from tilecast.ir.graph import Tensor, planes
+from tilecast.ir.graph.tensors import Tensor, planes
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import BOOL
 

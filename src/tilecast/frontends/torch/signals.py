@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilecast import ops
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Size, complex_numbers, index
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import complex_formulas as c
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import F64

@@ -8,7 +8,7 @@ from tilecast import ops
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.torch.operators import COMPARISONS
 from tilecast.ir.expr import TRUE, Expr
-from tilecast.ir.graph import literally, require
+from tilecast.ir.graph.recording import literally, require
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import BOOL, F64, I64, INDEX
 

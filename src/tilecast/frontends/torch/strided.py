@@ -20,7 +20,8 @@ from tilecast.frontends.torch.guards import Sizes
 from tilecast.frontends.torch.nodes import example_of, is_fresh, is_in_place, name_of
 from tilecast.ir.expr import Expr, Size, as_index, index
 from tilecast.ir.expr.rewrite import postorder
-from tilecast.ir.graph import Tensor, require
+from tilecast.ir.graph.recording import require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.runtime.manifest import InputLayout
 
 CONVERTERS = Converters()

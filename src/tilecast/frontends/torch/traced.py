@@ -14,7 +14,8 @@ from tilecast.frontends.torch.strided import Memory
 from tilecast.frontends.torch.walk import run_graph
 from tilecast.frontends.torch.weights import constant
 from tilecast.ir.expr import Expr, size
-from tilecast.ir.graph import Input, Tensor, recording
+from tilecast.ir.graph.recording import recording
+from tilecast.ir.graph.tensors import Input, Tensor
 from tilecast.ops.random import generator
 from tilecast.support.dtypes import U64
 

@@ -15,7 +15,8 @@ from tilecast.frontends.torch.nodes import example_of
 from tilecast.frontends.torch.operators import Dims, as_operand, dimensions, element_type, result_type
 from tilecast.ir.expr import ONE, Expr, Size, as_index, index
 from tilecast.ir.expr.reduction import REDUCERS
-from tilecast.ir.graph import Tensor, compute, require
+from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.support import dtypes
 from tilecast.support.dtypes import BOOL

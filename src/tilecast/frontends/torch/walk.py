@@ -19,7 +19,7 @@ from tilecast.frontends.torch.nodes import converter_name, name_of
 from tilecast.frontends.torch.operators import element_type, result_type
 from tilecast.frontends.torch.strided import Memory
 from tilecast.frontends.torch.weights import constant
-from tilecast.ir.graph import Location, Tensor
+from tilecast.ir.graph.tensors import Location, Tensor
 
 MISSING = object()  # The value of a node that is unsupported, or that depends on one.
 

@@ -13,7 +13,7 @@ from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import constant_of
 from tilecast.frontends.torch.functional import changed_tensors
 from tilecast.frontends.torch.operators import element_type
-from tilecast.ir.graph import Constant, State, Tensor, inlined, positions_for
+from tilecast.ir.graph.tensors import Constant, State, Tensor, inlined, positions_for
 from tilecast.runtime.arrays import torch_to_numpy
 
 

@@ -32,7 +32,7 @@ import numpy as np
 from tilecast.support.dtypes import BOOL, INDEX, DType
 
 if TYPE_CHECKING:
-    from tilecast.ir.graph import Tensor
+    from tilecast.ir.graph.tensors import Tensor
 
 VARIABLES = frozenset({"size", "axis", "lane", "variable"})
 _BINDERS = VARIABLES | {"reduce", "reduce_lanes", "rearrange", "words"}

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.printing import show_expression, show_shape
-from tilecast.ir.graph import Compute, Graph, Tensor
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute, Tensor
 
 
 def show_graph(graph: Graph) -> str:

@@ -20,7 +20,7 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.rewrite import find
 
 if TYPE_CHECKING:
-    from tilecast.ir.graph import Tensor
+    from tilecast.ir.graph.tensors import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
 """Checking a graph's types and scopes."""
 
 from tilecast.errors import InternalError
-from tilecast.ir.graph import Compute, Graph
+from tilecast.ir.graph import Graph
+from tilecast.ir.graph.tensors import Compute
 from tilecast.support.dtypes import BOOL, INDEX
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from tilecast.ir.expr import TRUE, Expr, axis, const, index, reduction
 from tilecast.ir.expr.rewrite import substitute, walk
 from tilecast.ir.expr.scalar import select
-from tilecast.ir.graph import Tensor
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.runtime.arrays import Array
 from tilecast.support.dtypes import U32
 from tilecast.targets.matrix_atoms import METADATA_DEPTH, MatrixAtom

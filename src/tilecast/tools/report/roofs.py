@@ -8,7 +8,8 @@ import numpy as np
 from tilecast import ops
 from tilecast.compiler import pipeline
 from tilecast.frontends.program import Boundary, constant_of
-from tilecast.ir.graph import Tensor, recording
+from tilecast.ir.graph.recording import recording
+from tilecast.ir.graph.tensors import Tensor
 from tilecast.runtime.module import Module
 from tilecast.support.dtypes import F32
 
