@@ -135,6 +135,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("chip", "pattern", "replacement", "message"), FAULTS)
+@pytest.mark.sampled
 def test_a_planted_fault_is_caught_and_located(chip, pattern, replacement, message):
     def pick(kernel):
         return [next(s for s in kernel.feasible_schedules() if s.tile_m == s.tile_n == 64 and s.waves == 4)]

@@ -21,13 +21,14 @@ def assert_close_to_the_cpu(net, x, **options):
     return module
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_minilm(gpu):
     model = MAIN["minilm"]
     module = assert_close_to_the_cpu(model.build(pretrained=False).to(BF16), model.example((1, 16)), **gpu)
     assert categories(module).count("attention") == 6
 
 
+@pytest.mark.sampled
 def test_a_small_cnn(gpu):
     def block(*arguments):
         return nn.Sequential(nn.Conv2d(*arguments), nn.BatchNorm2d(arguments[1]), nn.ReLU())

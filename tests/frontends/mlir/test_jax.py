@@ -232,6 +232,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_program(name):
     function, *args = CASES[name]
     exported = export.export(jax.jit(function))(*args)
@@ -239,6 +240,7 @@ def test_program(name):
 
 
 @pytest.mark.parametrize("name", ["scatters", "branches", "loops", "scan over layers"])
+@pytest.mark.sampled
 def test_on_gpus(name, two_gpus):
     function, *args = CASES[name]
     exported = export.export(jax.jit(function))(*args)

@@ -18,6 +18,7 @@ def emulated(function, *args, chip):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, F16], ids=str)
+@pytest.mark.sampled
 def test_zeros_keep_their_signs(dtype, every_gpu):
     def reciprocals(x, y):
         zeros = [
