@@ -47,7 +47,8 @@ def _by_way_of_f16(code: Expr, exponent_bits: int, mantissa_bits: int, values: N
     factor = float(values[1] / moved[1])
     sign = 2 ** (bits - 1)
     nans = np.isnan(values[: 2**bits])
-    for special in map(int, np.flatnonzero((moved * factor != values[: 2**bits]) & ~(nans & np.isnan(moved)))):
+    is_right = (moved == values[: 2**bits] / factor) | (nans & np.isnan(moved))
+    for special in map(int, np.flatnonzero(~is_right)):
         has_twin = nans[special] and nans[special ^ sign]
         if not has_twin or special < sign:
             is_special = (code.to(I32) & sign - 1 if has_twin else code.to(I32)).eq(special)
