@@ -58,8 +58,7 @@ def sort(x: Tensor, axis: int, descending: bool = False, count: Size | None = No
         positions = _top_k(inlined(rows.shape, ranks.body) if is_last else ranks, wanted)
     else:
         positions = _least(ranks, wanted)
-    values, positions = permuted(rows, positions), cast(positions, I64)
-    return (values, positions) if is_last else (swap_axes(values, axis, -1), swap_axes(positions, axis, -1))
+    return swap_axes(permuted(rows, positions), axis, -1), swap_axes(cast(positions, I64), axis, -1)
 
 
 def _top_k(ranks: Tensor, count: Expr) -> Tensor:

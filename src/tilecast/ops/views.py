@@ -64,6 +64,8 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
 
 def swap_axes(x: Tensor, a: int, b: int) -> Tensor:
     a, b = normalize_axis(a, x.rank), normalize_axis(b, x.rank)
+    if a == b:
+        return x
     return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
 
 

@@ -8,7 +8,7 @@ no reduction across lanes. Only a task's own queries, and its results, are trans
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, index, lane
@@ -75,8 +75,6 @@ class _Block:
     count: Expr
     scores: _Rows
     staged: dict[Expr, _Rows]  # Masks and biases, transposed.
-    key: Expr
-    value: Expr
 
 
 def _is_masked(score: Expr) -> Expr:
@@ -175,15 +173,10 @@ class AttentionKernel(CpuKernel):
         totals = [code.local(const(0, F32), lane(self.width)) for _ in self.lanes]
         with code.loop(maximum(index.ceildiv(self.keys.extent, s.block_keys), 1)) as key_block:
             count = block_length(self.keys.extent, key_block, s.block_keys)
-            block = _Block(at, first_query, key_block * s.block_keys, count, scores, {}, self.dot.number, self.value)
+            block = _Block(at, first_query, key_block * s.block_keys, count, scores, {})
             self._stage_masks(code, block)
             with code.when(~self._is_hidden(code, block, peaks) if self.skips else TRUE):
                 earlier = [code.let(peak) for peak in peaks]
-                key, value = (
-                    self._gathered(code, block, block.key, depth),
-                    self._gathered(code, block, block.value, self.column),
-                )
-                block = replace(block, key=key, value=value)
                 self._multiply_keys(code, block, queries)
                 self._finish_scores(code, block, peaks)
                 # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
@@ -268,11 +261,12 @@ class AttentionKernel(CpuKernel):
     def _multiply_keys(self, code: Builder, block: _Block, queries: _Rows) -> None:
         height = self.schedule.tile_rows
         depth = self.dot.depth
+        key = self._gathered(code, block, self.dot.number, depth)
         with code.loop(index.ceildiv(block.count, height)) as n:
             for rows in tile_rows(code, block.first + n * height, self.keys.extent, height):
                 tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, self.dot)
                 for k in unrolled_steps(code, depth.extent, self.schedule.unroll):
-                    numbers = [substitute(block.key, block.at | {depth: k, self.keys: row}) for row in rows]
+                    numbers = [substitute(key, block.at | {depth: k, self.keys: row}) for row in rows]
                     tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
                 for row, vector, dot in tile:
                     block.scores.put(code, n * height + row, self.lanes[vector], dot)
@@ -304,12 +298,13 @@ class AttentionKernel(CpuKernel):
 
     def _multiply_values(self, code: Builder, block: _Block, results: _Rows, decays: list[Expr]) -> None:
         height = self.schedule.tile_rows
+        value = self._gathered(code, block, self.value, self.column)
         with code.loop(index.ceildiv(self.column.extent, height)) as n:
             for rows in tile_rows(code, n * height, self.column.extent, height):
                 tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32)
                 for key in unrolled_steps(code, block.count, self.schedule.unroll):
                     at = block.at | {self.keys: block.first + key}
-                    numbers = [substitute(block.value, at | {self.column: row}) for row in rows]
+                    numbers = [substitute(value, at | {self.column: row}) for row in rows]
                     tile.multiply_add(numbers, [block.scores.get(key, lanes) for lanes in self.lanes])
                 for row, vector, total in tile:
                     place = n * height + row, self.lanes[vector]

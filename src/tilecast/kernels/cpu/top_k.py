@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tilecast.ir.expr import ONE, ZERO, Expr, const, index, lane
-from tilecast.ir.expr.reduction import axes_of, operands_of, reduce_lanes
+from tilecast.ir.expr.reduction import reduce_lanes
 from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import load, maximum, minimum, select
 from tilecast.ir.kernel import Builder, shuffle
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened, is_streamed
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.kernels.cpu.loop_schedule import TASK_COST
+from tilecast.kernels.top_k import TopK
 from tilecast.support.dtypes import F32, I32, I64, DType
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.vectors import block_length, evaluate, vector_steps
@@ -31,10 +32,7 @@ class TopKSchedule:
 class TopKKernel(CpuKernel):
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         super().__init__(nest, cpu)
-        self.key_of_row, place = operands_of(nest.value)
-        (self.along,) = axes_of(nest.value)
-        self.outer = [a for a in nest.axes if a not in place.free]
-        self.count: int = index.product(a.extent for a in nest.axes if a in place.free).value
+        self.key_of_row, self.along, self.outer, self.count = TopK.of(nest)
         self.width = cpu.lanes(F32)
         self.schedule = TopKSchedule(self.width)
         self.reasons = ["the best so far stay in order, and most keys are only compared with the last of them"]

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilecast.ir.expr import Expr, const, index
-from tilecast.ir.expr.reduction import axes_of, operands_of
 from tilecast.ir.expr.rewrite import estimate, masked, substitute
 from tilecast.ir.expr.scalar import advance, load, select
 from tilecast.ir.kernel import SHARED, Builder, effects
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
 from tilecast.kernels.gpu.base import GpuKernel
+from tilecast.kernels.top_k import TopK
 from tilecast.support.dtypes import I32, I64, INDEX, U8
 from tilecast.targets.gpu import Gpu
 from tilecast.tiles.gpu.threads import await_grid_dependency, exchanged
@@ -53,10 +53,7 @@ def _least_across(code: Builder, entry: Iterable[Expr], lanes: int) -> _Entry:
 class TopKKernel(GpuKernel):
     def __init__(self, nest: LoopNest, gpu: Gpu) -> None:
         super().__init__(nest, gpu)
-        self.key_of_row, place = operands_of(nest.value)
-        (self.along,) = axes_of(nest.value)
-        self.outer = [a for a in nest.axes if a not in place.free]
-        self.count = index.product(a.extent for a in nest.axes if a in place.free)
+        self.key_of_row, self.along, self.outer, self.count = TopK.of(nest)
         length = estimate(self.along.extent) if self.along.extent.value else self.along.extent.high
         self.threads = max(1 << int(min(length / STRIPE, LARGEST_BLOCK)).bit_length() >> 1, gpu.wave)
         self.waves = self.threads // gpu.wave
