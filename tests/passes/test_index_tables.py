@@ -104,3 +104,12 @@ def test_experts_take_int4_weights(options, shape):
     module = tilecast.compile(net, arguments, precision="int4-weights", **options)
     assert module.weight_bytes == 6 * 64 * 96 * 4.5 / 8
     assert relative_error(module(*arguments), net(*arguments).detach()) < 0.1
+
+
+def test_pages_of_the_deepest_heads_fit_a_threads_memory():
+    def function(q, keys, values, table):
+        return (q @ keys[table].flatten(1, 2).mT / 32).softmax(-1) @ values[table].flatten(1, 2)
+
+    pools = (randn(5, 8, 1024, seed=seed) for seed in range(2))
+    module = check(function, randn(1, 4, 1024), *pools, randint(0, 5, 1, 3), target="x86-64-v2")
+    assert categories(module) == ["attention"]

@@ -35,6 +35,7 @@ Bindings = dict[Expr, Expr]
 # Masks add -inf or the least float. A score below the first number has no weight beside one above the second.
 MASKED_SCORE = -1e30
 LIVE_SCORE = -1e29
+LARGEST_GATHERED = 2**18  # Bytes of a block. A larger copy would leave the cache, and might not fit a thread's scratch.
 
 
 @dataclass(frozen=True)
@@ -193,10 +194,12 @@ class AttentionKernel(CpuKernel):
             code.store(output.pointer, substitute(output.offset, here), substitute(output.value, here), is_real)
 
     def _gathered(self, code: Builder, block: _Block, operand: Expr, along: Expr) -> Expr:
-        """A block of rows that a table chooses is looked up once, into L1. Anything else is read where it lies."""
+        """A block of rows that a table chooses is looked up once, into cache. Anything else is read where it lies."""
         if not any(self.keys in lookup.free for lookup in lookups_in(without_casts(operand))):
             return operand
         length = along.extent.value
+        if self.schedule.block_keys * length * operand.dtype.bytes > LARGEST_GATHERED:
+            return operand
         rows = self.scratch(self.schedule.block_keys * length, operand.dtype)
         with code.loop(block.count) as key:
             for steps in vector_steps(code, length, self.width, 4):
