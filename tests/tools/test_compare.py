@@ -11,7 +11,7 @@ from support import onnx_model, randn
 from support.command_line import command
 from torch import nn
 
-from tilecast.frontends.onnx import importer as onnx_importer
+from tilecast.frontends.onnx.domains import DOMAINS
 from tilecast.frontends.torch import converters as torch_converters
 from tilecast.runtime.module import Module
 
@@ -51,7 +51,7 @@ def test_every_dispatch_of_a_right_model_is_compared(framework, monkeypatch):
 
 @pytest.mark.parametrize("options", ["", "--target sm_80 --device emulator"])
 def test_the_first_dispatch_that_departs_is_named(options, monkeypatch):
-    monkeypatch.setitem(onnx_importer.CONVERTERS, "Tanh", onnx_importer.CONVERTERS["Sigmoid"])
+    monkeypatch.setitem(DOMAINS[""], "Tanh", DOMAINS[""]["Sigmoid"])
     save(LAYERS)
     status, output, errors = command(f"run model.onnx --compare --input 3x16xf32=0.5 {options}")
     assert [verdict for _, verdict, _ in verdicts(output)] == ["ok", *["departs"] * 4]
@@ -61,7 +61,7 @@ def test_the_first_dispatch_that_departs_is_named(options, monkeypatch):
 
 
 def test_a_fault_in_tiny_numbers_is_found(monkeypatch):
-    monkeypatch.setitem(onnx_importer.CONVERTERS, "Neg", lambda x: x)
+    monkeypatch.setitem(DOMAINS[""], "Neg", lambda x: x)
     save("(float[2, 16] x) => (float[2, 16] y) { a = MatMul(x, w)  y = Neg(a) }", scale=1e-9)
     assert "the first to depart is main_dispatch_0" in command("run model.onnx --compare")[2]
 
@@ -70,7 +70,7 @@ def test_a_fault_in_a_loop_is_traced_to_its_dispatches(monkeypatch):
     save(LOOP)
     line = "run model.onnx --compare --input 4x16xf32=1 --input i64=3"
     assert command(line)[0] == 0
-    monkeypatch.setitem(onnx_importer.CONVERTERS, "Tanh", onnx_importer.CONVERTERS["Sigmoid"])
+    monkeypatch.setitem(DOMAINS[""], "Tanh", DOMAINS[""]["Sigmoid"])
     errors = command(line)[2]
     assert re.search(r"(?s)first to depart is a branch or loop.*value 'b'.*main_dispatch_\d_matmul\w+ .*squash", errors)
 

@@ -9,7 +9,7 @@ from support import categories, onnx_model
 from tally import Ledger, Outcome
 
 import tilecast
-from tilecast.frontends.onnx.importer import CONVERTERS
+from tilecast.frontends.onnx.domains import DOMAINS
 
 RNG = np.random.default_rng(0)
 FROM_FUNCTION_BODIES = ["Attention", "Celu", "GroupNormalization", "RotaryEmbedding", "Selu", "Softsign", "Swish"]
@@ -21,7 +21,7 @@ def run_onnxruntime(model, *inputs):
 
 
 @pytest.mark.parametrize(
-    "op", sorted(op for op in (*CONVERTERS, *FROM_FUNCTION_BODIES) if not op.startswith(onnx_nodes.NOT_PLAIN))
+    "op", sorted(op for op in (*DOMAINS[""], *FROM_FUNCTION_BODIES) if not op.startswith(onnx_nodes.NOT_PLAIN))
 )
 def test_the_standard_node_tests_keep_their_outcomes(op):
     nodes = {name: case.model.graph.node for name, case in onnx_nodes.cases().items()}

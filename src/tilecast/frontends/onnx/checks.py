@@ -1,5 +1,6 @@
 """Refusing an ONNX model that is malformed, or that passes a limit."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import onnx
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import type_code, type_of
+from tilecast.frontends.program import Converter
 from tilecast.ir.graph.tensors import Tensor
 
 DEEPEST_NESTING = 32
@@ -66,6 +68,18 @@ def as_input_errors() -> Iterator[None]:
         yield
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise InputError(str(error).partition("] ")[2] or str(error)) from None
+
+
+def check_arguments(converter: Converter, inputs: Sequence[Tensor | None], options: Mapping[str, Any]) -> None:
+    """For an op that has no schema in onnx, its converter's signature is one."""
+    signature = inspect.signature(converter)
+    try:
+        given = signature.bind(*inputs, **options).arguments
+    except TypeError as error:
+        raise InputError(f"its inputs or attributes do not fit: {error}") from None
+    for name, value in given.items():
+        if value is None and signature.parameters[name].default is inspect.Parameter.empty:
+            raise InputError(f"its input {name} is missing")
 
 
 def check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None], schema: Any) -> None:

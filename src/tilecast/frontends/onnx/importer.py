@@ -10,23 +10,21 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.onnx import (
-    control,
-    layers,
-    operators,
-    quantized,
-    recurrent,
-    resizing,
-    selection,
-    shapes,
-    signals,
+from tilecast.frontends.onnx import control
+from tilecast.frontends.onnx.checks import (
+    as_input_errors,
+    check_against_schema,
+    check_arguments,
+    check_graph,
+    check_with_onnx,
 )
-from tilecast.frontends.onnx.checks import as_input_errors, check_against_schema, check_graph, check_with_onnx
+from tilecast.frontends.onnx.domains import DOMAINS
 from tilecast.frontends.onnx.ranks import Ranks, Scope, Walk, uses
 from tilecast.frontends.onnx.signature import Signature, overridable_names
 from tilecast.frontends.onnx.tensors import TensorReader, type_of
 from tilecast.frontends.program import (
     Boundary,
+    Converter,
     Incomplete,
     ModelFiles,
     Program,
@@ -39,8 +37,6 @@ from tilecast.ir.graph.recording import recording
 from tilecast.ir.graph.tensors import Location, Tensor
 from tilecast.ops.control import RanksDiffer
 
-CONVERTERS = operators.CONVERTERS | layers.CONVERTERS | quantized.CONVERTERS | resizing.CONVERTERS | shapes.CONVERTERS
-CONVERTERS |= control.CONVERTERS | recurrent.CONVERTERS | selection.CONVERTERS | signals.CONVERTERS
 OLDEST_OPSET = 7
 # These convert values or only move them, which is all that can be done with those of 8-bit floats and smaller types.
 _ON_CODED_TYPES = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "If", "Loop", "Scan", "Identity", "Shape"}
@@ -221,8 +217,15 @@ class _Importer:
             node = _copied(node)
             node.op_type, first_version = _ADOPTED[node.op_type]
             version = max(version, first_version)
-        if not onnx.defs.has(node.op_type, version, domain):
-            raise UnsupportedError("unknown operation")
+        converter = DOMAINS.get(domain, {}).get(node.op_type)
+        is_standard = onnx.defs.has(node.op_type, version, domain)
+        context = {"opset": version, "outputs": len(node.output), "is_output": is_output}
+        run_graph = partial(self._subgraph, scope, opsets, given)
+        lacks_inputs = any(name and value is None for name, value in zip(node.input, inputs, strict=True))
+        if not is_standard:
+            if converter is None or onnx.defs.has(node.op_type, domain):
+                raise UnsupportedError("unknown operation")
+            return () if lacks_inputs else self._convert(converter, node, inputs, context, run_graph)
         schema = onnx.defs.get_schema(node.op_type, version, domain)
         if (
             not domain
@@ -231,16 +234,16 @@ class _Importer:
         ):
             raise UnsupportedError(f"its form in opset {version} is not implemented; use opset {OLDEST_OPSET} or later")
         expands = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-        has_converter = not domain and node.op_type in CONVERTERS
-        if not has_converter and not expands:
+        if converter is None and not expands:
             raise UnsupportedError("not implemented")
-        if any(name and value is None for name, value in zip(node.input, inputs, strict=True)):
+        if lacks_inputs:
             return ()
         check_against_schema(node, inputs, schema)
-        if has_converter:
+        if converter is not None:
+            if node.op_type not in _ON_CODED_TYPES and (coded := [x.dtype for x in inputs if x and x.dtype.is_coded]):
+                raise UnsupportedError(f"not implemented for the type {coded[0]}")
             try:
-                context = {"opset": version, "outputs": len(node.output), "is_output": is_output}
-                return self._convert(node, inputs, context, partial(self._subgraph, scope, opsets, given))
+                return self._convert(converter, node, inputs, context, run_graph)
             except Incomplete:
                 return ()
             except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError):
@@ -267,18 +270,18 @@ class _Importer:
 
     def _convert(
         self,
+        converter: Converter,
         node: onnx.NodeProto,
         inputs: list[Tensor | None],
         context: Mapping[str, int],
         run_graph: Callable[..., Any],
     ) -> Sequence[Tensor]:
-        converter = CONVERTERS[node.op_type]
-        if node.op_type not in _ON_CODED_TYPES and (coded := [x.dtype for x in inputs if x and x.dtype.is_coded]):
-            raise UnsupportedError(f"not implemented for the type {coded[0]}")
         options = {attribute.name: self._attribute(attribute, run_graph) for attribute in node.attribute}
         if "options" not in parameters_of(converter) and (unknown := options.keys() - parameters_of(converter)):
             raise UnsupportedError(f"the attribute '{min(unknown)}' is not implemented")
         options |= {name: value for name, value in context.items() if name in parameters_of(converter)}
+        if not onnx.defs.has(node.op_type, node.domain):
+            check_arguments(converter, inputs, options)
         made = converter(*inputs, **options)
         results = [made] if isinstance(made, Tensor) else made
         if any(node.output[len(results) :]):
