@@ -20,7 +20,7 @@ from torch.nn import functional
 import tilecast
 from tilecast.compiler.options import Options
 from tilecast.compiler.pipeline import compiling
-from tilecast.kernels.tuning import Tuning
+from tilecast.compiler.tuning import Tuning
 from tilecast.targets import find_target
 
 TARGETS = ("x86-64-v3", "znver5", "neoverse-v2", "riscv64", "sm_80", "sm_90a", "gfx942", "gfx950", "gfx1201")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tilecast.errors import DeviceError, InputError, InternalError, TilecastError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tilecast.compiler.pipeline import compile
+    from tilecast.compiler.compile import compile
     from tilecast.deploy.c_library import save_library
     from tilecast.generation import LanguageModel, generate
     from tilecast.runtime.module import Module, load
@@ -36,7 +36,7 @@ __all__ = [
 # Imported on first use, so that a program that only loads modules never imports the compiler.
 _HOMES = {
     "prune_to_2_of_4": "tilecast.tools.prune",
-    "compile": "tilecast.compiler.pipeline",
+    "compile": "tilecast.compiler.compile",
     "generate": "tilecast.generation",
     "LanguageModel": "tilecast.generation",
     "load": "tilecast.runtime.module",

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from tilecast.compiler.pipeline import compile
+from tilecast.compiler.compile import compile
 from tilecast.errors import DataDependenceError, DeviceError, InputError
 from tilecast.frontends.onnx.ranks import RANK_IS_FIXED
 from tilecast.frontends.onnx.signature import overridable_names

@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tilecast.compiler.pipeline import compile
+from tilecast.compiler.compile import compile
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.torch.functional import decompositions
 from tilecast.frontends.torch.strided import memory_order

@@ -10,7 +10,8 @@ from support.paths import TESTS
 
 from tilecast.compiler.options import Options
 from tilecast.compiler.pipeline import compiling
-from tilecast.kernels.tuning import Tuning, tuning_key
+from tilecast.compiler.tuning import Tuning
+from tilecast.kernels.tuning import tuning_key
 from tilecast.passes.split_contractions import split_contractions
 from tilecast.program.dispatches import Dispatcher
 from tilecast.targets import find_target

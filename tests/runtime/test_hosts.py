@@ -16,7 +16,7 @@ import torch
 from support import onnx_model
 
 import tilecast
-from tilecast.kernels.tuning import Tuning
+from tilecast.compiler.tuning import Tuning
 from tilecast.runtime import machine
 from tilecast.runtime.system import cgroups
 

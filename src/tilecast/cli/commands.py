@@ -268,7 +268,7 @@ def tune(
     """Search for faster schedules on this machine. Later compiles use them."""
     if device == "emulator":
         raise InputError("the emulator cannot tune, since its times say nothing of a GPU's")
-    from tilecast.kernels.tuning import tuning_path
+    from tilecast.compiler.tuning import tuning_path
     from tilecast.tools import tuner
 
     with compilation_of(model, threads, device, target, precision, no_dma) as compilation:

@@ -1,9 +1,8 @@
 """What a user chooses of a compilation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tilecast.backends.settings import precisions
-from tilecast.errors import InputError
+from tilecast.frontends.edits import Edits
 from tilecast.support.files import PathLike
 from tilecast.targets import Target
 
@@ -17,8 +16,4 @@ class Options:
     device: str | None = None
     dma: bool = True
     external_parameters: bool = False
-    overridden: frozenset[str] = frozenset()  # Inputs with a default that are to be ordinary inputs.
-
-    def __post_init__(self) -> None:
-        if self.precision not in (None, *precisions()):
-            raise InputError(f"unknown precision {self.precision!r}; the known ones are {', '.join(precisions())}")
+    edits: Edits = field(default_factory=Edits)

@@ -1,99 +1,42 @@
 """The pipeline, from a source model to a module."""
 
-import copy
 import gc
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from tilecast.backends import backend_for
-from tilecast.backends.settings import Settings
+from tilecast.backends.settings import Settings, precisions
 from tilecast.codegen.llvm.objects import abandoning_leftovers
 from tilecast.compiler.dump import Dump
 from tilecast.compiler.model_cache import ModelCache
 from tilecast.compiler.options import Options
 from tilecast.compiler.progress import Progress, showing_progress
+from tilecast.compiler.tuning import Tuning
 from tilecast.errors import InputError, InternalError, TilecastError, UnsupportedError
-from tilecast.frontends.program import Model, ModelFiles, Program
+from tilecast.frontends.files import ModelFiles
+from tilecast.frontends.program import Model, Program
 from tilecast.frontends.sources import import_model
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.verify import verify_graph
 from tilecast.kernels.base import Chooser
-from tilecast.kernels.tuning import Tuning
 from tilecast.program.backend import Backend
 from tilecast.program.dispatches import Dispatch
 from tilecast.program.module import ModuleBuild
 from tilecast.runtime.archive import Archive
-from tilecast.runtime.machine import checked_threads
 from tilecast.runtime.manifest import Input, Manifest, Output
 from tilecast.runtime.memory import refusing_exhaustion
 from tilecast.runtime.module import Module, Restructure, open_module
 from tilecast.runtime.recipe import deferred
 from tilecast.runtime.signature import resolved
 from tilecast.support.dtypes import C64, C128, F64
-from tilecast.support.files import PathLike, blamed_on
-from tilecast.targets import find_target
+from tilecast.support.files import blamed_on
 from tilecast.targets.cpu import OLDEST_CPU, host_cpu
-
-
-def compile(
-    model: Any,
-    args: Any = None,
-    kwargs: Any = None,
-    *,
-    dynamic_shapes: Any = None,
-    target: str = "cpu",
-    device: str | None = None,
-    threads: int | None = None,
-    precision: str | None = None,
-    dma: bool = True,
-    dump: PathLike | None = None,
-    external_parameters: bool = False,
-) -> Module:
-    """Compile a model to native code.
-
-    `model` is the path of an .onnx, .pt2 or .mlir file, an `onnx.ModelProto`, a JAX `Exported`, an `ExportedProgram`,
-    a dict of those by function name, or an `nn.Module` with `args`, `kwargs` and `dynamic_shapes` as
-    `torch.export.export` takes them. `target` names a CPU or a GPU, and `device` where a GPU's code runs, which may be
-    "emulator". `precision` is a narrower type for the operands of contractions, `dma=False` keeps AMD's kernels from
-    DMA to LDS, and `dump` is a folder for the IR and the assembly. With `external_parameters`, the weights stay out of
-    the saved module, and others can take their place.
-    """
-    options = Options(
-        find_target(target, device), checked_threads(threads), precision, dump, device, dma, external_parameters
-    )
-    examples = args, kwargs, dynamic_shapes
-    tuning = Tuning.read()
-    cache = None
-    if isinstance(model, str | os.PathLike) and all(x is None for x in (dump, *examples)) and not external_parameters:
-        cache = ModelCache(Path(model), f"{options.target} {host_cpu()} {precision} {dma} {tuning}")
-        if (archive := cache.load()) is not None:
-            return open_module(archive, threads, device, None, _overriding(archive, model, options))
-    with _without_garbage_collection(), compiling(model, examples, options) as compilation:
-        archive = compilation.archive(tuning.choose, cache)[0]
-        return open_module(archive, threads, device, compilation.restructures, _overriding(archive, model, options))
-
-
-def _overriding(archive: Archive, model: Any, options: Options) -> Callable[[frozenset[str]], Module] | None:
-    """How to compile the model as it is now, with some of its defaults as inputs."""
-    if not archive.manifest.overridable:
-        return None
-    source = Path(model).absolute() if isinstance(model, str | os.PathLike) else copy.deepcopy(model)
-    return partial(_compile_overriding, source, replace(options, dump=None), time.time_ns())
-
-
-def _compile_overriding(model: Any, options: Options, since: int, names: frozenset[str]) -> Module:
-    with _without_garbage_collection(), compiling(model, (), replace(options, overridden=names)) as compilation:
-        if changed := [path for path in compilation.files if path.stat().st_mtime_ns > since]:
-            raise InputError(f"{changed[0]} has changed since the module was compiled, so no default can be replaced")
-        return compilation.build(Tuning.read().choose)[0]
 
 
 @contextmanager
@@ -110,13 +53,15 @@ def _without_garbage_collection() -> Iterator[None]:
 
 class Compilation:
     def __init__(self, model: Any, examples: Sequence[Any], options: Options, progress: Progress) -> None:
+        if options.precision not in (None, *precisions()):
+            raise InputError(f"unknown precision {options.precision!r}; the known ones are {', '.join(precisions())}")
         self.options = options
         self.target = options.target
         self.precision = options.precision
         self.files = ModelFiles()
         self.progress = progress
         self.files.keeps_names = options.external_parameters
-        self.model: Model = import_model(model, examples, self.files, options.overridden)
+        self.model: Model = import_model(model, examples, self.files, options.edits)
         self.dump = None if options.dump is None else Dump(options.dump)
 
     @cached_property
@@ -173,9 +118,15 @@ class Compilation:
         return archive, build.functions[archive.manifest.name].host.dispatches
 
 
+def compile_in_full(
+    model: Any, examples: Sequence[Any], options: Options, cache: ModelCache | None = None
+) -> tuple[Archive, Compilation]:
+    with _without_garbage_collection(), compiling(model, examples, options) as compilation:
+        return compilation.archive(Tuning.read().choose, cache)[0], compilation
+
+
 def compile_archive(model: Model, options: Options) -> Archive:
-    with _without_garbage_collection(), compiling(model, (), options) as compilation:
-        return compilation.archive(Tuning.read().choose)[0]
+    return compile_in_full(model, (), options)[0]
 
 
 @contextmanager

@@ -1,12 +1,10 @@
 """What all front ends produce, and how they report what they cannot translate."""
 
 import inspect
-import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,30 +17,14 @@ from tilecast.ir.graph import Graph
 from tilecast.ir.graph.recording import Recording, current_recording
 from tilecast.ir.graph.tensors import Constant, Input, Location, Tensor, inputs_behind
 from tilecast.runtime.arrays import Array
-from tilecast.runtime.machine import Bytes
 from tilecast.runtime.manifest import InputLayout
 from tilecast.runtime.module import Restructure
 from tilecast.runtime.structure import Tree
 from tilecast.support.dtypes import U8, DType
-from tilecast.support.files import reading
 
 Converter = Callable[..., Any]
 
 _NODES_NAMED = 3
-
-
-class ModelFiles(dict[Path, Bytes]):
-    """The files that a model is read from. They are mapped, so that its weights are read where they lie."""
-
-    keeps_names = False  # Whether the weights are external parameters, and so go by their names.
-
-    def map(self, path: Path, purpose: str = "read") -> Bytes:
-        if path.absolute() not in self:
-            with reading(path, purpose) as file:
-                # Privately writable, since torch has no read-only tensors. An empty file cannot be mapped.
-                contents = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) if path.stat().st_size else b""
-            self[path.absolute()] = np.frombuffer(contents, np.uint8)
-        return self[path.absolute()]
 
 
 @dataclass(frozen=True)
@@ -64,6 +46,24 @@ class Program:
     layouts: tuple[InputLayout, ...] = ()  # Of the inputs whose memory it addresses; see `runtime.aliasing`.
     required: tuple[str, ...] = ()  # Fixed arguments that a call may not leave out.
     overridable: tuple[str, ...] = ()  # Inputs with a default. Each is a constant, unless it was asked for as an input.
+
+    def keeping(self, names: Sequence[str]) -> "Program":
+        """With only those of the named outputs that it has. One comes bare, and several as a tuple."""
+        kept = [self.output_names.index(name) for name in names if name in self.output_names]
+        positions = list(dict.fromkeys([*kept, *(output for _, output in self.updates)]))
+        return replace(
+            self,
+            graph=replace(self.graph, outputs=tuple(self.graph.outputs[n] for n in positions)),
+            output_names=tuple(self.output_names[n] for n in positions),
+            result=_bare_or_tuple([{"tensor": n} for n in range(len(kept))]),
+            updates=tuple((target, positions.index(output)) for target, output in self.updates),
+            restructure=None,
+            complex_outputs=frozenset(n for n, old in enumerate(positions) if old in self.complex_outputs),
+        )
+
+
+def _bare_or_tuple(results: list[Tree]) -> Tree:
+    return results[0] if len(results) == 1 else {"tuple": results}
 
 
 Model = dict[str, Program]  # The entry functions by name. A module's own calls go to the first.
@@ -102,7 +102,7 @@ class Boundary:
         leaves: list[Tree] = [{"tensor": position} for position in range(len(outputs))]
         defaults: dict[str, Any] = {
             "parameters": {x.name: {"size" if n in self._sizes else "tensor": n} for n, x in enumerate(self.inputs)},
-            "result": leaves[0] if len(leaves) == 1 else {"tuple": leaves},
+            "result": _bare_or_tuple(leaves),
             "complex_inputs": frozenset(self._complex),
             "complex_outputs": frozenset(n for n, y in enumerate(outputs) if y.dtype.is_complex),
         }

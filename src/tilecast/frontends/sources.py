@@ -2,13 +2,16 @@
 
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.program import Model, ModelFiles, Program
+from tilecast.frontends.dimensions import Dimensions
+from tilecast.frontends.edits import Edits
+from tilecast.frontends.files import ModelFiles
+from tilecast.frontends.program import Model, Program
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -16,14 +19,28 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def import_model(model: Any, examples: Sequence[Any], files: ModelFiles, overridden: Collection[str] = ()) -> Model:
-    """`overridden` are inputs with a default that are to be ordinary inputs."""
-    path = Path(model) if isinstance(model, str | os.PathLike) else None
-    suffix = path.suffix.lower() if path else None
-    is_module = _is_instance(model, "torch.nn", "Module")
-    if not is_module and any(example is not None for example in examples):
+def import_model(model: Any, examples: Sequence[Any], files: ModelFiles, edits: Edits) -> Model:
+    source = Path(model) if isinstance(model, str | os.PathLike) else model
+    if not _is_instance(source, "torch.nn", "Module") and any(example is not None for example in examples):
         raise InputError("example inputs and dynamic_shapes are for an nn.Module; other models declare their own")
-    functions = model if isinstance(model, Mapping) and model else {"main": model}
+    dimensions = Dimensions(edits.dims)
+    if (functions := _import_other_than_onnx(source, examples, files, dimensions)) is not None:
+        dimensions.require_all_found()
+        return functions if edits.outputs is None else _keeping(functions, edits.outputs)
+    if isinstance(source, Path | bytes) or _is_instance(source, "onnx", "ModelProto"):
+        from tilecast.frontends.onnx import import_onnx
+
+        return {"main": import_onnx(source, files, edits)}
+    raise InputError(f"cannot compile a {type(model).__name__}; pass an ONNX, PyTorch or JAX model, or a model's path")
+
+
+def _import_other_than_onnx(
+    source: Any, examples: Sequence[Any], files: ModelFiles, dimensions: Dimensions
+) -> Model | None:
+    path = source if isinstance(source, Path) else None
+    suffix = path.suffix.lower() if path else None
+    is_module = _is_instance(source, "torch.nn", "Module")
+    functions = source if isinstance(source, Mapping) and source else {"main": source}
     if all(isinstance(each, Program) for each in functions.values()):
         return dict(functions)
     if (
@@ -36,22 +53,30 @@ def import_model(model: Any, examples: Sequence[Any], files: ModelFiles, overrid
         from tilecast.frontends.torch import export_module, import_archive, import_programs
 
         if path:
-            return import_archive(path, files)
+            return import_archive(path, files, dimensions)
         if is_module:
-            functions = {"main": export_module(model, examples[0], examples[1], examples[2], may_run=True)}
-        return import_programs({str(name): each for name, each in functions.items()}, files.keeps_names)
+            functions = {"main": export_module(source, examples[0], examples[1], examples[2], may_run=True)}
+        programs = {str(name): each for name, each in functions.items()}
+        return import_programs(programs, dict.fromkeys(programs, dimensions), files.keeps_names)
     if suffix == ".tcm":
         raise InputError(f"{path} is compiled already; open it with tilecast.load")
-    if suffix in (".mlir", ".mlirbc") or _is_instance(model, "jax.export", "Exported"):
+    if suffix in (".mlir", ".mlirbc") or _is_instance(source, "jax.export", "Exported"):
         if files.keeps_names:
             raise UnsupportedError(
                 "external parameters are for PyTorch and ONNX models; pass them to MLIR as arguments"
             )
         from tilecast.frontends.mlir.sources import import_exported, import_file
 
-        return import_file(path, files) if path else import_exported(model)
-    if path or _is_instance(model, "onnx", "ModelProto"):
-        from tilecast.frontends.onnx import import_onnx
+        return import_file(path, files, dimensions) if path else import_exported(source, dimensions)
+    return None
 
-        return {"main": import_onnx(path or model, files, overridden)}
-    raise InputError(f"cannot compile a {type(model).__name__}; pass an ONNX, PyTorch or JAX model, or a model's path")
+
+def _keeping(functions: Model, names: Sequence[str]) -> Model:
+    """A function that has none of the outputs stays whole."""
+    known = dict.fromkeys(name for program in functions.values() for name in program.output_names)
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"the model has no output '{unknown[0]}'; it has {', '.join(map(repr, known))}")
+    return {
+        function: program if set(names).isdisjoint(program.output_names) else program.keeping(names)
+        for function, program in functions.items()
+    }

@@ -13,6 +13,7 @@ from torch.export import Dim
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from tilecast.errors import InputError, UnsupportedError
+from tilecast.frontends.dimensions import Dimensions
 from tilecast.frontends.program import Model
 from tilecast.frontends.torch import export_module, import_programs
 
@@ -148,7 +149,8 @@ def export_model(model: Any, context: int, widens: bool) -> Model:
         )  # Never touched.
     example = torch.zeros(1, 2, dtype=torch.long), torch.tensor(1), torch.zeros(0, 3, dtype=torch.uint8)
     program = export_module(_Step(model, shapes, context), example, None, ({1: Dim.DYNAMIC}, None, {1: Dim.DYNAMIC}))
-    return import_programs({"prefill": program, "decode": program}, stored=stored, fixed={"decode": {"tokens_dim1": 1}})
+    dimensions = {"prefill": Dimensions(), "decode": Dimensions({"tokens_dim1": 1})}
+    return import_programs(dict.fromkeys(dimensions, program), dimensions, stored=stored)
 
 
 def describe_text(folder: Path, model: Any) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def _extents(lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
-def write_archive(archive: Archive, path: PathLike) -> None:
+def write_archive(archive: Archive, path: PathLike, durably: bool = True) -> None:
     sections = [
         encode(archive.manifest),
         *(part.data for part in (archive.code, archive.pool, archive.weights, archive.kernels)),
@@ -69,7 +69,7 @@ def write_archive(archive: Archive, path: PathLike) -> None:
     checksum = xxhash.xxh3_64()
     for part in parts:
         checksum.update(part)
-    with replacing(path) as file:
+    with replacing(path, durably) as file:
         file.writelines([_PREFIX.pack(MAGIC, FORMAT_VERSION, checksum.intdigest()), *parts])
 
 

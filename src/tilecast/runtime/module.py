@@ -186,6 +186,10 @@ class Module:
             raise InputError(f"input '{missing[0]}' is missing; {expected}")
         return [tensor for name, tree in parameters.items() for tensor in structure.flatten(tree, given[name], name)]
 
+    def run_into(self, tensors: Sequence[Any], places: Sequence[Any]) -> list[Any]:
+        """As `run`, but each result is written to its place unless that is None. A place may be an input too."""
+        return self._executor.results_in(tensors, places)
+
     def run(self, tensors: Sequence[Any]) -> list[Array]:
         """Like a call, but with flat lists that follow `inputs` and `outputs`. The results are NumPy arrays."""
         return self._executor.arrays(tensors)

@@ -8,15 +8,14 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache
-from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 
-import llvmlite
 import platformdirs
 import xxhash
 
 from tilecast.errors import InputError
-from tilecast.support.files import user_folder
+from tilecast.support.files import reading, replacing, user_folder
 
 DEFAULT_MIB = 16 * 1024  # A language model's entry holds its weights.
 DIGEST_BYTES = 16
@@ -28,13 +27,34 @@ _TRIMS_OF_A_FILL = 16  # How often the folder is measured while as many bytes ar
 @cache
 def _compiler_identity() -> bytes:
     """A digest of the compiler's own source, which is stricter than its version."""
-    sources = sorted(Path(str(resources.files("tilecast"))).rglob("*.py"))
-    return xxhash.xxh3_128_digest(b"".join([llvmlite.__version__.encode(), *(path.read_bytes() for path in sources)]))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    llvm = find_spec("llvmlite")  # Its version is read as a file, since a warm start imports none of it.
+    sources += Path(llvm.origin).parent.glob("_version.py") if llvm and llvm.origin else ()
+    return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in sources))
 
 
 def entry_path(kind: str, key: str) -> Path:
     folder = os.environ.get("TILECAST_CACHE_DIR") or user_folder(platformdirs.user_cache_dir)
     return Path(folder, kind, xxhash.xxh3_128_hexdigest(_compiler_identity() + os.fsencode(key)) + _SUFFIX)
+
+
+def read_entry(path: Path) -> bytes | None:
+    """What `write_entry` stored, unless it is absent or damaged."""
+    with contextlib.suppress(InputError), reading(path) as file:
+        entry = file.read()
+        if entry[:DIGEST_BYTES] == _checksum(path, entry[DIGEST_BYTES:]):
+            mark_used(path)
+            return entry[DIGEST_BYTES:]
+    return None
+
+
+def write_entry(path: Path, contents: bytes) -> None:
+    with writing_entry(path), replacing(path, durably=False) as file:
+        file.write(_checksum(path, contents) + contents)
+
+
+def _checksum(path: Path, contents: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(path.name.encode() + contents)
 
 
 def mark_used(path: Path) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilecast.compiler.pipeline import Compilation
+from tilecast.compiler.tuning import Tuning
 from tilecast.frontends.program import Program
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.index import product
@@ -18,7 +19,6 @@ from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.rewrite import estimate, postorder, substitute
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.tensors import Shape, Tensor, positions_for, stored
-from tilecast.kernels.tuning import Tuning
 from tilecast.program.timeline import timeline_of, written_by
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.module import Dispatch

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from tilecast.compiler.pipeline import Compilation
+from tilecast.compiler.tuning import Tuning
 from tilecast.kernels.base import Chooser, Kernel
-from tilecast.kernels.tuning import Tuning, tuning_key
+from tilecast.kernels.tuning import tuning_key
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.module import Module
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from support import SEEDS, assert_same, categories, randint, randn
 
 import tilecast
+from tilecast.frontends.dimensions import Dimensions
 from tilecast.frontends.mlir.importer import import_text
 
 A = randn(6, 20)
@@ -334,7 +335,7 @@ def test_damaged_text_gives_only_located_errors():
             other = rng.choice(rng.choice([own, rng.choice(words), [" -1", " 0", " 9999999999"]]))
             own[at : at + rng.choice([0, 1, 1, 3])] = [other] * rng.randrange(2)
         try:
-            import_text("".join(own), "fuzz.mlir")
+            import_text("".join(own), "fuzz.mlir", Dimensions())
         except (tilecast.InputError, tilecast.UnsupportedError) as error:
             assert re.match(r"fuzz.mlir(:\d+:\d+: | has no public function)", str(error))
 

@@ -11,8 +11,9 @@ import pytest
 from support import categories, onnx_model
 
 import tilecast
+from tilecast.frontends.edits import Edits
+from tilecast.frontends.files import ModelFiles
 from tilecast.frontends.onnx import import_onnx
-from tilecast.frontends.program import ModelFiles
 
 LOWEST = -(2**63)
 HIGHEST = 2**63 - 1
@@ -245,7 +246,7 @@ def test_names_keep_attention_whole():
 def test_only_newer_models_have_defaults():
     model = onnx_model("(float[2] w, float[2] x) => (float[2] y) { y = Mul(x, w) }", w=ramp(2))
     assert import_onnx(model, ModelFiles()).overridable == ("w",)
-    assert [x.name for x in import_onnx(model, ModelFiles(), ["w"]).graph.inputs] == ["x", "w"]
+    assert [x.name for x in import_onnx(model, ModelFiles(), Edits(overridden=("w",))).graph.inputs] == ["x", "w"]
     prepared = tilecast.onnx_backend.prepare(model)
     assert prepared.run([ramp(2)]).y.tolist() == [1, 4]
     assert prepared.run({"x": ramp(2), "w": -ramp(2)}).y.tolist() == [-1, -4]

@@ -5,12 +5,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
 
-import xxhash
-
 from tilecast.codegen.llvm import workers
-from tilecast.errors import InputError
-from tilecast.support.cache import DIGEST_BYTES, entry_path, mark_used, writing_entry
-from tilecast.support.files import reading, replacing
+from tilecast.support.cache import entry_path, read_entry, write_entry
 
 _started: ContextVar[list[Future[bytes]]] = ContextVar("started")
 
@@ -32,22 +28,14 @@ def cached_object(
 ) -> Callable[[], bytes]:
     """Start compiling unless the cache has an object for `key`. Returns a function that waits for the object."""
     path = entry_path("objects", f"{machine} {as_assembly} {key}")
-
-    def digest(contents: bytes) -> bytes:
-        return xxhash.xxh3_128_digest(path.name.encode() + contents)
-
-    with contextlib.suppress(InputError), reading(path) as file:
-        entry = file.read()
-        if entry[:DIGEST_BYTES] == digest(entry[DIGEST_BYTES:]):
-            mark_used(path)
-            return lambda: entry[DIGEST_BYTES:]
+    if (stored := read_entry(path)) is not None:
+        return lambda: stored
     pending: Future[bytes] = workers.translate(make_llvm(), machine, as_assembly)
     _started.get([]).append(pending)
 
     def finish() -> bytes:
         compiled = pending.result()
-        with writing_entry(path), replacing(path, durably=False) as file:
-            file.write(digest(compiled) + compiled)
+        write_entry(path, compiled)
         return compiled
 
     return finish

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilecast import ops
 from tilecast.errors import InputError, TilecastError, UnsupportedError
+from tilecast.frontends.dimensions import Dimensions
 from tilecast.frontends.mlir import (
     arith,
     checks,
@@ -32,7 +33,7 @@ from tilecast.frontends.mlir.short_forms import FUNCTIONS, SHORT_FORMS, TYPES, a
 from tilecast.frontends.mlir.syntax import UNKNOWN, Block, LocatedError, Number, Operation, Type, Value
 from tilecast.frontends.mlir.values import Grid, conformed, dtype_of, stored_type
 from tilecast.frontends.program import Boundary, Converter, Model, Program
-from tilecast.ir.expr import Expr, size
+from tilecast.ir.expr import Expr
 from tilecast.ir.graph.recording import current_recording, recording
 from tilecast.ir.graph.tensors import Constant, Location, State, Tensor
 
@@ -46,8 +47,8 @@ _TERMINATOR = re.compile(r"(\w+\.)?(return|yield|output)|scf\.condition|cf\.(con
 _MISFITS = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 
 
-def import_text(text: str, path: str, dimensions: Sequence[Sequence[str | None]] = ()) -> Model:
-    """The public functions, `main` first. `dimensions` may name the dynamic ones of main's arguments."""
+def import_text(text: str, path: str, dimensions: Dimensions, labels: Sequence[Sequence[str | None]] = ()) -> Model:
+    """The public functions, `main` first. `labels` may name the dynamic dimensions of main's arguments."""
     parser = Parser(text, path, SHORT_FORMS, any_form)
     module = _Module(parser.operations(), parser.resources, text, path)
     public = [
@@ -58,7 +59,7 @@ def import_text(text: str, path: str, dimensions: Sequence[Sequence[str | None]]
     if not public:
         raise InputError(f"{path} has no public function")
     ordered = sorted(public, key=lambda name: name != "main")
-    return {name: module.program(name, dimensions if name == "main" else ()) for name in ordered}
+    return {name: module.program(name, dimensions, labels if name == "main" else ()) for name in ordered}
 
 
 class _Module:
@@ -120,7 +121,7 @@ class _Module:
         finally:
             current.location = outer
 
-    def program(self, name: str, dimensions: Sequence[Sequence[str | None]]) -> Program:
+    def program(self, name: str, dimensions: Dimensions, labels: Sequence[Sequence[str | None]]) -> Program:
         function = self.functions[name]
         boundary = Boundary()
 
@@ -128,9 +129,9 @@ class _Module:
             if declared.name == "tuple":
                 return tuple(argument(number, member) for member in declared.members)
             label = f"arg{len(boundary.inputs)}"
-            names = dimensions[number] if dimensions else [None] * len(declared.shape)
+            names = labels[number] if labels else [None] * len(declared.shape)
             shape = [
-                size(names[n] or f"{label}_dim{n}") if extent is None else extent
+                dimensions.extent(names[n] or f"{label}_dim{n}") if extent is None else extent
                 for n, extent in enumerate(declared.shape)
             ]
             x = boundary.input(label, shape, stored_type(declared))

@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from tilecast.errors import InputError, UnsupportedError
+from tilecast.frontends.dimensions import Dimensions
+from tilecast.frontends.files import ModelFiles
 from tilecast.frontends.mlir.importer import import_text
 from tilecast.frontends.mlir.parser import decoded
-from tilecast.frontends.program import Model, ModelFiles
+from tilecast.frontends.program import Model
 from tilecast.runtime.structure import Tree
 
 _BYTECODE = b"ML\xefR"
 
 
-def import_file(path: Path, files: ModelFiles) -> Model:
+def import_file(path: Path, files: ModelFiles, dimensions: Dimensions) -> Model:
     contents = files.map(path).tobytes()
-    return import_text(
-        _from_bytecode(contents, path) if contents.startswith(_BYTECODE) else decoded(contents, path), str(path)
-    )
+    text = _from_bytecode(contents, path) if contents.startswith(_BYTECODE) else decoded(contents, path)
+    return import_text(text, str(path), dimensions)
 
 
 def _from_bytecode(contents: bytes, path: Path) -> str:
@@ -32,7 +33,7 @@ def _from_bytecode(contents: bytes, path: Path) -> str:
         raise InputError(f"{path} is not StableHLO's portable bytecode, or it is damaged") from None
 
 
-def import_exported(exported: Any) -> Model:
+def import_exported(exported: Any, dimensions: Dimensions) -> Model:
     """Arguments and results keep their structure."""
     if len(exported.platforms) > 1 or exported.ordered_effects:
         raise UnsupportedError("the function must be exported for one platform, and have no ordered effects")
@@ -40,7 +41,7 @@ def import_exported(exported: Any) -> Model:
     names = [
         [str(extent) if str(extent).isidentifier() else None for extent in exported.in_avals[n].shape] for n in kept
     ]
-    program = import_text(exported.mlir_module(), f"<{exported.fun_name}>", names)["main"]
+    program = import_text(exported.mlir_module(), f"<{exported.fun_name}>", dimensions, names)["main"]
 
     def tree(value: Any) -> Tree:
         if isinstance(value, dict):

@@ -1,5 +1,51 @@
 """The ONNX front end."""
 
-from tilecast.frontends.onnx.importer import import_onnx
+import copy
+from dataclasses import replace
+from pathlib import Path
 
-__all__ = ["import_onnx"]
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilecast.errors import InputError
+from tilecast.frontends.edits import Edits
+from tilecast.frontends.files import ModelFiles
+from tilecast.frontends.onnx.editing import edit
+from tilecast.frontends.onnx.importer import translate_model
+from tilecast.frontends.onnx.tensors import TensorReader
+from tilecast.frontends.program import Program
+
+_UNCHANGED = Edits()
+
+
+def import_onnx(source: Path | bytes | onnx.ModelProto, files: ModelFiles, edits: Edits = _UNCHANGED) -> Program:
+    model = read_model(source, files)
+    if replace(edits, overridden=()) != _UNCHANGED:
+        model = copy.deepcopy(model) if model is source else model
+        edit(model.graph, edits)
+    tensors = TensorReader(source if isinstance(source, Path) else None, files)
+    external = _weights_of(model.graph) if files.keeps_names else set()
+    return translate_model(model, tensors, external, edits.overridden)
+
+
+def read_model(source: Path | bytes | onnx.ModelProto, files: ModelFiles) -> onnx.ModelProto:
+    name = source if isinstance(source, Path) else "the model"
+    try:
+        model = source if isinstance(source, onnx.ModelProto) else _parsed(source, files)
+    except DecodeError:
+        raise InputError(f"{name} is not an ONNX model, or it is damaged") from None
+    if not model.graph.output:
+        raise InputError(f"{name} is not an ONNX model with outputs")
+    return model
+
+
+def _parsed(source: Path | bytes, files: ModelFiles) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    model.ParseFromString(files.map(source).data if isinstance(source, Path) else source)
+    return model
+
+
+def _weights_of(graph: onnx.GraphProto) -> set[str]:
+    """The initializers that are neither single numbers, nor shapes and indices, nor the scales of a resizing."""
+    settings = {name for node in graph.node if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
+    return {x.name for x in graph.initializer if x.dims and x.data_type != onnx.TensorProto.INT64} - settings

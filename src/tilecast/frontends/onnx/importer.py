@@ -3,11 +3,9 @@
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx import control
@@ -26,7 +24,6 @@ from tilecast.frontends.program import (
     Boundary,
     Converter,
     Incomplete,
-    ModelFiles,
     Program,
     Translation,
     constant_of,
@@ -54,13 +51,11 @@ Opsets = Mapping[str, int]
 Attributes = Mapping[str, onnx.AttributeProto]
 
 
-def import_onnx(source: Path | onnx.ModelProto, files: ModelFiles, overridden: Collection[str] = ()) -> Program:
-    """`overridden` are inputs with a default that are to be ordinary inputs. They come after the others."""
-    path = source if isinstance(source, Path) else None
-    model = _read_model(source, files) if isinstance(source, Path) else source
-    if not model.graph.output:
-        raise InputError(f"{path or 'the model'} is not an ONNX model with outputs")
-    importer = _Importer(model, TensorReader(path, files), _weights_of(model.graph) if files.keeps_names else set())
+def translate_model(
+    model: onnx.ModelProto, tensors: TensorReader, external: set[str], overridden: Collection[str]
+) -> Program:
+    """`external` are the weights that stay outside the module, and `overridden` is as in `Edits`."""
+    importer = _Importer(model, tensors, external)
     signature = Signature(model, overridden)
     while surplus := signature.surplus:  # Sizes that have been merged may show further ones to be compared.
         try:
@@ -75,21 +70,6 @@ def import_onnx(source: Path | onnx.ModelProto, files: ModelFiles, overridden: C
 
 class _Settled(Exception):
     """Ends a trial that has nothing more to show."""
-
-
-def _weights_of(graph: onnx.GraphProto) -> set[str]:
-    """The initializers that are neither single numbers, nor shapes and indices, nor the scales of a resizing."""
-    settings = {name for node in graph.node if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
-    return {x.name for x in graph.initializer if x.dims and x.data_type != onnx.TensorProto.INT64} - settings
-
-
-def _read_model(path: Path, files: ModelFiles) -> onnx.ModelProto:
-    model = onnx.ModelProto()
-    try:
-        model.ParseFromString(files.map(path).data)
-    except DecodeError:
-        raise InputError(f"{path} is not an ONNX model, or it is damaged") from None
-    return model
 
 
 def _domain(name: str) -> str:

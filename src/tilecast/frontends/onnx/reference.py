@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 
 from tilecast.errors import UnsupportedError
+from tilecast.frontends.files import ModelFiles
 from tilecast.frontends.onnx.importer import in_dependency_order
 from tilecast.frontends.onnx.tensors import TensorReader
-from tilecast.frontends.program import ModelFiles
 from tilecast.runtime.arrays import Array
 
 

@@ -35,6 +35,13 @@ def overridable_names(model: onnx.ModelProto) -> tuple[str, ...]:
     return tuple(value.name for value in model.graph.input if value.name in stored)
 
 
+def dimension_name(value: str, axis: int, dim: onnx.TensorShapeProto.Dimension) -> str | None:
+    """None for a static dimension."""
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return None
+    return f"{value}_dim{axis}" if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param
+
+
 class Signature:
     """The inputs that a call must give, and after them the `overridden` ones."""
 
@@ -54,15 +61,14 @@ class Signature:
     def _shape(self, value: onnx.ValueInfoProto, default: onnx.TensorProto | None) -> list[Expr | int]:
         declared = value.type.tensor_type
         if declared.HasField("shape"):
-            return [self._extent(dim, f"{value.name}_dim{n}") for n, dim in enumerate(declared.shape.dim)]
+            return [self._extent(dim, dimension_name(value.name, n, dim)) for n, dim in enumerate(declared.shape.dim)]
         if default is None:
             raise UnsupportedError(f"input '{value.name}' must be a tensor of known rank")
         return list(default.dims)
 
-    def _extent(self, dim: onnx.TensorShapeProto.Dimension, place: str) -> Expr | int:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
+    def _extent(self, dim: onnx.TensorShapeProto.Dimension, name: str | None) -> Expr | int:
+        if name is None:
             return int(dim.dim_value)
-        name = place if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param
         named = size(name)
         spares = (size(f"{name}#{n}") for n in itertools.count(2))
         own = next(each for each in itertools.chain([named], spares) if each not in self._named)

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from tilecast.errors import InputError
-from tilecast.frontends.program import ModelFiles
+from tilecast.frontends.files import ModelFiles
 from tilecast.ir.graph.tensors import Tensor
 from tilecast.runtime.machine import Bytes
 from tilecast.support import dtypes

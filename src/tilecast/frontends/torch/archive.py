@@ -25,7 +25,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 
 from tilecast.errors import InputError, TilecastError, UnsupportedError
-from tilecast.frontends.program import Model, ModelFiles
+from tilecast.frontends.dimensions import Dimensions
+from tilecast.frontends.files import ModelFiles
+from tilecast.frontends.program import Model
 from tilecast.frontends.torch.guards import Assumptions
 from tilecast.frontends.torch.importer import import_programs
 from tilecast.runtime.machine import Bytes
@@ -44,10 +46,10 @@ _SIZE_NAMES = {
 }
 
 
-def import_archive(path: Path, files: ModelFiles) -> Model:
+def import_archive(path: Path, files: ModelFiles, dimensions: Dimensions) -> Model:
     program = _read_archive(path, files)
     try:
-        return import_programs({"main": program}, files.keeps_names)
+        return import_programs({"main": program}, {"main": dimensions}, files.keeps_names)
     except (TilecastError, MemoryError):
         raise
     except Exception:

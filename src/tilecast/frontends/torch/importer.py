@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from tilecast import ops
 from tilecast.errors import UnsupportedError
+from tilecast.frontends.dimensions import Dimensions
 from tilecast.frontends.program import Boundary, Model, Program, Translation
 from tilecast.frontends.torch import autocast
 from tilecast.frontends.torch.functional import (
@@ -40,7 +41,7 @@ from tilecast.frontends.torch.strided import Memory
 from tilecast.frontends.torch.tied import with_shared_memory_as_views
 from tilecast.frontends.torch.walk import MISSING, run_graph
 from tilecast.frontends.torch.weights import Weights, stored_tensors
-from tilecast.ir.expr import Expr, as_index, size
+from tilecast.ir.expr import Expr, as_index
 from tilecast.ir.expr.scalar import is_nan
 from tilecast.ir.graph.recording import literally, recording, require
 from tilecast.ir.graph.tensors import Input, Location, State, Tensor
@@ -50,26 +51,23 @@ from tilecast.support.dtypes import I64, INDEX
 
 def import_programs(
     programs: Mapping[str, ExportedProgram],
+    dimensions: Mapping[str, Dimensions],
     keeps_names: bool = False,
     stored: Mapping[str, Any] | None = None,
-    fixed: Mapping[str, Mapping[str, int]] | None = None,
 ) -> Model:
-    """`stored` has weights that are kept in a narrower type than they are used in. `fixed` has, for any function, the
-    values of dimensions that are not dynamic in it.
-    """
+    """`dimensions` are each function's. `stored` has weights that are kept in a narrower type than they are used in."""
     with torch._C._DisableAutocast():
         distinct = {id(each): autocast.with_plain_casts(each) for each in programs.values()}
         untied = dict(zip(distinct, with_shared_memory_as_views(list(distinct.values())), strict=True))
         functional = {key: translatable(each) for key, each in untied.items()}
     weights = Weights(functional.values(), keeps_names, stored or {})
     return {
-        name: _import_program(functional[id(each)], each, weights, (fixed or {}).get(name, {}))
-        for name, each in programs.items()
+        name: _import_program(functional[id(each)], each, weights, dimensions[name]) for name, each in programs.items()
     }
 
 
 def _import_program(
-    program: ExportedProgram, original: ExportedProgram, weights: Weights, fixed: Mapping[str, int]
+    program: ExportedProgram, original: ExportedProgram, weights: Weights, dimensions: Dimensions
 ) -> Program:
     values: dict[Node, Any] = {}
     leaves: dict[Node, Any] = {}  # Those of the caller's arguments.
@@ -77,7 +75,7 @@ def _import_program(
     symbols: dict[str, Expr] = {}
     stored = stored_tensors(program)
     boundary = Boundary()
-    extent = partial(_extent, symbols, program.range_constraints, fixed)
+    extent = partial(_extent, symbols, program.range_constraints, dimensions)
     with recording() as recorded:
         translation = Translation(recorded)
         for node, spec in zip(placeholders(program), program.graph_signature.input_specs, strict=True):
@@ -166,7 +164,7 @@ def _require_same_aliases(reshapes: Sequence[Node], memory: Memory) -> None:
 
 
 def _extent(
-    symbols: dict[str, Expr], ranges: dict[sympy.Symbol, Any], fixed: Mapping[str, int], name: str, given: Any
+    symbols: dict[str, Expr], ranges: dict[sympy.Symbol, Any], dimensions: Dimensions, name: str, given: Any
 ) -> Expr:
     """A size as the trace has it. A symbol that is new gets this name."""
     formula = sympy.Integer(given) if isinstance(given, int) else given.node.expr
@@ -179,7 +177,7 @@ def _extent(
         low, high = float(ranges[symbol].lower), float(ranges[symbol].upper)
         # Export assumes that sizes are at least 2, but like torch we accept less; see `small_sizes`.
         bounds = (int(low) if low > 2 else 0, high if math.isinf(high) else int(high))
-        symbols[symbol.name] = as_index(fixed[name]) if name in fixed else size(name, *bounds)
+        symbols[symbol.name] = dimensions.extent(name, *bounds)
     return symbols[symbol.name] * scale + offset
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilecast import ops
-from tilecast.compiler import pipeline
+from tilecast.compiler.compile import compile
 from tilecast.frontends.program import Boundary, constant_of
 from tilecast.ir.graph.recording import recording
 from tilecast.ir.graph.tensors import Tensor
@@ -32,7 +32,7 @@ def measure_roofs(module: Module, costliest_dispatch: str) -> Roofs:
         with recording():
             boundary = Boundary()
             program = boundary.program([function(boundary.input("x", shape, F32))], ["y"])
-        probe = pipeline.compile(
+        probe = compile(
             program, target=module.target, device=module.device, threads=module.threads, precision=precision
         )
         spans = probe.profile([np.ones(shape, np.float32)], runs=30).spans
