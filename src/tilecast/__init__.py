@@ -46,8 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "onnx_backend":
-        return import_module("tilecast.onnx_backend")
+    if name in ("onnx_backend", "onnxruntime"):
+        return import_module(f"tilecast.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tilecast' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -9,6 +9,10 @@ class InputError(TilecastError):
     """A model, file, option or argument is wrong."""
 
 
+class NotAModelError(InputError):
+    """A file does not parse."""
+
+
 class UnsupportedError(TilecastError):
     """The input is valid, but Tilecast cannot compile it."""
 
@@ -27,6 +31,13 @@ class DeviceError(TilecastError):
 
 class InternalError(TilecastError):
     """A fault in Tilecast itself."""
+
+
+# A call that is refused in these words is valid, and a module that was compiled for its shapes would take it.
+RANK_IS_FIXED = "a rank is fixed in a module"
+COMPUTED_ZERO = "the new shape has a computed 0"
+SIZES_DISAGREE = ", and input '"
+NEEDS_OWN_SHAPES = (RANK_IS_FIXED, COMPUTED_ZERO, SIZES_DISAGREE)
 
 
 def printable(text: str) -> str:

@@ -1,12 +1,15 @@
 """A second compile of a file skips the compiler, but never misses a change."""
 
 import os
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.numpy_helper import from_array
 from support import onnx_model, randn
 
 import tilecast
@@ -66,6 +69,33 @@ def test_hits_and_changes(form, tmp_path, without_the_compiler):
     assert randn(64, 40, seed=1).numpy()[0].tobytes() not in entry.read_bytes()
     entry.write_bytes(entry.read_bytes()[:-1])
     np.testing.assert_array_equal(tilecast.compile(path)(X), first(X))
+
+
+@pytest.mark.parametrize("form", ["bytes", "proto", "constant node"])
+def test_weights_that_lie_in_no_file_as_they_are(form, tmp_path, without_the_compiler):
+    for seed in range(2):
+        weights = randn(64, 5000, seed=seed).numpy()
+        model = onnx_model("(float[3, 64] x) => (float[3, 5000] y) { y = MatMul(x, w) }")
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=from_array(weights)))
+        onnx.save(model, tmp_path / "model.onnx")
+        source = {"bytes": model.SerializeToString(), "proto": model}.get(form, tmp_path / "model.onnx")
+        tilecast.compile(source)
+        with without_the_compiler():
+            np.testing.assert_allclose(tilecast.compile(source)(X), X @ weights, rtol=1e-4, atol=1e-4)
+
+
+def test_a_warm_start_imports_no_compiler(tmp_path):
+    path, _ = write(tmp_path, "inline", 0)
+    program = f"""
+import sys, pathlib, numpy, tilecast, tilecast.onnxruntime as ort
+for source in {str(path)!r}, pathlib.Path({str(path)!r}).read_bytes():
+    tilecast.compile(source, outputs=["y"])(numpy.ones((3, 64), "f"))
+    ort.InferenceSession(source).run(None, {{"x": numpy.ones((3, 64), "f")}})
+print(*[name for name in ("llvmlite", "onnx", "onnxruntime", "tilecast.ir") if name in sys.modules])
+"""
+    cold, warm = (subprocess.check_output([sys.executable, "-c", program], text=True).split() for _ in range(2))
+    assert "onnx" in cold
+    assert warm == []
 
 
 def test_options_have_entries_of_their_own(tmp_path, without_the_compiler):

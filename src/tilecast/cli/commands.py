@@ -16,6 +16,7 @@ from tilecast.cli import reports
 from tilecast.cli.options import (
     Device,
     Dump,
+    FixedSizes,
     Function,
     Inputs,
     Json,
@@ -30,6 +31,7 @@ from tilecast.cli.options import (
     given_or_made_up,
     is_compiled,
     open_model,
+    sizes_by_name,
 )
 from tilecast.cli.values import difference, read_values, write_values
 from tilecast.errors import InputError, UnsupportedError
@@ -49,7 +51,7 @@ def _print_version(wanted: bool) -> None:
 def _main(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Compile ONNX, PyTorch and MLIR models to native code, and run them."""
+    """Compile ONNX, PyTorch, TFLite and MLIR models to native code, and run them."""
 
 
 @app.command("compile")
@@ -61,6 +63,10 @@ def compile_model(
     freestanding: Annotated[bool, Option("--freestanding", help="Make a .o that needs no operating system.")] = False,
     parameters: Annotated[
         Path | None, Option(help="Keep the weights out of the module, in this safetensors file.")
+    ] = None,
+    sizes: FixedSizes = None,
+    kept: Annotated[
+        list[str] | None, Option("--keep", metavar="NAME", help="Keep only this result; in ONNX, any value.")
     ] = None,
     target: Target = None,
     device: Device = None,
@@ -77,6 +83,7 @@ def compile_model(
     if output.resolve() == model.resolve():
         raise InputError(f"cannot write {output}: it is the model itself")
     options: dict[str, Any] = {"target": target, "precision": precision, "no_dma": no_dma, "dump": dump}
+    options |= {"dims": sizes_by_name(sizes), "outputs": kept or None}
     module = open_model(model, threads, device, external_parameters=parameters is not None, **options)
     if is_library:
         tilecast.save_library(module, output, freestanding=freestanding)
@@ -115,7 +122,7 @@ def run(
     if compare:
         if outputs or expected or parameters:
             raise typer.BadParameter("--compare cannot go with --output, --expected_output or --parameters")
-        if is_compiled(model) or model.suffix.lower() in (".mlir", ".mlirbc"):
+        if is_compiled(model) or model.suffix.lower() in (".mlir", ".mlirbc", ".tflite"):
             raise UnsupportedError(
                 f"--compare runs the source in its own framework, so it takes .onnx or .pt2: {model}"
             )

@@ -26,7 +26,7 @@ def _checked_sizes(sizes: list[str] | None) -> list[str] | None:
     return sizes
 
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2, .mlir or .tcm file.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite, .pt2, .mlir or .tcm file.")]
 Target = Annotated[str | None, Option(help="The CPU or GPU to compile for; see `tilecast targets`.  [default: cpu]")]
 Device = Annotated[str | None, Option(help="Where a GPU's code runs: cuda:N, hip:N or emulator.  [default: the first]")]
 NoDma = Annotated[bool, Option("--no-dma", help="On AMD's GPUs, copy to LDS through registers.")]
@@ -41,6 +41,9 @@ Inputs = Annotated[
 Sizes = Annotated[
     list[str] | None,
     Option("--dim", callback=_checked_sizes, metavar="NAME=N", help="A dynamic dimension of made-up inputs."),
+]
+FixedSizes = Annotated[
+    list[str] | None, Option("--dim", callback=_checked_sizes, metavar="NAME=N", help="Fix a dynamic dimension.")
 ]
 Function = Annotated[str | None, Option(help="The entry function.  [default: main, or else the first]")]
 Parameters = Annotated[list[Path] | None, Option("--parameters", help="A safetensors file of external parameters.")]
@@ -91,17 +94,20 @@ def _opened(path: Path, threads: int | None, device: str | None, is_external: bo
         return tilecast.compile(
             path, target=target, device=device, threads=threads, dma=dma, external_parameters=is_external, **compiling
         )
-    if any(compiling.values()):
-        raise InputError(
-            f"{path} is compiled already, so --target, --precision, --no-dma and --dump cannot apply to it"
-        )
+    flags = {"dims": "--dim", "outputs": "--keep", "no_dma": "--no-dma"}
+    if given := [flags.get(name, f"--{name}") for name, value in compiling.items() if value]:
+        raise InputError(f"{path} is compiled already, so {' and '.join(given)} cannot apply to it")
     return tilecast.load(path, threads=threads, device=device)
 
 
-def given_or_made_up(module: Module, inputs: list[str] | None, sizes: list[str] | None) -> list[Array]:
+def sizes_by_name(sizes: list[str] | None) -> dict[str, int]:
     pairs = [size.rpartition("=") for size in sizes or ()]
+    return {name: int(number) for name, _, number in pairs}
+
+
+def given_or_made_up(module: Module, inputs: list[str] | None, sizes: list[str] | None) -> list[Array]:
     if inputs and sizes:
         raise InputError("--dim is for made-up inputs, so it cannot go with --input")
     if inputs:
         return read_values(inputs, module.inputs, "input")
-    return module.example_inputs({name: int(number) for name, _, number in pairs})
+    return module.example_inputs(sizes_by_name(sizes))

@@ -45,10 +45,25 @@ def compile(
     folder for the IR and the assembly. With `external_parameters`, the weights stay out of the saved module, and
     others can take their place.
     """
+    options = options_of(dims, outputs, target, device, threads, precision, dma, dump, external_parameters)
+    return compile_module(model, options, threads, (args, kwargs, dynamic_shapes))
+
+
+def options_of(
+    dims: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+    target: str = "cpu",
+    device: str | None = None,
+    threads: int | None = None,
+    precision: str | None = None,
+    dma: bool = True,
+    dump: PathLike | None = None,
+    external_parameters: bool = False,
+) -> Options:
+    """From the keywords of `compile`."""
     chip = find_target(target, device)
     edits = Edits.checked(dims, outputs)
-    options = Options(chip, checked_threads(threads), precision, dump, device, dma, external_parameters, edits)
-    return compile_module(model, options, threads, (args, kwargs, dynamic_shapes))
+    return Options(chip, checked_threads(threads), precision, dump, device, dma, external_parameters, edits)
 
 
 def compile_module(
@@ -68,7 +83,9 @@ def compile_module(
         archive, compilation = compile_in_full(source, examples, options, cache)
         files = compilation.files
         restructures = compilation.restructures
-    if unchanged_since and (changed := [path for path in files if path.stat().st_mtime_ns > unchanged_since]):
+    if unchanged_since and (
+        changed := [path for path in files if unchanged_since < path.stat().st_mtime_ns <= started]
+    ):
         raise InputError(f"{changed[0]} has changed since the model was opened, so it cannot be compiled for this call")
     overriding = _overriding(source, options, threads, started) if archive.manifest.overridable else None
     return open_module(archive, threads, options.device, restructures, overriding)

@@ -33,15 +33,14 @@ def _digest(contents: Bytes) -> str:
     return xxhash.xxh3_128_hexdigest(contents.data)
 
 
-def _identity(model: Any) -> str | None:
-    if isinstance(model, Path):
-        return str(model.absolute())
+def digest_in_memory(model: Any) -> str | None:
+    """Of an ONNX model or its bytes. Other objects have none."""
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         from google.protobuf.message import EncodeError
 
         with contextlib.suppress(EncodeError, ValueError):  # Past 2 GiB it has no bytes.
             model = model.SerializeToString()
-    return xxhash.xxh3_128_hexdigest(model) if isinstance(model, bytes) else None
+    return xxhash.xxh3_128_hexdigest(model) if isinstance(model, bytes | memoryview) else None
 
 
 class ModelCache:
@@ -51,7 +50,8 @@ class ModelCache:
 
     @classmethod
     def of(cls, model: Any, options: Options) -> Self | None:
-        if options.dump is not None or options.external_parameters or (identity := _identity(model)) is None:
+        identity = model.absolute() if isinstance(model, Path) else digest_in_memory(model)
+        if identity is None or options.dump is not None or options.external_parameters:
             return None
         return cls(f"{identity} {host_cpu()} {replace(options, threads=0, device=None)} {Tuning.read()}")
 

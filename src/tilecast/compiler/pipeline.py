@@ -162,6 +162,7 @@ def _with_signature(program: Program, graph: Graph, manifest: Manifest) -> Manif
         parameters=program.parameters,
         result=program.result,
         updates=list(program.updates),
+        in_place=[(x, y - graph.has_check_result) for x, y in manifest.in_place],
         layouts=list(program.layouts),
         required=list(program.required),
         overridable=[name for name in program.overridable if name not in program.parameters],

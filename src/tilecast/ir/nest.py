@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilecast.ir.expr import ONE, ZERO, Expr, axis, index, scalar, variable
+from tilecast.ir.expr import FALSE, ONE, ZERO, Expr, axis, index, scalar, variable
 from tilecast.ir.expr.patterns import is_attention
 from tilecast.ir.expr.reduction import axes_of, bind, operands_of, reducer_of
 from tilecast.ir.expr.results import result_pointer
@@ -27,6 +27,7 @@ class LoopNest:
     constants: frozenset[Expr] = frozenset()  # The pointers whose contents the compiler knows.
     laid_out: frozenset[Expr] = frozenset()  # Those of them that must be read as they lie.
     is_in_place: bool = False  # Whether the result of a scatter holds, beforehand, what it starts from.
+    in_place_if: Expr = FALSE  # Or else when it does, since a caller has given both the same memory.
 
     @property
     def offset(self) -> Expr:
@@ -47,6 +48,8 @@ class LoopNest:
         kinds = {"constant": self.constants, "laid out": self.laid_out}
         types = sorted(" ".join([str(p), *(kind for kind, own in kinds.items() if p in own)]) for p in pointers)
         text = f"for {loops}: {self.value.dtype} = {self.value} with {', '.join(types)}"
+        if self.in_place_if is not FALSE:
+            return f"{text} in place if {self.in_place_if}"
         return f"{text} in place" if self.is_in_place else text
 
 

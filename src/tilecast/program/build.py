@@ -115,6 +115,7 @@ class Build(ABC):
                 Output(y.dtype.name, list(map(self._quantity, y.shape)), growable=host.growables.get(y))
                 for y in outputs
             ],
+            in_place=[(inputs.index(x), outputs.index(y)) for y, x in self.routine.lent.items()],
             local_count=host.local_count,
             growable_count=len(set(host.growables.values())),
             uses_state=any(x in host.blocks[Call.STATE].offsets for x in used),

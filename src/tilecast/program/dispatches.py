@@ -52,6 +52,7 @@ class Routine:
     outputs: Sequence[Tensor]
     actions: Sequence[Dispatch | Step]
     homes: Mapping[Tensor, Tensor] = field(default_factory=dict)  # As in `Timeline`.
+    lent: Mapping[Tensor, Tensor] = field(default_factory=dict)
 
     @property
     def operands(self) -> list[Tensor]:
@@ -98,7 +99,8 @@ class Dispatcher:
                 self._fold(event, is_shared=event not in checked)
             elif not event.is_further_result:
                 name = f"{prefix}_dispatch_{count}"
-                dispatch = self._dispatch(name, event, event in timeline.homes, graph.further_results(event))
+                further = graph.further_results(event)
+                dispatch = self._dispatch(name, event, event in timeline.homes, further, timeline.lent.get(event))
                 for check in dispatch.kernel.requirements():
                     if is_data_dependent(*check.values):
                         actions.append(check)
@@ -107,7 +109,7 @@ class Dispatcher:
                 declined = (why for place, why in graph.declined if place in dispatch.locations)
                 actions.append(replace(dispatch, declined=[*dispatch.declined, *dict.fromkeys(declined)]))
                 count += 1
-        return Routine(graph.inputs, graph.outputs, [*actions, *limits.values()], timeline.homes)
+        return Routine(graph.inputs, graph.outputs, [*actions, *limits.values()], timeline.homes, timeline.lent)
 
     def _fold(self, tensor: Compute, is_shared: bool) -> None:
         key = nest_of(tensor), *map(self.stored_as, tensor.operands)
@@ -118,11 +120,19 @@ class Dispatcher:
             self._setup.append(self._dispatch(f"setup_{len(self._setup)}", tensor))
 
     def _dispatch(
-        self, name: str, tensor: Compute, is_in_place: bool = False, further: Sequence[Compute] = ()
+        self,
+        name: str,
+        tensor: Compute,
+        is_in_place: bool = False,
+        further: Sequence[Compute] = (),
+        lender: Tensor | None = None,
     ) -> Dispatch:
         tensors = {operand_pointer(n): self.stored_as(x) for n, x in enumerate(tensor.operands)} | {RESULT: tensor}
         tensors |= {result_pointer(x.body.attr): x for x in further}
         nest = replace(nest_of(tensor), is_in_place=is_in_place)
+        if lender is not None:
+            has_its_memory = operand_pointer(tensor.operands.index(lender)).eq(RESULT)
+            nest = replace(nest, in_place_if=has_its_memory & lender.size.eq(tensor.size))
         declined: list[str] = []
         sparse = None if tensor.is_constant else self._sparse_read(nest, tensors, declined)
         kernel = self._host_kernel(nest) if tensor.is_constant else self._kernel(nest, sparse)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tilecast.ir.expr.reduction import is_scatter, operands_of
 from tilecast.ir.expr.rewrite import find, postorder
+from tilecast.ir.expr.scalar import all_of, in_range
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.steps import Assignment, End, Leave, Repeat, Step, When
 from tilecast.ir.graph.tensors import Compute, Tensor, Variable, copy_of, positions_for
@@ -18,6 +19,7 @@ Event = Compute | Step
 class Timeline:
     events: list[Event]
     homes: dict[Tensor, Tensor]  # For a tensor that is written over another, the first owner of that memory.
+    lent: dict[Tensor, Tensor]  # For an output, the input whose memory a caller may give it, if they have one shape.
 
 
 class Action(Protocol):
@@ -60,7 +62,7 @@ def timeline_of(graph: Graph) -> Timeline:
     copies: dict[Any, Tensor] = {
         copy_of(value): state for state, value in graph.updates if homes.get(value) is not state
     }
-    return Timeline([*events, *copies], homes | copies)
+    return Timeline([*events, *copies], homes | copies, _outputs_in_place(events, graph))
 
 
 def _in_order(graph: Graph, steps: Iterable[Step]) -> list[Event]:
@@ -108,19 +110,36 @@ def _with_movable_values(events: Sequence[Event]) -> list[Event]:
     return result
 
 
-def _overwritten_by(tensor: Event) -> Tensor | None:
-    """The tensor that a scatter starts from, if it reads that in no other way."""
+def _start_of(tensor: Event) -> Tensor | None:
+    """The tensor that a scatter starts from, perhaps padded at its ends, if it reads that in no other way."""
     if not isinstance(tensor, Compute) or not is_scatter(tensor.body) or tensor.is_constant:
         return None
     position, start, update = operands_of(tensor.body)
-    if (
-        start.op != "element"
-        or start.tensor.shape != tensor.shape
-        or start.tensor[positions_for(tensor.shape)] is not start
-    ):
+    if start.op != "element" or start.tensor.rank != tensor.rank:
         return None
+    at = positions_for(tensor.shape)
+    inside = all_of(
+        in_range(i, own) for i, own, whole in zip(at, start.tensor.shape, tensor.shape, strict=True) if own is not whole
+    )
     is_read = any(read.tensor is start.tensor for part in (position, update) for read in find(part, "element"))
-    return None if is_read else start.tensor
+    return None if is_read or start.tensor.element(at, inside) is not start else start.tensor
+
+
+def _overwritten_by(tensor: Event) -> Tensor | None:
+    start = _start_of(tensor)
+    return start if isinstance(tensor, Compute) and start is not None and start.shape == tensor.shape else None
+
+
+def _outputs_in_place(events: Sequence[Event], graph: Graph) -> dict[Tensor, Tensor]:
+    last = last_reads(events)
+    lent: dict[Tensor, Tensor] = {}
+    for position, event in enumerate(events):
+        start = _start_of(event)
+        if not isinstance(event, Compute) or start is None or start not in graph.inputs:
+            continue
+        if event in graph.outputs and last[start] == position and events.count(event) == 1:
+            lent[event] = start
+    return lent
 
 
 def _updates_in_place(events: Sequence[Event], graph: Graph) -> dict[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tilecast.errors import InputError
 from tilecast.runtime.abi import ALIGNMENT
+from tilecast.runtime.device_arrays import DeviceArray
 from tilecast.runtime.dlpack import from_dlpack
 from tilecast.runtime.memory import require_memory
 from tilecast.support.dtypes import BF16
@@ -45,7 +46,7 @@ def numpy_to_torch(array: Array) -> Any:
 
 def to_numpy(value: Any, name: str, may_copy: bool = False) -> Array:
     """With `may_copy`, an array on another device is brought over."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | DeviceArray):
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise InputError(f"input '{name}' must be an array or a tensor, but is of type {type(value).__name__}")

@@ -44,8 +44,9 @@ class Executor(ABC):
     def results(self, tensors: Sequence[Any]) -> list[Any]:
         """They are NumPy arrays, unless an input is on the executor's own device."""
 
+    @abstractmethod
     def results_in(self, tensors: Sequence[Any], places: Sequence[Any]) -> list[Any]:
-        raise NotImplementedError
+        """See `places`."""
 
     def arrays(self, tensors: Sequence[Any]) -> list[Array]:
         """The results, on the host."""

@@ -155,6 +155,7 @@ class Manifest(Struct, kw_only=True):
     layouts: list[InputLayout] = []
     required: list[str] = []  # Fixed arguments that a call may not leave out.
     overridable: list[str] = []
+    in_place: list[tuple[int, int]] = []  # An input, and an output that may have its memory if it has its shape.
 
     # What its code needs; see `abi`.
     entries: dict[str, int] = {}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilecast.errors import InputError
+from tilecast.errors import SIZES_DISAGREE, InputError
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.manifest import Dimension, Input, Manifest, Output, Quantity
 from tilecast.support import dtypes
@@ -57,7 +57,7 @@ def bind_sizes(manifest: Manifest, arrays: Sequence[Array]) -> list[int]:
             if rest:
                 raise InputError(mismatch)
             if value != earlier:
-                raise InputError(f"{mismatch}, and input '{source}' makes {size.name} {earlier}")
+                raise InputError(f"{mismatch}{SIZES_DISAGREE}{source}' makes {size.name} {earlier}")
             if value < size.least:
                 raise InputError(f"{mismatch}, and {size.name} must be at least {size.least}")
             if value > (math.inf if size.greatest is None else size.greatest):

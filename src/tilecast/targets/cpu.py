@@ -1,9 +1,11 @@
 """The CPUs that code can be generated for. Generators ask what a CPU can do, never what it is called."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tilecast.runtime.machine import cpu_features
-from tilecast.runtime.system import HOST_ARCHITECTURE
+from tilecast.runtime.system import HOST_ARCHITECTURE, system
+from tilecast.support.cache import entry_path, read_entry, write_entry
 from tilecast.support.dtypes import DType
 from tilecast.targets.architectures import AARCH64, ARCHITECTURES, RISCV64, X86_64, Architecture
 
@@ -99,9 +101,20 @@ def any_cpu(architecture: Architecture) -> Cpu:
     return replace(_LEVELS[architecture][0], features=())
 
 
-def host_cpu() -> Cpu:
-    """This machine's CPU by name if it is known and all there, as a virtual machine's may not be, or else by level."""
+@cache
+def _host_name() -> str:
+    """LLVM's name for this CPU. It is kept on disk, since a warm start loads no LLVM."""
+    entry = entry_path("hosts", f"{system.cpu_identity()} {sorted(cpu_features())}")
+    if (stored := read_entry(entry)) is not None:
+        return stored.decode()
     from llvmlite import binding
 
-    candidates = [CPUS.get(binding.get_host_cpu_name(), _HOST_LEVELS[-1]), *reversed(_HOST_LEVELS)]
+    name: str = binding.get_host_cpu_name()
+    write_entry(entry, name.encode())
+    return name
+
+
+def host_cpu() -> Cpu:
+    """This machine's CPU by name if it is known and all there, as a virtual machine's may not be, or else by level."""
+    candidates = [CPUS.get(_host_name(), _HOST_LEVELS[-1]), *reversed(_HOST_LEVELS)]
     return next((cpu for cpu in candidates if cpu_features().issuperset(cpu.features)), OLDEST_CPU)

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilecast.errors import InputError
+from tilecast.errors import NotAModelError
 from tilecast.frontends.edits import Edits
 from tilecast.frontends.files import ModelFiles
 from tilecast.frontends.onnx.editing import edit
@@ -33,9 +33,9 @@ def read_model(source: Path | bytes | onnx.ModelProto, files: ModelFiles) -> onn
     try:
         model = source if isinstance(source, onnx.ModelProto) else _parsed(source, files)
     except DecodeError:
-        raise InputError(f"{name} is not an ONNX model, or it is damaged") from None
+        raise NotAModelError(f"{name} is not an ONNX model, or it is damaged") from None
     if not model.graph.output:
-        raise InputError(f"{name} is not an ONNX model with outputs")
+        raise NotAModelError(f"{name} is not an ONNX model with outputs")
     return model
 
 

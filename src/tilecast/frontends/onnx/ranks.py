@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 import onnx
 
 from tilecast import ops
-from tilecast.errors import InputError, UnsupportedError
+from tilecast.errors import RANK_IS_FIXED, InputError, UnsupportedError
 from tilecast.frontends.program import Incomplete
 from tilecast.ir.expr import Expr, is_data_dependent
 from tilecast.ir.graph.recording import literally, require
@@ -26,7 +26,6 @@ from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.control import RanksDiffer
 
 MOST_OPEN_CONDITIONS = 5  # Each one doubles the code.
-RANK_IS_FIXED = "a rank is fixed in a module"
 _NODES_TRIED_SINGLY = 16
 
 # A value is None when the node that makes it is unsupported.

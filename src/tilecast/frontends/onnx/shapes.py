@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilecast import ops
-from tilecast.errors import InputError
+from tilecast.errors import COMPUTED_ZERO, InputError
 from tilecast.frontends.onnx.operators import Values, fixed, known, one_of, single
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, index, is_data_dependent
@@ -35,7 +35,7 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0, *, is_output: bool) -
     fits = _fits(plain, x) is TRUE
     chosen = [new if fits or _regroups(new, x) else copied for new, copied in zip(plain, copying, strict=True)]
     is_unambiguous = all_of(map(Expr.eq, chosen, copying)) | ~_fits(copying, x)
-    require(is_unambiguous, "the new shape has a computed 0, which would copy a dimension; export it with allowzero")
+    require(is_unambiguous, f"{COMPUTED_ZERO}, which would copy a dimension; export it with allowzero")
     return ops.reshape(x, chosen)
 
 

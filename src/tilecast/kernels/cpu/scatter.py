@@ -43,7 +43,8 @@ class ScatterKernel(CpuKernel):
     def emit(self, code: Builder, task: Expr) -> None:
         first = code.let(task * self.length)
         count = code.let(block_length(self.nest.size, task, self.length))
-        for (step,) in vector_steps(code, 0 if self.nest.is_in_place else count, self.cpu.lanes(F32), start=first):
+        copied = 0 if self.nest.is_in_place else code.let(select(self.nest.in_place_if, 0, count))
+        for (step,) in vector_steps(code, copied, self.cpu.lanes(F32), start=first):
             value = evaluate(self.base, flattened(self.nest.axes, step.position), step.mask)
             code.store(RESULT, step.position, value, step.mask)
         result = self.result_so_far(code)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilecast.ir.expr import ONE, ZERO, Expr, index, variable
 from tilecast.ir.expr.reduction import SCATTERS, axes_of, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import clamp, load, maximum
+from tilecast.ir.expr.scalar import clamp, load, maximum, select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, flattened
 from tilecast.kernels.gpu.base import GpuKernel
@@ -48,7 +48,8 @@ class ScatterKernel(GpuKernel):
         result = variable("own", POINTER, None, True)
         code.assign(result, RESULT)
         await_grid_dependency(code, self.gpu)
-        with code.loop(0 if self.nest.is_in_place else index.ceildiv(end - first - thread, THREADS)) as n:
+        copies = select(self.nest.in_place_if, 0, index.ceildiv(end - first - thread, THREADS))
+        with code.loop(0 if self.nest.is_in_place else copies) as n:
             position = code.bounded(first + n * THREADS + thread, self.nest.size)
             code.store(result, position, substitute(self.base, flattened(self.nest.axes, position)))
         with nested_loops(code, self.loops) as at:

@@ -12,6 +12,7 @@ from tilecast.runtime.executor import Executor, Placement
 from tilecast.runtime.lazy import lazy
 from tilecast.runtime.machine import address_of
 from tilecast.runtime.memory import exhaustion
+from tilecast.runtime.places import delivered, direct_places
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.signature import bind_sizes
 from tilecast.runtime.state import HostState
@@ -45,14 +46,19 @@ class CpuExecutor(Executor):
         self._state = state
         super().__init__(archive, self._executable)
 
-    def results(self, tensors: Sequence[Any], trace: int = 0) -> list[Array]:
+    def results(self, tensors: Sequence[Any], trace: int = 0, places: Sequence[Any] = ()) -> list[Array]:
         self._check_arguments(tensors)
         arrays = [x if type(x) is np.ndarray else to_numpy(x, self._names[n]) for n, x in enumerate(tensors)]
         key = tuple([(x.shape, x.dtype) for x in arrays])
         plan = self._plans.get(key) or self._make_plan(key, arrays)
         try:
             operands = [x if x.flags.carray and x.dtype.isnative else dense(x) for x in arrays]
-            results = [make(shape, dtype) for make, shape, dtype in plan.outputs]
+            if places:
+                direct = direct_places(self._manifest, plan.outputs, operands, places)
+                pairs = zip(direct, plan.outputs, strict=True)
+                results = [make(shape, dtype) if y is None else y for y, (make, shape, dtype) in pairs]
+            else:
+                results = [make(shape, dtype) for make, shape, dtype in plan.outputs]
         except (MemoryError, ValueError) as error:
             raise exhaustion(error) from None
         arguments = [address_of(x) for x in operands + results] + plan.sizes
@@ -66,6 +72,10 @@ class CpuExecutor(Executor):
         if self._minds_memory:
             self._write_back(tensors, results)
         return results
+
+    def results_in(self, tensors: Sequence[Any], places: Sequence[Any]) -> list[Any]:
+        own = [y if type(y) is np.ndarray and y.flags.carray else None for y in places]
+        return list(map(delivered, self.results(tensors, places=own), places))
 
     def profile(self, tensors: Sequence[Any], runs: int) -> Profile:
         entries = self._manifest.dispatches

@@ -18,6 +18,9 @@ class System(Protocol):
     def announced_features(self, architecture: str) -> frozenset[str] | None:
         """The CPU's, in LLVM's spelling. None where a program asks the CPU itself."""
 
+    def cpu_identity(self) -> str:
+        """Text that is the same on all machines with this model of CPU, and differs on others."""
+
     def usable_cores(self) -> float:
         """Those that the process may run on, within any quota."""
 

@@ -15,6 +15,8 @@ from tilecast.runtime.abi import Pool
 from tilecast.runtime.system import cgroups
 
 MEMINFO = Path("/proc/meminfo")
+CPUINFO = Path("/proc/cpuinfo")
+_CPU_MODEL = re.compile(r"^(?:vendor_id|cpu family|model|stepping|CPU implementer|CPU part)\s*:.*", re.MULTILINE)
 # Where Linux announces a feature: the entry of `getauxval`, and the bit, as in its asm/hwcap.h.
 _HWCAP = 16
 _HWCAP2 = 26
@@ -34,6 +36,12 @@ def announced_features(architecture: str) -> frozenset[str] | None:
     if (announced := ANNOUNCED_FEATURES.get(architecture)) is None:
         return None
     return frozenset(name for name, (entry, bit) in announced.items() if libc().getauxval(entry) >> bit & 1)
+
+
+def cpu_identity() -> str:
+    with suppress(OSError):
+        return " ".join(sorted(set(_CPU_MODEL.findall(CPUINFO.read_text()))))
+    return ""
 
 
 def usable_cores() -> float:
