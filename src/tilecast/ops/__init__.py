@@ -49,7 +49,7 @@ from tilecast.ops.reductions import (
     vector_norm,
 )
 from tilecast.ops.resize import Sampling, resize_axis
-from tilecast.ops.sampling import affine_grid, grid_sample, roi_align
+from tilecast.ops.sampling import affine_grid, deformable_convolution, grid_sample, roi_align
 from tilecast.ops.searching import search_sorted
 from tilecast.ops.selection import coordinates, nonzero, suppress_non_maxima, true_positions, unique
 from tilecast.ops.sorting import order, permuted, sort, total_order

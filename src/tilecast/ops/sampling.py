@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Literal
 
-from tilecast.ir.expr import TRUE, Expr, Size, const, reduction
+from tilecast.ir.expr import TRUE, Expr, Size, const, index, reduction
 from tilecast.ir.expr.scalar import all_of, clamp, select
 from tilecast.ir.graph.recording import compute, require
 from tilecast.ir.graph.tensors import Tensor
@@ -16,6 +16,8 @@ from tilecast.ops.core import arange, checked_shape, read_size, require_rank, sa
 from tilecast.ops.indexing import take
 from tilecast.ops.reductions import reduce
 from tilecast.ops.resize import Sampling
+from tilecast.ops.views import flatten, reshape
+from tilecast.ops.windows import Window, convolution, per_group, window_counts
 from tilecast.support.dtypes import F32, I64, INDEX
 
 _MOST_SAMPLES = 2**16  # Along one side of a bin, far more than an image has pixels.
@@ -79,6 +81,53 @@ def grid_sample(x: Tensor, grid: Tensor, mode: Mode, padding: Padding, align_cor
         return sum(terms[1:], terms[0]).to(x.dtype)
 
     return compute([batch, x.shape[1], *grid.shape[1:-1]], element)
+
+
+def deformable_convolution(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    windows: Sequence[Window],
+    groups: int,
+    offset_groups: int,
+) -> Tensor:
+    """Each tap is moved by an offset, and scaled by the mask. The samples are stored, and multiplied as one matrix.
+
+    `offsets` is [batch, offset groups * taps * spatial dimensions, *space], and `mask` lacks the third factor.
+    """
+    rank = len(windows)
+    require_rank(weight, rank + 2, "the weights")
+    batch, channels = x.shape[:2]
+    taps = weight.shape[2:]
+    space = window_counts(x, windows)
+    sharing = per_group(channels, offset_groups)
+    wide = x.dtype.widened
+
+    def by_tap(values: Tensor, count: int, role: str) -> Tensor:
+        require_rank(values, x.rank, role)
+        for have, want in zip(values.shape, [batch, offset_groups * index.product(taps) * count, *space], strict=True):
+            same_extent(have, want, f"a dimension of {role} and what the convolution needs")
+        return reshape(values, [batch, offset_groups, *taps, count, *space])
+
+    moves = by_tap(offsets, rank, "the offsets")
+    scales = mask and by_tap(mask, 1, "the mask")
+
+    def sample(n: Expr, channel: Expr, *rest: Expr) -> Expr:
+        tap = rest[:rank]
+        step = rest[rank:]
+        own = n, channel // sharing, *tap
+        places = (
+            w.position(step[d], tap[d]).to(wide) + moves[[*own, d, *step]].to(wide) for d, w in enumerate(windows)
+        )
+        corners = itertools.product(*map(Sampling("linear", "").taps, places))
+        value = functools.reduce(operator.add, (_weighted_pixel(x, [n, channel], corner) for corner in corners))
+        return (value * scales[[*own, 0, *step]].to(wide) if scales else value).to(x.dtype)
+
+    samples = flatten(compute([batch, channels, *taps, *space], sample), 1, rank + 1)
+    matrix = reshape(weight, [weight.shape[0], index.product(weight.shape[1:]), *[1] * rank])
+    return convolution(samples, matrix, bias, [Window(1)] * rank, groups)
 
 
 def _weighted_pixel(x: Tensor, image: Sequence[Expr], corner: Sequence[tuple[Expr, Expr]]) -> Expr:

@@ -47,7 +47,7 @@ class Window:
         return step * self.stride + tap * self.dilation - self.before
 
 
-def _slide(x: Tensor, windows: Sequence[Window]) -> list[Expr]:
+def window_counts(x: Tensor, windows: Sequence[Window]) -> list[Expr]:
     require_rank(x, len(windows) + 2, "the input")
     return [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
 
@@ -79,17 +79,17 @@ def _sum_over_taps(
     return cast(total, x.dtype)
 
 
-def _per_group(channels: Expr, groups: int) -> Expr:
+def per_group(channels: Expr, groups: int) -> Expr:
     require((as_index(groups) > 0) & (channels % groups).eq(0), "{} channels do not make {} groups", channels, groups)
     return channels // groups
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1) -> Tensor:
     """`weight` is [output channels, input channels of a group, *window]."""
-    space = _slide(x, windows)
+    space = window_counts(x, windows)
     require_rank(weight, x.rank, "the weights")
     inputs = weight.shape[1]
-    outputs = _per_group(weight.shape[0], groups)
+    outputs = per_group(weight.shape[0], groups)
     same_extent(x.shape[1], inputs * groups, "the channels of the input and of the weights")
 
     def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
@@ -131,7 +131,7 @@ def transposed_convolution(
     require_rank(x, len(windows) + 2, "the input")
     require_rank(weight, x.rank, "the weights")
     same_extent(x.shape[1], weight.shape[0], "the channels of the input and of the weights")
-    inputs = _per_group(x.shape[1], groups)
+    inputs = per_group(x.shape[1], groups)
     outputs = weight.shape[1]
     full = [(extent - 1) * w.stride + w.span for w, extent in zip(windows, x.shape[2:], strict=True)]
     space = checked_shape([whole - w.before - w.after for w, whole in zip(windows, full, strict=True)])
@@ -203,7 +203,7 @@ def _pool(reducer: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
 
         return reduction.reduce(reducer, [window.size for window in windows], term)
 
-    return compute([*x.shape[:2], *_slide(x, windows)], element)
+    return compute([*x.shape[:2], *window_counts(x, windows)], element)
 
 
 def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:

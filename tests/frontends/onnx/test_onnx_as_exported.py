@@ -36,6 +36,31 @@ def check(model, *calls, **options):
     return module
 
 
+@pytest.mark.parametrize(
+    ("inputs", "attributes", "space"),
+    [
+        ("x, w, moves", "", (5, 5)),
+        ("x, w, moves, b, mask", "<pads = [1, 0, 2, 1], strides = [2, 1], group = 2, offset_group = 3>", (4, 6)),
+        ('x, w, moves, "", mask', "<dilations = [2, 3], offset_group = 3>", (3, 3)),
+    ],
+)
+def test_deformable_convolutions(inputs, attributes, space):
+    random = np.random.default_rng(0)
+    taps = 6 * (3 if "offset_group" in attributes else 1)
+    weights = random.integers(-2, 3, (4, 3 if "group = 2" in attributes else 6, 3, 2)).astype(np.float32)
+    model = onnx_model(
+        "(float[n, 6, h, v] x, float[n, ?, ?, ?] moves, float[n, ?, ?, ?] mask) => (float[n, 4, ?, ?] y)"
+        f"{{ y = DeformConv {attributes} ({inputs}) }}",
+        w=weights,
+        b=ramp(4),
+    )
+    shapes = (2, 6, 7, 6), (2, 2 * taps, *space), (2, taps, *space)
+    x, moves, mask = (random.integers(-12, 12, shape).astype(np.float32) / 4 for shape in shapes)
+    module = check(model, (x, moves, mask), (x[:1], 100 * moves[:1], mask[:1]))
+    with pytest.raises(tilecast.InputError, match="the offsets"):
+        module(x, moves[:, 1:], mask)
+
+
 # Loops
 
 

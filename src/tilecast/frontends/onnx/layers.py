@@ -78,6 +78,24 @@ def convolve(
     return ops.convolution(x, weight, bias, windows, group)
 
 
+@CONVERTERS.of("DeformConv")
+def _deformable_convolution(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    offset_group: int = 1,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = _windows(x, weight.shape[2:], strides, dilations, pads)
+    return ops.deformable_convolution(x, weight, offsets, bias, mask, windows, group, offset_group)
+
+
 @CONVERTERS.of("ConvTranspose")
 def _conv_transpose(
     x: Tensor,
@@ -256,10 +274,19 @@ def _batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
-    if training_mode or not spatial:
-        raise UnsupportedError("only inference with statistics for each channel is implemented")
-    return ops.batch_norm(x, mean, variance, scale, bias, epsilon)
+) -> list[Tensor]:
+    if not spatial:
+        raise UnsupportedError("only statistics for each channel are implemented")
+    if not training_mode:
+        return [ops.batch_norm(x, mean, variance, scale, bias, epsilon)]
+    others = [axis for axis in range(x.rank) if axis != 1]
+    wide = ops.cast(x, x.dtype.widened)
+    own = [ops.mean(wide, others), ops.variance(wide, others)]
+    running = [
+        ops.elementwise(lambda old, new: old * momentum + (new * (1 - momentum)).to(old.dtype), *pair)
+        for pair in zip((mean, variance), own, strict=True)
+    ]
+    return [ops.batch_norm(x, own[0], own[1], scale, bias, epsilon), *running]
 
 
 @CONVERTERS.of("LpNormalization")

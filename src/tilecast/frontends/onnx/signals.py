@@ -4,12 +4,14 @@ import struct
 from collections.abc import Callable, Sequence
 
 from tilecast import ops
-from tilecast.frontends.onnx.operators import fixed, known
+from tilecast.frontends.onnx.operators import fixed, known, single
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converters
-from tilecast.ir.expr import Size
+from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.graph.recording import compute
 from tilecast.ir.graph.tensors import Tensor
-from tilecast.support.dtypes import F32, DType
+from tilecast.ops import formulas as f
+from tilecast.support.dtypes import F32, F64, DType
 
 CONVERTERS = Converters()
 
@@ -54,6 +56,27 @@ def _stft(
     if window is not None:
         frames = ops.elementwise(lambda sample, weight: sample * weight.to(sample.dtype), frames, window)
     return ops.cast(ops.as_real(ops.fft(frames, -1, onesided=bool(onesided))), x.dtype)
+
+
+@CONVERTERS.of("MelWeightMatrix")
+def _mel_weights(
+    bands: Tensor, points: Tensor, rate: Tensor, lowest: Tensor, highest: Tensor, output_datatype: int = 1
+) -> Tensor:
+    """Triangles between whole bins. The standard spaces their corners as if there were one band more."""
+    count, length = (known(ops.reshape(x, []), "the size of the matrix")[0] for x in (bands, points))
+    low, high = (f.log(1 + single(x).to(F64) / 700) for x in (lowest, highest))
+
+    def corner(number: Expr) -> Expr:
+        hertz = 700 * (f.exp(low + number.to(F64) * (high - low) / as_index(count + 2).to(F64)) - 1)
+        return f.floor(as_index(length + 1).to(F64) * hertz / single(rate).to(F64))
+
+    def weight(frequency: Expr, band: Expr) -> Expr:
+        at = frequency.to(F64)
+        first, peak, last = (corner(band + n) for n in range(3))
+        side = f.select(at < peak, (at - first) / (peak - first), (last - at) / (last - peak))
+        return f.select(at.eq(peak), 1, f.select((at > first) & (at < last), side, 0)).to(element_type(output_datatype))
+
+    return compute(ops.checked_shape([length // 2 + 1, count]), weight)
 
 
 def _drawn(
