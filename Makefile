@@ -11,8 +11,8 @@ PACKAGES = chromium g++ qemu-user gcc-riscv64-linux-gnu libc6-dev-riscv64-cross 
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes
 ROCM ?= build/rocm
 
-.PHONY: demo test programs lint test-pretrained test-slow test-floors test-onnx test-opinfo test-iree \
-	test-architectures digests bench bench-generation gpu-report record-instructions
+.PHONY: demo test programs lint test-pretrained test-published test-slow test-floors test-onnx test-opinfo test-iree \
+	test-architectures digests bench bench-first-answer bench-generation gpu-report record-instructions
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/make_model.py build/demo
@@ -34,6 +34,9 @@ lint: $(VENV)/.dev
 
 test-pretrained: $(VENV)/.dev programs
 	$(BIN)/pytest -m pretrained
+
+test-published: $(VENV)/.dev build/applications
+	$(BIN)/pytest -m published $(ARGS)
 
 test-slow: $(VENV)/.dev programs $(ROCM)/lib/libamdhip64.so
 	TILECAST_TEST_ROCM=$(ROCM) $(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
@@ -85,6 +88,9 @@ record-instructions:
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+bench-first-answer: $(VENV)/.dev build/applications
+	$(BIN)/python benchmarks/first_answer.py $(ARGS)
+
 bench-generation: $(VENV)/.dev
 	$(INSTALL) --no-binary llama-cpp-python gguf llama-cpp-python
 	$(BIN)/python benchmarks/generation.py speed $(ARGS)
@@ -98,6 +104,12 @@ $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps nvidia-cuda-nvcc  # For ptxas alone.
 	touch $@
+
+# They lie outside the environment, since some of them name older Pythons and older libraries.
+build/applications: conformance/applications.txt | $(VENV)/.dev
+	rm -rf $@ $@.draft
+	$(INSTALL) --no-deps --ignore-requires-python --target $@.draft --requirement $<
+	mv $@.draft $@
 
 # The real HIP library, which the tests run over a mock of the layer below it.
 $(ROCM)/lib/libamdhip64.so:

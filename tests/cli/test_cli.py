@@ -161,7 +161,7 @@ def test_progress_shows_on_a_terminal_only():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
-    assert b"Compiling: reading the model" in os.read(ours, 65536)
+    assert b"Tilecast is compiling: reading the model" in os.read(ours, 65536)
 
 
 def test_values_of_an_8_bit_float(tilecast):

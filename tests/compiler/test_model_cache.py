@@ -84,6 +84,15 @@ def test_weights_that_lie_in_no_file_as_they_are(form, tmp_path, without_the_com
             np.testing.assert_allclose(tilecast.compile(source)(X), X @ weights, rtol=1e-4, atol=1e-4)
 
 
+def test_the_weights_of_a_model_in_memory_stay_off_the_disk(tmp_path, without_the_compiler):
+    path, expected = write(tmp_path, "inline", 0)
+    tilecast.compile(path.read_bytes())
+    with without_the_compiler():
+        np.testing.assert_allclose(tilecast.compile(onnx.load(path))(X), expected, rtol=1e-4, atol=1e-5)
+    (entry,) = (tmp_path / "cache" / "models").iterdir()
+    assert randn(64, 40).numpy()[0, :4].tobytes() not in entry.read_bytes()
+
+
 def test_a_warm_start_imports_no_compiler(tmp_path):
     path, _ = write(tmp_path, "inline", 0)
     program = f"""

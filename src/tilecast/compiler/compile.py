@@ -1,7 +1,6 @@
 """`tilecast.compile`. It asks the cache first, and imports the compiler only if that fails."""
 
 import copy
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from tilecast.compiler.model_cache import ModelCache
 from tilecast.compiler.options import Options
 from tilecast.errors import InputError
 from tilecast.frontends.edits import Edits
+from tilecast.frontends.files import plain_source
 from tilecast.runtime.machine import checked_threads
 from tilecast.runtime.module import Module, open_module
 from tilecast.support.files import PathLike
@@ -71,9 +71,9 @@ def compile_module(
 ) -> Module:
     """`unchanged_since` is a time after which none of the model's files may have been written."""
     started = time.time_ns()
-    source = Path(model) if isinstance(model, str | os.PathLike) else model
-    source = bytes(source) if isinstance(source, bytearray | memoryview) else source
-    cache = ModelCache.of(source, options) if all(example is None for example in examples) else None
+    source = plain_source(model)
+    is_plain = all(each is None for each in (options.dump, *examples)) and not options.external_parameters
+    cache = ModelCache(source, options) if is_plain and isinstance(source, Path | bytes) else None
     restructures = None
     if cache and (archive := cache.load()):
         files = cache.files
@@ -83,12 +83,16 @@ def compile_module(
         archive, compilation = compile_in_full(source, examples, options, cache)
         files = compilation.files
         restructures = compilation.restructures
-    if unchanged_since and (
-        changed := [path for path in files if unchanged_since < path.stat().st_mtime_ns <= started]
-    ):
+    if unchanged_since and (changed := [path for path in files if _last_write(path) > unchanged_since]):
         raise InputError(f"{changed[0]} has changed since the model was opened, so it cannot be compiled for this call")
     overriding = _overriding(source, options, threads, started) if archive.manifest.overridable else None
     return open_module(archive, threads, options.device, restructures, overriding)
+
+
+def _last_write(path: Path) -> int:
+    """An unpacked file may have any time of modification, even one in the future."""
+    status = path.stat()
+    return min(status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _overriding(source: Any, options: Options, threads: int | None, since: int) -> Callable[[frozenset[str]], Module]:

@@ -10,7 +10,7 @@ QUIET_SECONDS = 1.0
 
 class Progress:
     def __init__(self) -> None:
-        self.title = "Compiling"
+        self.title = "Tilecast is compiling"
         self.stage = "reading the model"
         self.done = 0
         self.total = 0

@@ -17,12 +17,12 @@ from typing import Any
 import msgspec
 
 from tilecast.compiler.compile import compile_module
-from tilecast.compiler.model_cache import digest_in_memory
+from tilecast.compiler.model_cache import digest_of
 from tilecast.compiler.options import Options
 from tilecast.errors import NEEDS_OWN_SHAPES, DataDependenceError, InputError, UnsupportedError
 from tilecast.frontends.description import Declared, Description
 from tilecast.frontends.edits import ByName, Edits
-from tilecast.frontends.files import ModelFiles
+from tilecast.frontends.files import ModelFiles, plain_source
 from tilecast.runtime.module import Module
 from tilecast.support.cache import entry_path, read_entry, write_entry
 
@@ -46,8 +46,8 @@ class Variants:
 
     def __init__(self, source: Any, options: Options, threads: int | None, seed: int | None = None) -> None:
         """`source` is a `Path`, an `onnx.ModelProto` or its bytes."""
-        self._source = source
-        digest = digest_in_memory(ModelFiles().map(source).data if isinstance(source, Path) else source)
+        self._source = source = plain_source(source)
+        digest = digest_of(ModelFiles().open(source)) if isinstance(source, Path | bytes) else None
         self._entry = entry_path("descriptions", f"{digest} {options.edits}") if digest else None
         if self._entry and (stored := read_entry(self._entry)):
             self._known = msgspec.json.decode(stored, type=_Known)

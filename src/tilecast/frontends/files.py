@@ -1,7 +1,11 @@
-"""The files that a model is read from."""
+"""The files or the bytes that a model is read from."""
 
 import mmap
+import os
+import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +13,38 @@ from tilecast.runtime.machine import Bytes
 from tilecast.support.files import reading
 
 
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Whoever holds one has imported its module."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def plain_source(model: Any) -> Any:
+    """A path as a `Path`, and an ONNX model in memory as its bytes. Past 2 GiB it has none, and stays as it is."""
+    if is_instance(model, "onnx", "ModelProto"):
+        from google.protobuf.message import EncodeError
+
+        with suppress(EncodeError, ValueError):
+            return model.SerializeToString()
+    if isinstance(model, bytearray | memoryview):
+        return bytes(model)
+    return Path(model) if isinstance(model, str | os.PathLike) else model
+
+
 class ModelFiles(dict[Path, Bytes]):
     """They are mapped, so that the model's weights are read where they lie."""
 
     keeps_names = False  # Whether the weights are external parameters, and so go by their names.
+    held: Bytes | None = None  # A model that was given as bytes.
+
+    @property
+    def contents(self) -> list[Bytes]:
+        return [*self.values()] if self.held is None else [self.held, *self.values()]
+
+    def open(self, source: Path | bytes) -> Bytes:
+        if isinstance(source, Path):
+            return self.map(source)
+        self.held = np.frombuffer(memoryview(source), np.uint8)
+        return self.held
 
     def map(self, path: Path, purpose: str = "read") -> Bytes:
         if path.absolute() not in self:

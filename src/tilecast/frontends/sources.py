@@ -1,7 +1,5 @@
 """Finding a model's front end. Each is imported only when needed, since its framework takes long to load."""
 
-import os
-import sys
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,24 +8,19 @@ from typing import Any
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.dimensions import Dimensions
 from tilecast.frontends.edits import Edits
-from tilecast.frontends.files import ModelFiles
+from tilecast.frontends.files import ModelFiles, is_instance, plain_source
 from tilecast.frontends.program import Model, Program
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """Whoever holds one has imported its module."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
 def import_model(model: Any, examples: Sequence[Any], files: ModelFiles, edits: Edits) -> Model:
-    source = Path(model) if isinstance(model, str | os.PathLike) else model
-    if not _is_instance(source, "torch.nn", "Module") and any(example is not None for example in examples):
+    source = plain_source(model)
+    if not is_instance(source, "torch.nn", "Module") and any(example is not None for example in examples):
         raise InputError("example inputs and dynamic_shapes are for an nn.Module; other models declare their own")
     dimensions = Dimensions(edits.dims)
     if (functions := _import_other_than_onnx(source, examples, files, dimensions)) is not None:
         dimensions.require_all_found()
         return functions if edits.outputs is None else _keeping(functions, edits.outputs)
-    if isinstance(source, Path | bytes) or _is_instance(source, "onnx", "ModelProto"):
+    if isinstance(source, Path | bytes) or is_instance(source, "onnx", "ModelProto"):
         from tilecast.frontends.onnx import import_onnx
 
         return {"main": import_onnx(source, files, edits)}
@@ -39,14 +32,14 @@ def _import_other_than_onnx(
 ) -> Model | None:
     path = source if isinstance(source, Path) else None
     suffix = path.suffix.lower() if path else None
-    is_module = _is_instance(source, "torch.nn", "Module")
+    is_module = is_instance(source, "torch.nn", "Module")
     functions = source if isinstance(source, Mapping) and source else {"main": source}
     if all(isinstance(each, Program) for each in functions.values()):
         return dict(functions)
     if (
         is_module
         or suffix == ".pt2"
-        or all(_is_instance(x, "torch.export", "ExportedProgram") for x in functions.values())
+        or all(is_instance(x, "torch.export", "ExportedProgram") for x in functions.values())
     ):
         if find_spec("torch") is None:
             raise UnsupportedError(f"reading {path} needs PyTorch: install Tilecast with its 'torch' extra")
@@ -60,7 +53,7 @@ def _import_other_than_onnx(
         return import_programs(programs, dict.fromkeys(programs, dimensions), files.keeps_names)
     if suffix == ".tcm":
         raise InputError(f"{path} is compiled already; open it with tilecast.load")
-    if suffix in (".mlir", ".mlirbc") or _is_instance(source, "jax.export", "Exported"):
+    if suffix in (".mlir", ".mlirbc") or is_instance(source, "jax.export", "Exported"):
         if files.keeps_names:
             raise UnsupportedError(
                 "external parameters are for PyTorch and ONNX models; pass them to MLIR as arguments"

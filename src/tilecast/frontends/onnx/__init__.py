@@ -41,7 +41,7 @@ def read_model(source: Path | bytes | onnx.ModelProto, files: ModelFiles) -> onn
 
 def _parsed(source: Path | bytes, files: ModelFiles) -> onnx.ModelProto:
     model = onnx.ModelProto()
-    model.ParseFromString(files.map(source).data if isinstance(source, Path) else source)
+    model.ParseFromString(files.open(source).data)
     return model
 
 

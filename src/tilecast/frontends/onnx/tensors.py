@@ -76,9 +76,9 @@ class TensorReader:
     def read_in_place(self, proto: onnx.TensorProto) -> NDArray[Any]:
         """For a graph's initializers, in their order: find the same bytes in the model's file, and keep no copy."""
         array = self.read(proto)
-        if self._path is None or not proto.HasField("raw_data") or array.nbytes < _NEEDLE_BYTES:
+        file = self._files.held if self._path is None else self._files.map(self._path)
+        if file is None or not proto.HasField("raw_data") or array.nbytes < _NEEDLE_BYTES:
             return array
-        file = self._files.map(self._path)
         wanted = array.reshape(-1).view(np.uint8)
         start = file.base.obj.find(wanted[:_NEEDLE_BYTES].tobytes(), self._searched)  # type: ignore[union-attr]
         found = file[max(start, 0) :][: len(wanted)]
