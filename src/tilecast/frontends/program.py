@@ -55,14 +55,14 @@ class Program:
             self,
             graph=replace(self.graph, outputs=tuple(self.graph.outputs[n] for n in positions)),
             output_names=tuple(self.output_names[n] for n in positions),
-            result=_bare_or_tuple([{"tensor": n} for n in range(len(kept))]),
+            result=bare_or_tuple([{"tensor": n} for n in range(len(kept))]),
             updates=tuple((target, positions.index(output)) for target, output in self.updates),
             restructure=None,
             complex_outputs=frozenset(n for n, old in enumerate(positions) if old in self.complex_outputs),
         )
 
 
-def _bare_or_tuple(results: list[Tree]) -> Tree:
+def bare_or_tuple(results: list[Tree]) -> Tree:
     return results[0] if len(results) == 1 else {"tuple": results}
 
 
@@ -102,7 +102,7 @@ class Boundary:
         leaves: list[Tree] = [{"tensor": position} for position in range(len(outputs))]
         defaults: dict[str, Any] = {
             "parameters": {x.name: {"size" if n in self._sizes else "tensor": n} for n, x in enumerate(self.inputs)},
-            "result": _bare_or_tuple(leaves),
+            "result": bare_or_tuple(leaves),
             "complex_inputs": frozenset(self._complex),
             "complex_outputs": frozenset(n for n, y in enumerate(outputs) if y.dtype.is_complex),
         }

@@ -15,7 +15,7 @@ from tilecast.ir.expr.patterns import (
     stored_type,
     without_casts,
 )
-from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, is_top_k, operands_of, reducer_of
+from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, is_top_k, is_walk, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder, walk
 from tilecast.ir.graph.tensors import Compute
 from tilecast.ir.nest import extents, nest_of, split_axes, stride_of
@@ -43,6 +43,9 @@ def describe(tensor: Compute) -> Description:
     types = [*dict.fromkeys(operand.dtype for operand in tensor.operands), tensor.dtype]
     if is_scatter(tensor.body):
         return Description("scatter", extents(axes), types, ZERO)
+    if is_walk(tensor.body):
+        walks = axes_of(tensor.body)[0].extent
+        return Description("forest", [*extents(axes), walks], [tensor.dtype], tensor.size * walks)
     reductions = find(tensor.body, "reduce")
     category = _category(tensor, axes, reductions)
     summed = extents(axes_of(reductions[-1])) if category == "reduction" else []

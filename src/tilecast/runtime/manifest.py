@@ -13,8 +13,9 @@ from msgspec import Struct, field
 from tilecast.runtime.abi import SCRATCH_BYTES
 from tilecast.runtime.structure import Tree
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _FIRST_KEYS = {3: "others", 4: "layouts", 5: "attachments"}  # One that each version brought.
+_FIRST_TO_SAY_SO = 6  # From this version on, the key "version" has the number.
 
 
 class Derived(Struct):
@@ -189,12 +190,13 @@ class Manifest(Struct, kw_only=True):
 
 def encode(manifest: Manifest) -> bytes:
     """The standard library's JSON is used, since fixed arguments may be infinite."""
-    return json.dumps(msgspec.to_builtins(manifest)).encode()
+    return json.dumps(msgspec.to_builtins(manifest) | {"version": FORMAT_VERSION}).encode()
 
 
 def migrate(text: bytes, version: int) -> Manifest:
     """Today's form of a manifest of any version. Raises ValueError if it is not of the one that it should be."""
     stored = json.loads(text)
-    if any((key in stored) != (version >= since) for since, key in _FIRST_KEYS.items()):
+    has_other_keys = any((key in stored) != (version >= since) for since, key in _FIRST_KEYS.items())
+    if has_other_keys or stored.get("version") != (version if version >= _FIRST_TO_SAY_SO else None):
         raise ValueError(f"it is not of format version {version}")
     return msgspec.convert(stored, Manifest)

@@ -21,6 +21,7 @@ from tilecast.runtime.memory import refusing_exhaustion, require_memory
 from tilecast.runtime.overrides import Overrides
 from tilecast.runtime.profile import Profile
 from tilecast.runtime.signature import TensorSpec, example_shapes, shown
+from tilecast.runtime.strings import Codebook, Vocabulary
 from tilecast.support.files import PathLike
 
 Restructure = Callable[[list[Any]], Any]  # Builds the source's own result classes from leaves.
@@ -64,6 +65,7 @@ class Module:
         self._archive = replace(shared.archive, manifest=manifest)
         self._restructure = shared.restructures.get(manifest.name)
         self._takes_tensors_only = all("tensor" in tree for tree in manifest.parameters.values())
+        self._vocabulary = Vocabulary(structure.vocabulary(manifest.result))
         leaves = (leaf for tree in manifest.parameters.values() for leaf in structure.leaves(tree))
         self._first_tensor = next((leaf["tensor"] for leaf in leaves if "tensor" in leaf), 0)
         self.name = manifest.name
@@ -158,21 +160,36 @@ class Module:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs and (replaced := self._shared.overrides.names.intersection(kwargs)):
             return self.overriding(*replaced)(*args, **kwargs)
-        tensors = self._bind(args, kwargs)
+        codebook = Codebook(self._vocabulary)
+        tensors = self._bind(args, kwargs, codebook)
         results = self._executor.results(tensors)
         like = tensors[self._first_tensor] if tensors else None
         if type(like) is not np.ndarray and (convert := converter_to_kind_of(like)):
             results = [convert(result) if type(result) is np.ndarray else result for result in results]
-        if self._restructure is not None:
-            return self._restructure(
-                [structure.build(leaf, results) for leaf in structure.leaves(self._manifest.result)]
-            )
-        return structure.build(self._manifest.result, results)
+        built = self._builder(results, codebook)
+        return built if self._restructure is None else self._restructure(built)
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+    @lazy
+    def _builder(self) -> structure.Builder:
+        result = self._manifest.result
+        return structure.builder(result if self._restructure is None else {"list": structure.leaves(result)})
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], codebook: Codebook) -> Sequence[Any]:
         parameters = self._manifest.parameters
-        if self._takes_tensors_only and len(args) == len(parameters) and not kwargs:
+        if not args and kwargs.keys() == parameters.keys():
+            args = [kwargs[name] for name in parameters]
+        elif kwargs or len(args) != len(parameters):
+            args = self._in_order(args, kwargs)
+        if self._takes_tensors_only:
             return args
+        tensors: list[Any] = []
+        for (name, tree), value in zip(parameters.items(), args, strict=True):
+            tensors += structure.flatten(tree, value, name, self._manifest.inputs, codebook)
+        return tensors
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """One argument for each parameter."""
+        parameters = self._manifest.parameters
         expected = f"the model takes {', '.join(map(repr, parameters)) or 'no inputs'}"
         if len(args) > len(parameters):
             raise InputError(f"{len(args)} inputs were given, but {expected}")
@@ -180,11 +197,12 @@ class Module:
         for name in kwargs:
             if name in given or name not in parameters:
                 raise InputError(f"input '{name}' is {'given twice' if name in given else 'unknown'}; {expected}")
-        fixed = {name: tree["constant"] for name, tree in parameters.items() if "constant" in tree}
-        given = {name: fixed[name] for name in fixed.keys() - self._manifest.required} | given | dict(kwargs)
+        defaults = {name: tree["constant"] for name, tree in parameters.items() if "constant" in tree}
+        defaults |= {name: None for name, tree in parameters.items() if "optional" in tree}
+        given = {name: defaults[name] for name in defaults.keys() - self._manifest.required} | given | dict(kwargs)
         if missing := [name for name in parameters if name not in given]:
             raise InputError(f"input '{missing[0]}' is missing; {expected}")
-        return [tensor for name, tree in parameters.items() for tensor in structure.flatten(tree, given[name], name)]
+        return [given[name] for name in parameters]
 
     def run_into(self, tensors: Sequence[Any], places: Sequence[Any]) -> list[Any]:
         """As `run`, but each result is written to its place unless that is None. A place may be an input too."""

@@ -74,7 +74,7 @@ class EntryFunction:
         self.inputs = [buffer(entry, "input", n in self.updates) for n, entry in enumerate(manifest.inputs)]
         self.outputs = [buffer(entry, "output", True) for entry in manifest.outputs]
         self.sizes = [names.fresh(size.name, "size") for size in manifest.sizes]
-        hidden = set(self.updates.values()) - {leaf.get("tensor") for leaf in structure.leaves(manifest.result)}
+        hidden = set(self.updates.values()) - set(structure.positions(manifest.result))
         self.results = [y for n, y in enumerate(self.outputs) if n not in hidden]
         self.shaped_results = {names.fresh(f"{y.name}_shape", ""): y for y in self.results if y.shape}
 
@@ -103,6 +103,8 @@ class Interface:
             return "a C library holds its weights, but the module's parameters are external"
         if manifest.collectives:
             return f"{function} has collectives, which need torch.distributed"
+        if structure.vocabulary(manifest.result):
+            return f"{function} takes or gives strings, and a C library only numbers"
         for entry in manifest.outputs:
             if entry.growable is not None:
                 return f"only running {function} tells the shape of '{entry.name}', so a caller cannot make room"

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.onnx.tensors import type_code, type_of
+from tilecast.frontends.onnx.values import Maybe, Value, declared_type, type_name
 from tilecast.frontends.program import Converter
 from tilecast.ir.graph.tensors import Tensor
 
@@ -55,11 +55,11 @@ def _require_text(names: Iterable[str | bytes]) -> None:
             raise InputError(f"the name {name[:60]!r} is not UTF-8")
 
 
-def check_with_onnx(node: onnx.NodeProto, inputs: Sequence[Tensor | None], schema: Any) -> None:
+def check_with_onnx(node: onnx.NodeProto, inputs: Sequence[Value | None], schema: Any) -> None:
     """After a converter has failed: ask onnx's shape inference whether the node is at fault."""
     given = {name: x for name, x in zip(node.input, inputs, strict=True) if x is not None}
     with as_input_errors():
-        onnx.shape_inference.infer_node_outputs(schema, node, {name: type_of(x) for name, x in given.items()})
+        onnx.shape_inference.infer_node_outputs(schema, node, {name: declared_type(x) for name, x in given.items()})
 
 
 @contextmanager
@@ -70,19 +70,21 @@ def as_input_errors() -> Iterator[None]:
         raise InputError(str(error).partition("] ")[2] or str(error)) from None
 
 
-def check_arguments(converter: Converter, inputs: Sequence[Tensor | None], options: Mapping[str, Any]) -> None:
+def check_arguments(converter: Converter, inputs: Sequence[Value | None], options: Mapping[str, Any]) -> None:
     """For an op that has no schema in onnx, its converter's signature is one."""
     signature = inspect.signature(converter)
     try:
         given = signature.bind(*inputs, **options).arguments
     except TypeError as error:
         raise InputError(f"its inputs or attributes do not fit: {error}") from None
+    if others := [type_name(x) for x in inputs if x and not isinstance(x, Tensor)]:
+        raise UnsupportedError(f"not implemented for {others[0]}")
     for name, value in given.items():
         if value is None and signature.parameters[name].default is inspect.Parameter.empty:
             raise InputError(f"its input {name} is missing")
 
 
-def check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None], schema: Any) -> None:
+def check_against_schema(node: onnx.NodeProto, inputs: Sequence[Value | None], schema: Any) -> None:
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise InputError(f"it cannot take {len(inputs)} inputs")
     present = {attribute.name: attribute.type for attribute in node.attribute}
@@ -93,15 +95,19 @@ def check_against_schema(node: onnx.NodeProto, inputs: Sequence[Tensor | None], 
             raise InputError(f"the attribute '{name}' is missing")
         if present.get(name, int(expected.type)) != int(expected.type):
             raise InputError(f"the attribute '{name}' must be of type {expected.type.name}")
-    bound: dict[str, Tensor] = {}
+    bound: dict[str, Value] = {}
     for position, x in enumerate(inputs):
         formal = schema.inputs[min(position, len(schema.inputs) - 1)]
         if x is None:
             if formal.option.name != "Optional":
                 raise InputError(f"its input {formal.name} is missing")
-        elif f"tensor({onnx.TensorProto.DataType.Name(type_code(x)).lower()})" not in formal.types:
-            raise InputError(f"its input {formal.name} cannot be of type {x.dtype}")
-        elif formal.is_homogeneous and bound.setdefault(formal.type_str, x).dtype is not x.dtype:
-            raise InputError(
-                f"its inputs must be of one type, but they are {bound[formal.type_str].dtype} and {x.dtype}"
-            )
+        elif isinstance(x, Maybe):  # Only ops that take anything get one.
+            continue
+        elif formal.types.isdisjoint((name := type_name(x), f"optional({name})")):
+            raise InputError(f"its input {formal.name} cannot be of type {_shown(x)}")
+        elif formal.is_homogeneous and type_name(first := bound.setdefault(formal.type_str, x)) != name:
+            raise InputError(f"its inputs must be of one type, but they are {_shown(first)} and {_shown(x)}")
+
+
+def _shown(x: Value) -> str:
+    return str(x.dtype) if isinstance(x, Tensor) else type_name(x)

@@ -4,17 +4,22 @@ import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
+from tilecast.frontends.onnx import forms
+from tilecast.frontends.onnx.forms import Body
 from tilecast.frontends.onnx.operators import known
+from tilecast.frontends.onnx.values import Value
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.graph.tensors import Tensor
-from tilecast.ops.control import Body
 from tilecast.support.dtypes import BOOL, I64
 
-CONVERTERS = Converters(If=lambda condition, then_branch, else_branch: ops.branch(condition, then_branch, else_branch))
+CONVERTERS = Converters(
+    If=lambda condition, then_branch, else_branch: forms.branch(condition, then_branch, else_branch)
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Subgraph:
     run: Body
     ranks: Sequence[int | None]  # Those that it declares for its inputs.
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Value) -> Sequence[Any]:
         return self.run(*inputs)
 
 
@@ -31,19 +36,17 @@ class _MayStop(Exception):
 
 
 @CONVERTERS.of("Loop")
-def _loop(
-    count: Tensor | None = None, condition: Tensor | None = None, *carried: Tensor, body: Subgraph
-) -> list[Tensor]:
+def _loop(count: Tensor | None = None, condition: Tensor | None = None, *carried: Value, body: Subgraph) -> list[Value]:
     """As in ONNX Runtime, the body's condition counts even where the node has none to start with."""
     counter_shape, condition_shape = ([1] if rank else [] for rank in [*body.ranks, 0, 0][:2])
     steps = None if count is None else known(ops.reshape(count, []), "the trip count")[0]
     always = ops.full([], True, BOOL)
 
-    def turn(step: Expr, _: Tensor, *state: Tensor) -> list[Tensor]:
+    def turn(step: Expr, _: Tensor, *state: Value) -> list[Any]:
         following, *results = body(ops.full(counter_shape, step, I64), ops.reshape(always, condition_shape), *state)
         return [ops.reshape(following, []), *results]
 
-    def counted_turn(step: Expr, *state: Tensor) -> list[Tensor]:
+    def counted_turn(step: Expr, *state: Value) -> list[Value]:
         following, *results = turn(step, always, *state)
         if ops.truth(following) is not TRUE:
             raise _MayStop
@@ -52,14 +55,14 @@ def _loop(
     first = ops.reshape(condition or always, [])
     if ops.truth(first) is TRUE:  # Exporters spell a counted loop with a condition that stays true.
         with suppress(_MayStop):
-            return ops.scan(steps, carried, counted_turn)
-    return ops.scan(steps, [first, *carried], turn, lambda goes_on, *_: goes_on)[1:]
+            return forms.scan(steps, carried, counted_turn)
+    return forms.scan(steps, [first, *carried], turn, lambda goes_on, *_: goes_on)[1:]
 
 
 @CONVERTERS.of("Scan")
 def _scan(
     *inputs: Tensor,
-    body: Body,
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),

@@ -12,15 +12,17 @@ from tilecast.frontends.onnx import (
     recurrent,
     resizing,
     selection,
+    sequences,
     shapes,
     signals,
 )
 from tilecast.frontends.program import Converter
 
-_STANDARD = (control, layers, operators, quantized, recurrent, resizing, selection, shapes, signals)
+ML = "ai.onnx.ml"
+_STANDARD = (control, layers, operators, quantized, recurrent, resizing, selection, sequences, shapes, signals)
 
 DOMAINS: dict[str, Mapping[str, Converter]] = {
     "": {name: converter for part in _STANDARD for name, converter in part.CONVERTERS.items()},
-    "ai.onnx.ml": ml.CONVERTERS,
+    ML: ml.CONVERTERS,
     "com.microsoft": contrib.CONVERTERS,
 }

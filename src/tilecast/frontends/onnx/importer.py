@@ -5,10 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx import control
+from tilecast.frontends.onnx.boundary import ValueBoundary
 from tilecast.frontends.onnx.checks import (
     as_input_errors,
     check_against_schema,
@@ -16,12 +18,14 @@ from tilecast.frontends.onnx.checks import (
     check_graph,
     check_with_onnx,
 )
-from tilecast.frontends.onnx.domains import DOMAINS
+from tilecast.frontends.onnx.domains import DOMAINS, ML
 from tilecast.frontends.onnx.ranks import Ranks, Scope, Walk, uses
+from tilecast.frontends.onnx.sequences import ON_OPTIONALS, with_stack
 from tilecast.frontends.onnx.signature import Signature, overridable_names
-from tilecast.frontends.onnx.tensors import TensorReader, type_of
+from tilecast.frontends.onnx.strings import for_strings
+from tilecast.frontends.onnx.tensors import TensorReader
+from tilecast.frontends.onnx.values import Strings, Value, Vocabulary, declared_type, required
 from tilecast.frontends.program import (
-    Boundary,
     Converter,
     Incomplete,
     Program,
@@ -46,6 +50,7 @@ _ADOPTED = {
     "SimplifiedLayerNormalization": ("RMSNormalization", 23),
     "ThresholdedRelu": ("ThresholdedRelu", 10),
 }
+_LOOPS = {"Loop", "Scan"}
 
 Opsets = Mapping[str, int]
 Attributes = Mapping[str, onnx.AttributeProto]
@@ -98,7 +103,8 @@ class _Importer:
         self._external = external
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         check_graph(model.graph, self._functions, _callee)
-        self._weights: dict[str, Tensor] = {}  # Those of the main graph, which are read once for all translations.
+        self._vocabulary = Vocabulary()
+        self._weights: dict[str, Value] = {}  # Those of the main graph, which are read once for all translations.
 
     def program(self, signature: Signature, is_trial: bool = False) -> Program:
         """A trial tells the signature what the model requires of its sizes."""
@@ -106,7 +112,7 @@ class _Importer:
         opsets = _opsets(self._model.opset_import)
         with recording() as recorded:
             self._translation = Translation(recorded)
-            boundary = Boundary()
+            boundary = ValueBoundary()
             inputs = signature.inputs(boundary)
             scope: Scope = {**self._initializers(graph, self._weight), **inputs}
             steps = recorded.steps
@@ -128,24 +134,31 @@ class _Importer:
 
             results = _declared_ranks(graph.output)
             Walk(translate, results, is_outermost=True).run(in_dependency_order(graph.node), scope)
-            outputs = [_look_up(scope, value.name) for value in graph.output]
+            outputs = [(value.name, _look_up(scope, value.name)) for value in graph.output]
             self._translation.finish()
             if is_trial:
                 learn()
             return boundary.program(
-                [y for y in outputs if y is not None],
-                [value.name for value in graph.output],
+                [(name, y) for name, y in outputs if y is not None],
+                self._vocabulary,
                 values=scope,
                 overridable=overridable_names(self._model),
             )
 
-    def _weight(self, tensor: onnx.TensorProto) -> Tensor:
+    def _weight(self, tensor: onnx.TensorProto) -> Value:
+        if tensor.data_type == onnx.TensorProto.STRING:
+            return self._constant(tensor)
         if tensor.name not in self._weights:
             names = [tensor.name] if tensor.name in self._external else []
             self._weights[tensor.name] = constant_of(self._tensors.read_in_place(tensor), names)
         return self._weights[tensor.name]
 
-    def _initializers(self, graph: onnx.GraphProto, read: Callable[[onnx.TensorProto], Tensor]) -> Scope:
+    def _constant(self, tensor: onnx.TensorProto) -> Value:
+        if tensor.data_type == onnx.TensorProto.STRING:
+            return self._vocabulary.constant(tensor)
+        return constant_of(self._tensors.read(tensor))
+
+    def _initializers(self, graph: onnx.GraphProto, read: Callable[[onnx.TensorProto], Value]) -> Scope:
         scope: Scope = {}
         for tensor in graph.initializer:
             scope[tensor.name] = None
@@ -179,7 +192,7 @@ class _Importer:
         op = ".".join(filter(None, (_domain(node.domain), node.op_type)))
         location = within or Location(op, node.name or next(iter(node.output), ""))
         is_output = any(name in outputs for name in node.output)
-        results: Sequence[Tensor | None] = ()
+        results: Sequence[Value | None] = ()
         with self._translation.at(location, passing=RanksDiffer):
             results = self._node(_with_attributes(node, given), scope, opsets, given, location, is_output)
         scope.update(dict.fromkeys(filter(None, node.output)))
@@ -187,7 +200,7 @@ class _Importer:
 
     def _node(
         self, node: onnx.NodeProto, scope: Scope, opsets: Opsets, given: Attributes, location: Location, is_output: bool
-    ) -> Sequence[Tensor | None]:
+    ) -> Sequence[Value | None]:
         domain = _domain(node.domain)
         inputs = [_look_up(scope, name) if name else None for name in node.input]
         if (function := self._functions.get(_callee(node))) is not None:
@@ -200,7 +213,9 @@ class _Importer:
         converter = DOMAINS.get(domain, {}).get(node.op_type)
         is_standard = onnx.defs.has(node.op_type, version, domain)
         context = {"opset": version, "outputs": len(node.output), "is_output": is_output}
-        run_graph = partial(self._subgraph, scope, opsets, given)
+        if node.op_type not in ON_OPTIONALS:
+            inputs = [x and required(x) for x in inputs]
+        run_graph = partial(self._subgraph, _for_turns(scope, node) if node.op_type in _LOOPS else scope, opsets, given)
         lacks_inputs = any(name and value is None for name, value in zip(node.input, inputs, strict=True))
         if not is_standard:
             if converter is None or onnx.defs.has(node.op_type, domain):
@@ -220,7 +235,8 @@ class _Importer:
             return ()
         check_against_schema(node, inputs, schema)
         if converter is not None:
-            if node.op_type not in _ON_CODED_TYPES and (coded := [x.dtype for x in inputs if x and x.dtype.is_coded]):
+            coded = [x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype.is_coded]
+            if coded and node.op_type not in _ON_CODED_TYPES:
                 raise UnsupportedError(f"not implemented for the type {coded[0]}")
             try:
                 return self._convert(converter, node, inputs, context, run_graph)
@@ -233,9 +249,9 @@ class _Importer:
         return self._call(_definition(schema, node, inputs, version), node, inputs, opsets, defaults, location)
 
     def _subgraph(
-        self, outer: Scope, opsets: Opsets, given: Attributes, graph: onnx.GraphProto, *inputs: Tensor
-    ) -> list[Tensor | None]:
-        stored = self._initializers(graph, lambda tensor: constant_of(self._tensors.read(tensor)))
+        self, outer: Scope, opsets: Opsets, given: Attributes, graph: onnx.GraphProto, *inputs: Value
+    ) -> list[Value | None]:
+        stored = self._initializers(graph, self._constant)
         names = [value.name for value in graph.input]
         if len(inputs) != len(names):  # Old models list their initializers as inputs too.
             names = [name for name in names if name not in stored]
@@ -252,39 +268,46 @@ class _Importer:
         self,
         converter: Converter,
         node: onnx.NodeProto,
-        inputs: list[Tensor | None],
-        context: Mapping[str, int],
+        inputs: list[Value | None],
+        context: Mapping[str, Any],
         run_graph: Callable[..., Any],
-    ) -> Sequence[Tensor]:
-        options = {attribute.name: self._attribute(attribute, run_graph) for attribute in node.attribute}
+    ) -> Sequence[Value]:
+        options = {each.name: self._attribute(each, run_graph, node.domain == ML) for each in node.attribute}
         if "options" not in parameters_of(converter) and (unknown := options.keys() - parameters_of(converter)):
             raise UnsupportedError(f"the attribute '{min(unknown)}' is not implemented")
+        context = {**context, "vocabulary": self._vocabulary}
         options |= {name: value for name, value in context.items() if name in parameters_of(converter)}
         if not onnx.defs.has(node.op_type, node.domain):
             check_arguments(converter, inputs, options)
+        if node.domain != ML and any(isinstance(x, Strings) for x in inputs):
+            converter = for_strings(node.op_type, converter)
         made = converter(*inputs, **options)
-        results = [made] if isinstance(made, Tensor) else made
+        results = made if isinstance(made, Sequence) else [made]
         if any(node.output[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         return results
 
-    def _attribute(self, attribute: onnx.AttributeProto, run_graph: Callable[..., Any]) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto, run_graph: Callable[..., Any], as_arrays: bool) -> Any:
+        if as_arrays and attribute.type == attribute.INTS:  # A list of millions would take twenty times as long.
+            return np.array(attribute.ints, np.int64)
+        if as_arrays and attribute.type == attribute.FLOATS:
+            return np.array(attribute.floats, np.float32)
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
             return control.Subgraph(partial(run_graph, value), list(_declared_ranks(value.input).values()))
         if isinstance(value, onnx.TensorProto):
-            return constant_of(self._tensors.read(value))
+            return self._constant(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _call(
         self,
         function: onnx.FunctionProto,
         node: onnx.NodeProto,
-        inputs: list[Tensor | None],
+        inputs: list[Value | None],
         opsets: Opsets,
         defaults: Sequence[onnx.AttributeProto],
         within: Location | None,
-    ) -> list[Tensor | None]:
+    ) -> list[Value | None]:
         scope: Scope = {name: x for name, actual, x in zip(function.input, node.input, inputs, strict=False) if actual}
         absent = set(function.input) - scope.keys()
         body = [_without_inputs(inner, absent) for inner in function.node]
@@ -295,10 +318,14 @@ class _Importer:
         return [scope.get(name) for name in function.output]
 
 
-def _look_up(scope: Scope, name: str) -> Tensor | None:
+def _look_up(scope: Scope, name: str) -> Value | None:
     if name not in scope:
         raise InputError(f"'{name}' is used, but no input, initializer or earlier node defines it")
     return scope[name]
+
+
+def _for_turns(scope: Scope, loop: onnx.NodeProto) -> Scope:
+    return ChainMap({name: with_stack(x) for name in uses(loop) if (x := scope.get(name))}, scope)
 
 
 def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -335,13 +362,13 @@ def _with_attributes(node: onnx.NodeProto, given: Attributes) -> onnx.NodeProto:
     return filled
 
 
-def _definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Tensor | None], version: int) -> onnx.FunctionProto:
+def _definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Value | None], version: int) -> onnx.FunctionProto:
     """The standard's own definition of an op in terms of others."""
     if schema.has_function:
         versions = schema.function_opset_versions
         text = schema.get_function_with_opset_version(max([v for v in versions if v <= version] or versions[:1]))
     else:
-        types = [type_of(x).SerializeToString() for x in inputs]
+        types = [declared_type(x).SerializeToString() for x in inputs]
         with as_input_errors():
             text = schema.get_context_dependent_function(node.SerializeToString(), types)
     if not text:

@@ -2,8 +2,8 @@
 
 A converter takes a node's inputs by position and its attributes by name, so a parameter such as `axes`,
 which later opsets turned from an attribute into an input, is one parameter here. A converter that has a
-parameter `opset` or `outputs` is given the opset's version or the node's number of outputs, and one with `is_output`
-whether the node gives an output of the model.
+parameter `opset` or `outputs` is given the opset's version or the node's number of outputs, one with `is_output`
+whether the node gives an output of the model, and one with `vocabulary` the model's strings.
 """
 
 import math
@@ -18,6 +18,7 @@ import numpy as np
 from tilecast import ops
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.tensors import element_type
+from tilecast.frontends.onnx.values import Strings, Vocabulary
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import FALSE, Expr
 from tilecast.ir.expr.scalar import bitcast
@@ -274,14 +275,22 @@ def _dropout(
 
 @CONVERTERS.of("Constant")
 def _constant(
-    value: Tensor | None = None,
+    value: Tensor | Strings | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
-) -> Tensor:
+    value_string: str | None = None,
+    value_strings: list[bytes] | None = None,
+    *,
+    vocabulary: Vocabulary,
+) -> Tensor | Strings:
     if value is not None:
         return value
+    if value_string is not None:
+        return Strings(Constant(vocabulary.codes([value_string]).reshape([])))
+    if value_strings is not None:
+        return Strings(Constant(vocabulary.codes(value_strings)))
     for numbers, dtype in ((value_float, F32), (value_floats, F32), (value_int, I64), (value_ints, I64)):
         if numbers is not None:
             return Constant(np.array(numbers, dtype.numpy))

@@ -17,8 +17,9 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from tilecast import ops
 from tilecast.errors import RANK_IS_FIXED, InputError, UnsupportedError
+from tilecast.frontends.onnx import forms
+from tilecast.frontends.onnx.values import Value
 from tilecast.frontends.program import Incomplete
 from tilecast.ir.expr import Expr, is_data_dependent
 from tilecast.ir.graph.recording import literally, require
@@ -29,7 +30,7 @@ MOST_OPEN_CONDITIONS = 5  # Each one doubles the code.
 _NODES_TRIED_SINGLY = 16
 
 # A value is None when the node that makes it is unsupported.
-Scope = MutableMapping[str, Tensor | None]
+Scope = MutableMapping[str, Value | None]
 Ranks = Mapping[str, int | None]  # By the name of a value. None is any rank.
 
 
@@ -88,14 +89,14 @@ class Walk:
         return True
 
     def _branch(self, condition: Expr, region: Sequence[onnx.NodeProto], live: Ranks, scope: Scope) -> None:
-        def side() -> list[Tensor]:
+        def side() -> list[Value]:
             inner: Scope = ChainMap({}, scope)
             replace(self, results=live, open_conditions=self.open_conditions + 1).run(region, inner)
             return [_of_rank(inner[name], rank, name) for name, rank in live.items()]
 
         scope.update(dict.fromkeys(live))
         with suppress(Incomplete):
-            scope.update(zip(live, ops.branch(condition, side, side), strict=True))
+            scope.update(zip(live, forms.branch(condition, side, side), strict=True))
 
     def _settle(self, fork: RanksDiffer, region: Sequence[onnx.NodeProto], live: Ranks, scope: Scope) -> None:
         """The ranks differ to the end. An enclosing walk may go further, and otherwise some calls must be refused."""
@@ -112,9 +113,9 @@ class Walk:
         return self.run(region, scope)
 
 
-def _of_rank(x: Tensor | None, rank: int | None, name: str) -> Tensor:
+def _of_rank(x: Value | None, rank: int | None, name: str) -> Value:
     if x is None:
         raise Incomplete
-    if rank not in (None, x.rank):
+    if isinstance(x, Tensor) and rank not in (None, x.rank):
         raise InputError(f"this call would give '{name}' {x.rank} dimensions and not {rank}, but {RANK_IS_FIXED}")
     return x

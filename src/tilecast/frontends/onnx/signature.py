@@ -14,12 +14,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import onnx
 
 from tilecast.errors import InputError, UnsupportedError
-from tilecast.frontends.onnx.tensors import element_type
-from tilecast.frontends.program import Boundary
+from tilecast.frontends.onnx.boundary import ValueBoundary
+from tilecast.frontends.onnx.values import Value
 from tilecast.ir.expr import ONE, ZERO, Expr, index, size
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.graph.steps import Repeat, Requirement, Step
-from tilecast.ir.graph.tensors import Tensor
 from tilecast.support.dtypes import INDEX
 
 _FIRST_WITH_DEFAULTS = 4  # Before this version of the format, every initializer had to be listed as an input.
@@ -42,6 +41,10 @@ def dimension_name(value: str, axis: int, dim: onnx.TensorShapeProto.Dimension) 
     return f"{value}_dim{axis}" if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param
 
 
+def _is_container(value: onnx.ValueInfoProto) -> bool:
+    return value.type.WhichOneof("value") not in (None, "tensor_type")
+
+
 class Signature:
     """The inputs that a call must give, and after them the `overridden` ones."""
 
@@ -60,6 +63,8 @@ class Signature:
 
     def _shape(self, value: onnx.ValueInfoProto, default: onnx.TensorProto | None) -> list[Expr | int]:
         declared = value.type.tensor_type
+        if _is_container(value):
+            return []
         if declared.HasField("shape"):
             return [self._extent(dim, dimension_name(value.name, n, dim)) for n, dim in enumerate(declared.shape.dim)]
         if default is None:
@@ -75,19 +80,20 @@ class Signature:
         self._named[own] = named
         return own
 
-    def inputs(self, boundary: Boundary) -> dict[str, Tensor]:
+    def inputs(self, boundary: ValueBoundary) -> dict[str, Value]:
         """For a new translation, with the sizes that have been merged so far."""
         self._equalities = {}
-        tensors = {}
+        inputs = {}
         for value, shape in zip(self._values, self._shapes, strict=True):
             extents = [self._merged[extent] if isinstance(extent, Expr) else extent for extent in shape]
             try:
-                tensors[value.name] = boundary.input(
-                    value.name, extents, element_type(value.type.tensor_type.elem_type)
-                )
+                if _is_container(value):
+                    inputs[value.name] = boundary.container(value.name, value.type)
+                else:
+                    inputs[value.name] = boundary.tensor(value.name, extents, value.type.tensor_type.elem_type)
             except (InputError, UnsupportedError) as error:
                 raise type(error)(f"input '{value.name}': {error}") from None
-        return tensors
+        return inputs
 
     @property
     def surplus(self) -> int:

@@ -54,6 +54,11 @@ SCATTERS: dict[str, Callable[[Expr, Expr], Expr]] = {
 # in that place. No formula does that quickly, so it has kernels of its own. It may only be the whole body of a tensor.
 TOP_K = "position_of_least"
 
+# These reduce a term over the places where walks end, such as the leaves of a forest. They bind three axes: the walks,
+# the most steps that one takes, and a place. Their operands are a walk's first place, the place that follows a place,
+# and the term there. A step leads to a greater place, or else stays for good. It may only be a tensor's whole body.
+WALKS = {f"walk_{name}": reducer for name, reducer in REDUCERS.items()}
+
 
 def bind(reducer: str, operands: Sequence[Expr], axes: Sequence[Expr]) -> Expr:
     if operands[-1].dtype.is_complex:
@@ -122,14 +127,18 @@ def is_top_k(body: Expr) -> bool:
     return body.op == "reduce" and reducer_of(body) == TOP_K
 
 
+def is_walk(body: Expr) -> bool:
+    return body.op == "reduce" and reducer_of(body) in WALKS
+
+
 def stands_alone(body: Expr) -> bool:
     """Whether `body` is one around which nothing can be fused."""
     return body.op == "scan" or is_sealed(body)
 
 
 def is_sealed(body: Expr) -> bool:
-    """Whether nothing can be fused into it either: a scatter, a top-k, an encoded weight or a further result."""
-    return body.op in ("decoded", "result") or is_scatter(body) or is_top_k(body)
+    """Whether nothing can be fused into it either: a scatter, top-k, walk, encoded weight or further result."""
+    return body.op in ("decoded", "result") or is_scatter(body) or is_top_k(body) or is_walk(body)
 
 
 def scan(reducer: str, term: Expr, axis: Expr) -> Expr:

@@ -1,7 +1,7 @@
 """CPU kernels: for each kind of loop nest, a schedule and the code that follows it."""
 
 from tilecast.ir.expr.patterns import FEWEST_QUERIES, anchor_of, is_attention, stored_type, without_casts
-from tilecast.ir.expr.reduction import is_scatter, is_top_k
+from tilecast.ir.expr.reduction import is_scatter, is_top_k, is_walk
 from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.nest import LoopNest, normalized
 from tilecast.kernels.attention import Attention
@@ -16,6 +16,7 @@ from tilecast.kernels.cpu.matvec import MatvecKernel, most_rows
 from tilecast.kernels.cpu.scatter import ScatterKernel
 from tilecast.kernels.cpu.single_queries import SingleQueryKernel
 from tilecast.kernels.cpu.top_k import TopKKernel
+from tilecast.kernels.cpu.walks import WalkKernel
 from tilecast.targets.cpu import Cpu
 
 # A loop nest's innermost axis is split to undo a reshape only if that leaves about a vector.
@@ -28,6 +29,8 @@ def match_kernel(nest: LoopNest, cpu: Cpu, is_lossy: bool = False) -> CpuKernel:
         return ScatterKernel(nest, cpu)
     if is_top_k(nest.value):
         return TopKKernel(nest, cpu)
+    if is_walk(nest.value):
+        return WalkKernel(nest, cpu)
     if (anchor := anchor_of(nest.value)) is not None:
         split = normalized(nest, 1)
         # Weights in panels divide the axes, which must stay whole all the same.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilecast.ir.expr import ONE, Expr
 from tilecast.ir.expr.patterns import anchor_of, is_attention, without_casts
-from tilecast.ir.expr.reduction import is_scatter, is_top_k
+from tilecast.ir.expr.reduction import is_scatter, is_top_k, is_walk
 from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.ir.nest import LoopNest, normalized
 from tilecast.kernels.contraction import Contraction
@@ -14,6 +14,7 @@ from tilecast.kernels.gpu.gemm import GemmKernel, atoms_for
 from tilecast.kernels.gpu.loops import LoopKernel
 from tilecast.kernels.gpu.scatter import ScatterKernel
 from tilecast.kernels.gpu.top_k import TopKKernel
+from tilecast.kernels.gpu.walks import WalkKernel
 from tilecast.targets.gpu import Gpu
 
 _SHORTEST_VECTOR_AXIS = 2
@@ -42,6 +43,8 @@ def match_kernel(gpu: Gpu, permissions: Permissions, nest: LoopNest, sparse: Exp
         return ScatterKernel(nest, gpu)
     if is_top_k(nest.value):
         return TopKKernel(nest, gpu)
+    if is_walk(nest.value):
+        return WalkKernel(nest, gpu)
     if (anchor := anchor_of(nest.value)) is not None and is_attention(anchor):
         return AttentionKernel(normalized(nest, 1), gpu)
     c = contraction_in(nest)
