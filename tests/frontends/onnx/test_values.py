@@ -5,6 +5,8 @@ import random
 import numpy as np
 import onnx
 import pytest
+from onnxscript import FLOAT, script
+from onnxscript import opset20 as op
 from support import SEEDS, categories, onnx_model
 from support.onnx_values import assert_alike, check_model
 from support.paths import TESTS
@@ -178,11 +180,7 @@ def test_calls_that_cannot_be_answered(body, message):
         module(X, np.array(0))
 
 
-@pytest.mark.slow
 def test_lists_as_onnxscript_writes_them():
-    from onnxscript import FLOAT, script
-    from onnxscript import opset20 as op
-
     @script()
     def filtered(x: FLOAT[None, 6]) -> (FLOAT[None, 6], FLOAT[None, 6]):
         parts = op.SplitToSequence(x, 2)
