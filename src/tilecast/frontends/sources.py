@@ -51,17 +51,26 @@ def _import_other_than_onnx(
             functions = {"main": export_module(source, examples[0], examples[1], examples[2], may_run=True)}
         programs = {str(name): each for name, each in functions.items()}
         return import_programs(programs, dict.fromkeys(programs, dimensions), files.keeps_names)
+    if suffix == ".tflite" or (isinstance(source, bytes) and source[4:8] == b"TFL3"):
+        if find_spec("tflite") is None:
+            raise UnsupportedError("reading a TFLite model needs its schema: install Tilecast with its 'tflite' extra")
+        _refuse_external_parameters(files, "TFLite")
+        from tilecast.frontends.tflite import import_tflite
+
+        return import_tflite(source, files, dimensions)
     if suffix == ".tcm":
         raise InputError(f"{path} is compiled already; open it with tilecast.load")
     if suffix in (".mlir", ".mlirbc") or is_instance(source, "jax.export", "Exported"):
-        if files.keeps_names:
-            raise UnsupportedError(
-                "external parameters are for PyTorch and ONNX models; pass them to MLIR as arguments"
-            )
+        _refuse_external_parameters(files, "MLIR")
         from tilecast.frontends.mlir.sources import import_exported, import_file
 
         return import_file(path, files, dimensions) if path else import_exported(source, dimensions)
     return None
+
+
+def _refuse_external_parameters(files: ModelFiles, kind: str) -> None:
+    if files.keeps_names:
+        raise UnsupportedError(f"external parameters are for PyTorch and ONNX models; pass them to {kind} as arguments")
 
 
 def _keeping(functions: Model, names: Sequence[str]) -> Model:

@@ -24,6 +24,11 @@ COORDINATES: dict[str, Callable[[Expr, Expr, Expr, Expr], Expr]] = {
     "tf_half_pixel_for_nn": lambda i, scale, old, new: select(scale.eq(1), i, (i + 0.5) / scale),
     # PyTorch multiplies by a rounded reciprocal, which decides ties in nearest mode.
     "reciprocal": lambda i, scale, old, new: (i.to(F32) * (1 / scale).to(F32)).to(F64),
+    # So does TFLite.
+    "reciprocal_centres": lambda i, scale, old, new: ((i.to(F32) + 0.5) * (1 / scale).to(F32)).to(F64),
+    "reciprocal_corners": lambda i, scale, old, new: select(
+        new > 1, (i.to(F32) * ((old - 1) / (new - 1)).to(F32)).to(F64), 0
+    ),
 }
 _TIE = 1e-6  # A position this near to a half counts as one, since its scale was rounded.
 # From a position to the nearest pixel, given the scale.
@@ -135,7 +140,7 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: O
         repeats = sampling.rounding in ("floor", "up_if_shrinking")
         if (
             repeats
-            and sampling.coordinates in ("asymmetric", "reciprocal")
+            and sampling.coordinates in ("asymmetric", "reciprocal", "reciprocal_centres")
             and ratio.value in (2, 4, 8)
             and new is old * int(ratio.value)
         ):

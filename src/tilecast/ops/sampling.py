@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tilecast.ir.expr import TRUE, Expr, Size, const, index, reduction
@@ -121,13 +121,18 @@ def deformable_convolution(
         places = (
             w.position(step[d], tap[d]).to(wide) + moves[[*own, d, *step]].to(wide) for d, w in enumerate(windows)
         )
-        corners = itertools.product(*map(Sampling("linear", "").taps, places))
-        value = functools.reduce(operator.add, (_weighted_pixel(x, [n, channel], corner) for corner in corners))
+        value = bilinear_pixel(x, [n, channel], places)
         return (value * scales[[*own, 0, *step]].to(wide) if scales else value).to(x.dtype)
 
     samples = flatten(compute([batch, channels, *taps, *space], sample), 1, rank + 1)
     matrix = reshape(weight, [weight.shape[0], index.product(weight.shape[1:]), *[1] * rank])
     return convolution(samples, matrix, bias, [Window(1)] * rank, groups)
+
+
+def bilinear_pixel(x: Tensor, image: Sequence[Expr], at: Iterable[Expr]) -> Expr:
+    """Between the pixels of x[*image], which is 0 outside."""
+    corners = itertools.product(*map(Sampling("linear", "").taps, at))
+    return functools.reduce(operator.add, (_weighted_pixel(x, image, corner) for corner in corners))
 
 
 def _weighted_pixel(x: Tensor, image: Sequence[Expr], corner: Sequence[tuple[Expr, Expr]]) -> Expr:

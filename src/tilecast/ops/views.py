@@ -218,7 +218,7 @@ def padded_element(x: Tensor, indices: Sequence[Expr], fill: Operand = 0) -> Exp
 def pad(
     x: Tensor,
     widths: Sequence[tuple[Size, Size]],
-    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
     fill: Operand = 0,
     cuts_first: bool = False,
 ) -> Tensor:
@@ -238,6 +238,8 @@ def pad(
             return clamp(position, 0, extent - 1)
         if mode == "wrap":
             return position % extent
+        if mode == "symmetric":
+            return clamp(minimum(position % (2 * extent), 2 * extent - 1 - position % (2 * extent)), 0, extent - 1)
         period = maximum(2 * extent - 2, 1)
         return clamp(minimum(position % period, period - position % period), 0, extent - 1)
 

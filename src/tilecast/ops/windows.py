@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilecast.errors import InputError
 from tilecast.ir.expr import ONE, Expr, Size, as_index, index, reduction
@@ -10,9 +10,9 @@ from tilecast.ir.expr.scalar import all_of, in_range, is_nan, maximum, minimum, 
 from tilecast.ir.graph.recording import compute, require
 from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
-from tilecast.ops.formulas import divide
+from tilecast.ops.formulas import divide, exp, log
 from tilecast.ops.reductions import mean, per_channel
-from tilecast.ops.views import flatten, padded_element, reshape
+from tilecast.ops.views import flatten, padded_element, reshape, squeeze, unsqueeze
 from tilecast.support.dtypes import I64, INDEX
 
 
@@ -42,6 +42,11 @@ class Window:
         if self.ceil_mode:  # No window may start in the padding after the data.
             slack = minimum(slack, extent + self.before - 1)
         return maximum(slack // self.stride + 1, 0)
+
+    def padded_to_cover(self, extent: Size) -> "Window":
+        """So that one starts in each stride of `extent`. An odd element of the padding goes after."""
+        total = maximum((index.ceildiv(extent, self.stride) - 1) * self.stride + self.span - extent, 0)
+        return replace(self, before=total // 2, after=total - total // 2)
 
     def position(self, step: Expr, tap: Expr) -> Expr:
         return step * self.stride + tap * self.dilation - self.before
@@ -245,6 +250,14 @@ def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool, divi
         return divide(totals[indices], as_index(divisor or counted).to(totals.dtype)).to(x.dtype)
 
     return compute(totals.shape, element)
+
+
+def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    """`alpha` weighs the mean of the squares of `size` neighbouring channels."""
+    windows = [Window(size, before=(size - 1) // 2, after=size // 2), *[Window(1)] * (x.rank - 2)]
+    squares = unsqueeze(elementwise(lambda v: v * v, cast(x, x.dtype.widened)), 1)
+    power = squeeze(average_pool(squares, windows, count_padding=True), 1)
+    return elementwise(lambda v, p: v * exp(log(bias + alpha * p) * -beta), x, power)
 
 
 def adaptive_average_pool(x: Tensor, space: Sequence[Size]) -> Tensor:

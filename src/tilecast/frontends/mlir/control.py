@@ -13,6 +13,7 @@ from tilecast.ir.expr import Expr, as_index, index
 from tilecast.ir.graph.recording import current_recording, literally, require
 from tilecast.ir.graph.tensors import State, Tensor
 from tilecast.ops.control import Body
+from tilecast.ops.structured import loop_over, switch
 from tilecast.support.dtypes import I64
 
 CONVERTERS = Converters()
@@ -60,21 +61,10 @@ def _if(node: Node, condition: Tensor, *operands: Any) -> list[Tensor]:
     return ops.branch(condition, _given(node, 0, operands), _given(node, 1, operands))
 
 
-def _switch(chosen: Tensor, cases: Sequence[tuple[int, Body]], default: Body) -> list[Tensor]:
-    if not cases:
-        return list(default())
-    if len(cases) == 1:
-        return ops.branch(chosen[()].eq(cases[0][0]), cases[0][1], default)
-    low, high = cases[: len(cases) // 2], cases[len(cases) // 2 :]  # By halves, so that they do not nest deeply.
-    return ops.branch(
-        chosen[()] < high[0][0], lambda: _switch(chosen, low, default), lambda: _switch(chosen, high, default)
-    )
-
-
 @CONVERTERS.of("stablehlo.case")
 def _case(node: Node, chosen: Tensor) -> list[Tensor]:
     *cases, last = map(node.body, range(len(node.operation.regions)))
-    return _switch(chosen, list(enumerate(cases)), last)
+    return switch(chosen[()], list(enumerate(cases)), last)
 
 
 @CONVERTERS.of("scf.index_switch")
@@ -82,7 +72,7 @@ def _index_switch(node: Node, chosen: Tensor) -> list[Tensor]:
     bodies = list(map(node.body, range(len(node.operation.regions))))
     numbers = node.ints("cases", default=node.unnamed(Number))
     default = bodies.pop(0 if "cases" in node.operation.attributes else -1)
-    return _switch(chosen, sorted(zip(numbers, bodies, strict=True), key=lambda case: case[0]), default)
+    return switch(chosen[()], sorted(zip(numbers, bodies, strict=True), key=lambda case: case[0]), default)
 
 
 def _varying(blocks: Sequence[Block], first: int = 0) -> list[int]:
@@ -92,22 +82,11 @@ def _varying(blocks: Sequence[Block], first: int = 0) -> list[int]:
     return [n for n, (old, new) in enumerate(zip(arguments, results, strict=True)) if old is not new]
 
 
-def _loop(initial: Sequence[Any], varying: Sequence[int], goes_on: Any, body: Any) -> list[Any]:
-    carried = [n for n in varying if isinstance(initial[n], Tensor | Expr)]  # A token holds nothing.
-
-    def whole(values: Sequence[Any]) -> list[Any]:
-        return list((dict(enumerate(initial)) | dict(zip(carried, values, strict=True))).values())
-
-    def turn(*values: Any) -> list[Any]:
-        following = body(*whole(values))
-        return [following[n] for n in carried]
-
-    return whole(ops.loop([initial[n] for n in carried], lambda *values: goes_on(*whole(values)), turn))
-
-
 @CONVERTERS.of("stablehlo.while", "tosa.while_loop")
 def _while(node: Node, *initial: Any) -> list[Any]:
-    return _loop(initial, _varying(node.operation.regions[1]), lambda *values: node.body(0)(*values)[0], node.body(1))
+    return loop_over(
+        initial, _varying(node.operation.regions[1]), lambda *values: node.body(0)(*values)[0], node.body(1)
+    )
 
 
 @CONVERTERS.of("scf.while")
@@ -131,7 +110,7 @@ def _for(node: Node, *operands: Any) -> list[Any]:
             values = turn(*values)
         return values[1:]
     varying = [0, *(n + 1 for n in _varying(node.operation.regions[0], 1))] if operands[3:] else [0]
-    return _loop([as_index(0), *operands[3:]], varying, lambda number, *_: number < count, turn)[1:]
+    return loop_over([as_index(0), *operands[3:]], varying, lambda number, *_: number < count, turn)[1:]
 
 
 CONVERTERS["scf.execute_region"] = lambda node: node.body()()

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilecast import ops
@@ -25,7 +24,7 @@ from tilecast.ir.expr.scalar import bitcast
 from tilecast.ir.graph.recording import compute
 from tilecast.ir.graph.tensors import MOST_ELEMENTS, Constant, Tensor
 from tilecast.ops import formulas as f
-from tilecast.ops import matrices
+from tilecast.ops import matrices, positions
 from tilecast.ops.reductions import Axes, count
 from tilecast.support.dtypes import BOOL, F32, F64, I32, I64, INDEX, U32, U64, DType
 
@@ -203,28 +202,14 @@ def _triangle(x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
 
 @CONVERTERS.of("OneHot")
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
-    axis = ops.normalize_axis(axis, indices.rank + 1)
     (classes,) = known(ops.cast(depth, I64), "the depth")
     off, on = (single(ops.pick(values, 0, n)) for n in range(2))
-
-    def element(*i: Expr) -> Expr:
-        chosen = indices[ops.replaced(i, axis)].to(I64)
-        return f.select(chosen.eq(i[axis].to(I64)) | chosen.eq((i[axis] - classes).to(I64)), on, off)
-
-    return compute([*indices.shape[:axis], classes, *indices.shape[axis:]], element)
+    return positions.one_hot(indices, classes, axis, on, off)
 
 
 @CONVERTERS.of("ReverseSequence")
 def _reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
-    ops.require_rank(lengths, 1, "the lengths")
-    ops.same_extent(lengths.shape[0], x.shape[ops.normalize_axis(batch_axis, x.rank)], "the batch and its lengths")
-
-    def source(*i: Expr) -> Expr:
-        length = lengths[i[batch_axis]]
-        time = i[time_axis].to(I64)
-        return f.select(time < length, length - 1 - time, time)
-
-    return ops.gather(x, ops.along_axis(x, compute(x.shape, source), time_axis))
+    return positions.reversed_sequences(x, lengths, batch_axis, time_axis)
 
 
 @CONVERTERS.of("TensorScatter")
@@ -247,10 +232,7 @@ def _is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Te
 @CONVERTERS.of("Clip")
 def _clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """A bound that is absent is the type's last finite number."""
-    lowest, highest = x.dtype.limits
-    if x.dtype.is_float:
-        highest = float(ml_dtypes.finfo(x.dtype.numpy).max)
-        lowest = -highest
+    lowest, highest = positions.finite_limits(x.dtype)
 
     def bound(given: Tensor | float | None, default: float) -> Tensor:
         if isinstance(given, Tensor):
@@ -311,18 +293,6 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
     return ops.arange(first, stop, step, start.dtype)
 
 
-def _by_tuples(x: Tensor, indices: Tensor, batch_dims: int = 0) -> ops.Selection:
-    if not indices.rank:
-        raise InputError("the indices must have a dimension")
-    depth = indices.shape[-1].value
-    if depth is None:
-        raise UnsupportedError("the last dimension of the indices must be static")
-    if not 0 <= batch_dims <= x.rank - depth:
-        raise InputError(f"{batch_dims} batch dimensions and {depth} indices do not fit a tensor of rank {x.rank}")
-    batch = [compute(indices.shape[:-1], partial(_coordinate, axis)) for axis in range(batch_dims)]
-    return ops.advanced(x, [*batch, *(ops.pick(indices, -1, n) for n in range(depth))])
-
-
 def _scatter(x: Tensor, selection: ops.Selection, updates: Tensor, reduction: str) -> Tensor:
     if reduction == "mean":
         return ops.scatter_mean(x, selection, updates)
@@ -336,22 +306,16 @@ def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0
 
 
 CONVERTERS.update(
-    GatherND=lambda x, indices, batch_dims=0: ops.gather(x, _by_tuples(x, indices, batch_dims)),
-    ScatterND=lambda x, indices, updates, reduction="none": _scatter(x, _by_tuples(x, indices), updates, reduction),
+    GatherND=lambda x, indices, batch_dims=0: ops.gather(x, positions.by_tuples(x, indices, batch_dims)),
+    ScatterND=lambda x, indices, updates, reduction="none": _scatter(
+        x, positions.by_tuples(x, indices), updates, reduction
+    ),
 )
 
 
-def _coordinate(axis: int, *indices: Expr) -> Expr:
-    return indices[axis].to(I64)
-
-
-def _running(reducer: str, neutral: int) -> Converter:
+def _running(reducer: str) -> Converter:
     def convert(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        along = ops.normalize_axis(fixed(axis, "the axis")[0], x.rank)
-        step = -1 if reverse else 1
-        shift = [(exclusive, -exclusive) if n == along else (0, 0) for n in range(x.rank)]
-        terms = ops.pad(ops.slice_axis(x, along, None, None, step), shift, fill=neutral)
-        return ops.slice_axis(ops.cumulative(reducer, terms, along), along, None, None, step)
+        return positions.directed_cumulative(reducer, x, fixed(axis, "the axis")[0], bool(exclusive), bool(reverse))
 
     return convert
 
@@ -381,8 +345,8 @@ def _through_floats(reduction: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 CONVERTERS.update(
-    CumSum=_running("sum", 0),
-    CumProd=_running("product", 1),
+    CumSum=_running("sum"),
+    CumProd=_running("product"),
     ReduceSum=_reducing(partial(ops.reduce, "sum")),
     ReduceProd=_reducing(partial(ops.reduce, "product")),
     ReduceMax=_reducing(partial(ops.reduce, "max")),

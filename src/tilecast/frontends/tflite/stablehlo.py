@@ -1,0 +1,5 @@
+"""The operations of StableHLO that the converters from JAX and PyTorch leave in a TFLite file."""
+
+from tilecast.frontends.program import Converters
+
+CONVERTERS = Converters()
