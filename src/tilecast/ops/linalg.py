@@ -125,7 +125,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return scan(groups, [full([x.shape[0], weights.shape[2]], 0, x.dtype)], add_group)[0]
 
 
-def _share_heads(x: Tensor, heads: Expr) -> Tensor:
+def share_heads(x: Tensor, heads: Expr) -> Tensor:
     """Give each query head the key or value head of its group."""
     require((heads % x.shape[-3]).eq(0), "{} query heads cannot share {} key heads", heads, x.shape[-3])
     axis = x.rank - 3
@@ -143,7 +143,7 @@ def attention_scores(
 ) -> Tensor:
     """scale * q·k + mask. A boolean mask keeps where it is true."""
     if grouped:
-        key = _share_heads(key, query.shape[-3])
+        key = share_heads(key, query.shape[-3])
     dots = _wide_matmul(query, swap_axes(key, -1, -2))
     factor = formulas.rsqrt(query.shape[-1].to(dots.dtype)) if scale is None else as_value(scale, dots.dtype)
     scores: Tensor = compute(
@@ -169,6 +169,6 @@ def attention(
     """softmax(scores) · v. A query with no keys gives zeros."""
     scores = attention_scores(query, key, mask, causal, scale, grouped)
     if grouped:
-        value = _share_heads(value, query.shape[-3])
+        value = share_heads(value, query.shape[-3])
     weights = softmax(scores, -1, zero_if_masked=True)
     return cast(_wide_matmul(on_weights(weights) if on_weights else weights, value), query.dtype)

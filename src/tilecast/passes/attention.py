@@ -31,7 +31,7 @@ from tilecast.ir.expr.results import also, log_sum_exp_of
 from tilecast.ir.expr.rewrite import estimate, find, postorder, substitute
 from tilecast.ir.expr.scalar import apply
 from tilecast.ir.graph import Graph
-from tilecast.ir.graph.tensors import Compute, Location, Tensor, further, stored
+from tilecast.ir.graph.tensors import Compute, Location, Tensor, further, positions_for, stored
 from tilecast.ir.nest import extents, split_axes, with_canonical_reductions
 from tilecast.ops.reductions import log_sum_exp_formula
 from tilecast.passes.read_through_tables import pages_of
@@ -41,6 +41,8 @@ HeadLimit = Callable[[Collection[DType]], int]  # From the types of the queries,
 
 
 def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
+    if any(map(_needs_own_statistics, graph.tensors)):
+        graph = graph.rewrite(_with_epilogue_apart)
     replacements: dict[Tensor, Tensor] = {}
     declined: list[tuple[Tensor, str]] = []
     for tensor in graph.tensors:
@@ -53,6 +55,25 @@ def fuse_attention(graph: Graph, deepest_head: HeadLimit) -> Graph:
             declined.append((tensor, f"no attention kernel: {refusal}"))
     rewritten = graph.rewrite(Compute.with_body, replacements) if replacements else graph
     return rewritten.declining(declined)
+
+
+def _needs_own_statistics(tensor: Tensor) -> bool:
+    """Whether a product's epilogue reads a reduction of the scores behind one of its operands, as with a sink."""
+    anchor = anchor_of(tensor.body) if isinstance(tensor, Compute) and tensor.reductions else None
+    if anchor is None:
+        return False
+    operands = {read.tensor for read in find(anchor, "element")}
+    reductions = [x for x in tensor.operands if isinstance(x, Compute) and x.reductions and len(x.operands) == 1]
+    softmaxes = {x.operands for x in reductions if x in operands}
+    return any(x.operands in softmaxes for x in reductions if x not in operands)
+
+
+def _with_epilogue_apart(tensor: Compute, body: Expr) -> Tensor:
+    """An attention stores its log-sum-exps last, so only a later dispatch can read them."""
+    if not _needs_own_statistics(tensor) or (anchor := anchor_of(body)) is None:
+        return tensor.with_body(body)
+    averages = stored(tensor.shape, anchor, tensor.locations)
+    return tensor.with_body(substitute(body, {anchor: averages[positions_for(tensor.shape)]}))
 
 
 @dataclass(frozen=True)

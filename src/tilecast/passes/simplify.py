@@ -1,5 +1,6 @@
-"""Removing repeated work: common subexpressions, and scalings of a contraction's operands."""
+"""Removing repeated work: common subexpressions and requirements, and scalings of a contraction's operands."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilecast.ir.expr import TRUE, Expr
@@ -7,6 +8,7 @@ from tilecast.ir.expr.patterns import axes_in, factors, is_read
 from tilecast.ir.expr.reduction import axes_of, bind, extent_of
 from tilecast.ir.expr.rewrite import substitute, transform
 from tilecast.ir.graph import Graph
+from tilecast.ir.graph.steps import Requirement, Step
 from tilecast.ir.graph.tensors import Compute, Shape, Tensor, stored
 from tilecast.ir.nest import with_canonical_reductions
 
@@ -24,7 +26,19 @@ def simplify(graph: Graph) -> Graph:
         return seen[key]
 
     graph = graph.rewrite(rule)
-    return replace(graph, steps=tuple(step.map(with_constants_folded) for step in graph.steps))
+    return replace(graph, steps=tuple(step.map(with_constants_folded) for step in _without_repeats(graph.steps)))
+
+
+def _without_repeats(steps: Iterable[Step]) -> Iterator[Step]:
+    """Layers often require the same of the same data. Any other step may change what a condition means."""
+    met: set[Expr] = set()
+    for step in steps:
+        if not isinstance(step, Requirement):
+            met.clear()
+            yield step
+        elif (condition := with_canonical_reductions(step.condition)) not in met:
+            met.add(condition)
+            yield step
 
 
 def with_constants_folded[Value: (Expr, Tensor)](value: Value, longest_kept: int = LONGEST_REPEATED_CHECK) -> Value:

@@ -1,5 +1,6 @@
 """ONNX's quantised operations. They are spelled out, and `passes.integer_products` finds the integer sums again."""
 
+import operator
 from typing import Any
 
 from tilecast import ops
@@ -9,6 +10,7 @@ from tilecast.frontends.program import Converters
 from tilecast.ir.expr import ONE, index
 from tilecast.ir.graph.recording import compute, require
 from tilecast.ir.graph.tensors import Tensor
+from tilecast.ops import formulas as f
 from tilecast.support.dtypes import F32, I32, U8, DType
 
 CONVERTERS = Converters()
@@ -31,7 +33,7 @@ def _along(x: Tensor, values: Tensor | None, axis: int, block_size: int = 0, dty
 
 
 @CONVERTERS.of("QuantizeLinear")
-def _quantize(
+def quantize_linear(
     x: Tensor,
     scale: Tensor,
     zero: Tensor | None = None,
@@ -45,13 +47,23 @@ def _quantize(
 
 
 @CONVERTERS.of("DequantizeLinear")
-def _dequantize(
+def dequantize_linear(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     scale = ops.cast(scale, F32) if dtype is not scale.dtype else scale
     real = ops.dequantize(x, _along(x, scale, axis, block_size), _along(x, zero, axis, block_size))
     return ops.cast(real, dtype)
+
+
+@CONVERTERS.of("DynamicQuantizeLinear")
+def quantize_dynamically(x: Tensor) -> list[Tensor]:
+    """Bytes, their scale and their zero point. As in ONNX Runtime, a tensor of zeros has the scale 1."""
+    least = ops.elementwise(lambda v: f.minimum(v, 0), ops.reduce("min", x))
+    greatest = ops.elementwise(f.relu, ops.reduce("max", x))
+    scale = ops.elementwise(lambda low, high: f.select(high.eq(low), 1, (high - low) / 255), least, greatest)
+    zero = ops.quantize(ops.elementwise(operator.neg, least), scale, ops.full([], 0, U8))
+    return [ops.quantize(x, scale, zero), scale, zero]
 
 
 @CONVERTERS.of("MatMulInteger")
@@ -67,14 +79,14 @@ def _conv_integer(
 
 
 def _wide(x: Tensor, scale: Tensor, zero: Tensor, axis: int) -> Tensor:
-    return _dequantize(x, ops.cast(scale, scale.dtype.widened), zero, axis)
+    return dequantize_linear(x, ops.cast(scale, scale.dtype.widened), zero, axis)
 
 
 @CONVERTERS.of("QLinearMatMul")
 def _quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
-    return _quantize(
+    return quantize_linear(
         ops.matmul(_wide(a, a_scale, a_zero, -min(a.rank, 2)), _wide(b, b_scale, b_zero, -1)), scale, zero, -2
     )
 
@@ -93,5 +105,7 @@ def _quantized_conv(
     **options: Any,
 ) -> Tensor:
     if bias is not None:
-        bias = _dequantize(bias, ops.elementwise(lambda a, b: a * b, x_scale, w_scale), axis=0)
-    return _quantize(convolve(_wide(x, x_scale, x_zero, 1), _wide(w, w_scale, w_zero, 0), bias, **options), scale, zero)
+        bias = dequantize_linear(bias, ops.elementwise(lambda a, b: a * b, x_scale, w_scale), axis=0)
+    return quantize_linear(
+        convolve(_wide(x, x_scale, x_zero, 1), _wide(w, w_scale, w_zero, 0), bias, **options), scale, zero
+    )

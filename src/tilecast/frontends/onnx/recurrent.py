@@ -8,26 +8,14 @@ from typing import Any
 
 from tilecast import ops
 from tilecast.errors import InputError
+from tilecast.frontends.onnx.activations import activation_named
 from tilecast.frontends.onnx.operators import one_of
 from tilecast.frontends.program import Converter, Converters
 from tilecast.ir.expr import ZERO, Expr
 from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 
-# Each with the defaults of its alpha and beta, as far as it has them.
-_ACTIVATIONS: dict[str, tuple[f.Formula, tuple[float, ...]]] = {
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
-    "elu": (f.elu, (1,)),
-    "hardsigmoid": (f.hard_sigmoid, (0.2, 0.5)),
-    "leakyrelu": (f.leaky_relu, (0.01,)),
-    "relu": (f.relu, ()),
-    "scaledtanh": (lambda x, alpha, beta: alpha * f.tanh(x * beta), (1, 1)),
-    "sigmoid": (f.sigmoid, ()),
-    "softplus": (f.softplus, ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "tanh": (f.tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: f.select(x > alpha, x, 0), (1,)),
-}
+Rounding = Callable[[Tensor], Tensor]  # Of the data that goes into a product.
 
 
 @dataclass(frozen=True)
@@ -40,6 +28,7 @@ class _Cell:
     activations: Sequence[f.Formula]
     clip: float | None
     is_variant: bool  # `linear_before_reset` of a GRU, or `input_forget` of an LSTM.
+    rounded: Rounding
 
     def gate(self, activation: int, *terms: Tensor) -> Tensor:
         def formula(first: Expr, *others: Expr) -> Expr:
@@ -49,7 +38,7 @@ class _Cell:
         return ops.elementwise(formula, *terms)
 
     def recurrence(self, hidden: Tensor) -> Tensor:
-        return ops.matmul(hidden, ops.swap_axes(self.weights, 0, 1), self.bias)
+        return ops.matmul(self.rounded(hidden), ops.swap_axes(self.weights, 0, 1), self.bias)
 
     def plain_step(self, x: Tensor, hidden: Tensor) -> list[Tensor]:
         return [self.gate(0, x, self.recurrence(hidden))]
@@ -85,18 +74,6 @@ def _parts(x: Tensor, count: int, axis: int = -1) -> list[Tensor]:
     return ops.split(x, axis, [x.shape[axis] // count] * count)
 
 
-def _activations(names: Sequence[bytes | str], alphas: Sequence[float], betas: Sequence[float]) -> list[f.Formula]:
-    given = iter(alphas), iter(betas)
-
-    def bound(name: bytes | str) -> f.Formula:
-        text = name.decode(errors="replace") if isinstance(name, bytes) else name
-        formula, defaults = _ACTIVATIONS[one_of(text.lower(), list(_ACTIVATIONS), "activation")]
-        settings = list(map(next, given, defaults))
-        return lambda x: formula(x, *settings)
-
-    return list(map(bound, names))
-
-
 def _run(
     step: Callable[..., list[Tensor]], x: Tensor, state: list[Tensor], lengths: Tensor | None, backwards: bool
 ) -> list[Tensor]:
@@ -120,7 +97,9 @@ def _within(time: Expr, length: Expr, inside: Expr, outside: Expr) -> Expr:
     return f.select(length > time.to(length.dtype), inside, outside)
 
 
-def _layer(step: Callable[..., list[Tensor]], states: int, default_activations: Sequence[str]) -> Converter:
+def _layer(
+    step: Callable[..., list[Tensor]], states: int, default_activations: Sequence[str], rounded: Rounding = lambda x: x
+) -> Converter:
     def convert(
         x: Tensor, weights: Tensor, recurrent: Tensor, *optional: Tensor | None, **options: Any
     ) -> list[Tensor]:
@@ -131,7 +110,9 @@ def _layer(step: Callable[..., list[Tensor]], states: int, default_activations: 
         each = len(default_activations)
         if len(names) < each * len(directions):
             raise InputError(f"it needs {each * len(directions)} activations, but has {len(names)}")
-        activations = _activations(names, options.get("activation_alpha", ()), options.get("activation_beta", ()))
+        alphas = iter(options.get("activation_alpha", ()))
+        betas = iter(options.get("activation_beta", ()))
+        activations = [activation_named(name, alphas, betas) for name in names]
         for tensor in x, weights, recurrent:
             ops.require_rank(tensor, 3, "the input and the weights")
         batch_axis = 0 if options.get("layout") else 1
@@ -144,8 +125,8 @@ def _layer(step: Callable[..., list[Tensor]], states: int, default_activations: 
         for n, backwards in enumerate(directions):
             w, r, w_bias, r_bias, *state = (ops.pick(t, 0, n) for t in (weights, recurrent, *biases, *first))
             peeps = peepholes and ops.pick(peepholes, 0, n)
-            cell = _Cell(r, r_bias, peeps, activations[n * each :], options.get("clip"), is_variant)
-            projected = ops.matmul(x, ops.swap_axes(w, 0, 1), w_bias)
+            cell = _Cell(r, r_bias, peeps, activations[n * each :], options.get("clip"), is_variant, rounded)
+            projected = ops.matmul(rounded(x), ops.swap_axes(w, 0, 1), w_bias)
             results.append(_run(partial(step, cell), projected, state, lengths, backwards))
         sequences, *last = zip(*results, strict=True)
         y = ops.transpose(ops.stack(sequences, 1), [0, 1, 2, 3] if batch_axis else [2, 0, 1, 3])
@@ -154,8 +135,10 @@ def _layer(step: Callable[..., list[Tensor]], states: int, default_activations: 
     return convert
 
 
+lstm = partial(_layer, _Cell.lstm_step, 2, ["sigmoid", "tanh", "tanh"])
+
 CONVERTERS = Converters(
     RNN=_layer(_Cell.plain_step, 1, ["tanh"]),
     GRU=_layer(_Cell.gru_step, 1, ["sigmoid", "tanh"]),
-    LSTM=_layer(_Cell.lstm_step, 2, ["sigmoid", "tanh", "tanh"]),
+    LSTM=lstm(),
 )
