@@ -170,8 +170,9 @@ def _broadcast_extent(a: Expr, b: Expr) -> Expr:
     if a is ONE:
         return b
     for cut, whole in ((a, b), (b, a)):
-        if _is_cut_from(cut, whole):
-            require(cut.eq(whole), "dimensions of {} and {} cannot be broadcast together", a, b)
+        if cut.op == "min" and whole in cut.args:  # As a mask that is cut to the keys' length. It cannot be the longer.
+            fits = cut.eq(whole) if _is_cut_from(cut, whole) else cut.eq(whole) | cut.eq(1)
+            require(fits, "dimensions of {} and {} cannot be broadcast together", a, b)
             return whole
     require(a.eq(b) | a.eq(1) | b.eq(1), "dimensions of {} and {} cannot be broadcast together", a, b)
     if a.eq(1) is FALSE:

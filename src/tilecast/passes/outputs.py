@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+from tilecast.ir.expr import is_data_dependent
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.steps import Collective
-from tilecast.ir.graph.tensors import Compute, Tensor, copy_of
+from tilecast.ir.graph.tensors import Compute, Tensor, Variable, copy_of
 
 
 def own_outputs(graph: Graph) -> Graph:
     """Results are row-major and belong to the caller, so an input, a constant or a repeated output is copied."""
     outputs: list[Tensor] = []
     for tensor in graph.outputs:
-        if not isinstance(tensor, Compute) or tensor.is_constant or tensor in outputs or not tensor.is_row_major:
+        # The runtime copies out whatever has a size from data, so such a variable needs no copy before that.
+        is_own = isinstance(tensor, Compute) or (isinstance(tensor, Variable) and is_data_dependent(*tensor.shape))
+        if not is_own or tensor.is_constant or tensor in outputs or not tensor.is_row_major:
             tensor = copy_of(tensor)
         outputs.append(tensor)
     # A state may be overwritten before another is updated from it.

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 
 import numpy as np
 import onnx
@@ -59,6 +60,40 @@ def test_deformable_convolutions(inputs, attributes, space):
     module = check(model, (x, moves, mask), (x[:1], 100 * moves[:1], mask[:1]))
     with pytest.raises(tilecast.InputError, match="the offsets"):
         module(x, moves[:, 1:], mask)
+
+
+MERGED_DECODER = """(float[batch, tokens, 8] x, float[batch, source, 8] encoded, float[batch, 1, source] mask,
+    float[batch, source, 8] past, bool[1] use_cache_branch) => (float[batch, tokens, 8] result, float[?, ?, 8] kept)
+<int64[1] zero = {0}, int64[1] two = {2}, int64[2] rest = {-1, 8}> {
+    result, kept = If(use_cache_branch) <
+        then_branch = cached () => (y, present) {
+            ATTEND(past)
+            present = Constant <value = float[0, 1, 8] {}> ()
+        },
+        else_branch = first () => (y, present) {
+            batch = Shape <end = 1> (x)
+            shape = Concat <axis = 0> (batch, rest)
+            projected = MatMul(encoded, w)
+            present = Reshape(projected, shape)
+            ATTEND(present)
+        }>
+}"""
+ATTEND = """keys = Transpose <perm = [0, 2, 1]> (\\1)
+    length = Shape <start = 2> (keys)
+    visible = Slice(mask, zero, length, two)
+    products = MatMul(x, keys)
+    scores = Add(products, visible)
+    shares = Softmax(scores)
+    y = MatMul(shares, \\1)"""
+
+
+def test_a_merged_decoder_as_optimum_writes_it():
+    """Its first call gets a dummy cache, whose length has the name of the encoder's."""
+    random = np.random.default_rng(0)
+    x, encoded, mask, w = (random.random(shape, np.float32) for shape in ((2, 3, 8), (2, 9, 8), (2, 1, 9), (8, 8)))
+    model = onnx_model(re.sub(r"ATTEND\((\w+)\)", ATTEND, MERGED_DECODER), w=w)
+    module = check(model, (x, encoded, mask, encoded[:, :0], [False]), (x[:, :1], encoded, mask, encoded @ w, [True]))
+    assert categories(module).count("attention") == 2
 
 
 # Loops

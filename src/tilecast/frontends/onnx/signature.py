@@ -140,6 +140,9 @@ def _equalities_in(steps: Sequence[Step]) -> list[Expr]:
     for step in steps:
         if isinstance(step, Requirement):
             differences += [test.args[0] for test in find(step.condition, "eq") if test.args[0].dtype is INDEX]
+            # A reshape that gives an axis another input's size; see `shapes._reshape`.
+            copies = (choice.args for choice in find(step.condition, "select") if choice.dtype is INDEX)
+            differences += [old - new for is_zero, old, new in copies if is_zero is new.eq(0)]
     for start, step in itertools.pairwise(steps):
         if isinstance(step, Repeat):  # The sizes that a loop carries stand for those that it starts with.
             pairs = zip(start.targets, start.values, strict=True)
