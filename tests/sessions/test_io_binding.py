@@ -99,6 +99,42 @@ def test_results_stay_on_the_device_and_may_replace_their_input(machine):
     np.testing.assert_array_equal(session.run(["z"], {"x": value})[0], value.numpy().T)
 
 
+def test_grouped_query_attention_shares_its_buffers(machine):
+    provider, kind = machine
+    model = onnx_model(
+        """(float[b, s, 32] q, float[b, s, 16] k, float[b, 2, p, d] keys, float[b, 2, p, d] values, int32[b] last,
+            int64[b, t] mask) => (float[b, s, 32] y, float[b, 2, ?, d] new_keys, float[b, 2, ?, d] new_values) {
+            length = Shape <start = 1> (mask)
+            total = Cast <to = 6> (length)
+            v = Neg(k)
+            y, new_keys, new_values = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2>
+                (q, k, v, keys, values, last, total)
+        }"""
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+
+    def decode(ort, provider, kind):
+        session = ort.InferenceSession(model.SerializeToString(), providers=[provider])
+        binding = session.io_binding()
+        binding.bind_output("y")
+        for name in "keys", "values":
+            cache = ort.OrtValue.ortvalue_from_numpy(np.zeros((1, 2, 9, 8), np.float32), kind)
+            binding.bind_ortvalue_input(name, cache)
+            binding.bind_ortvalue_output(f"new_{name}", cache)
+        for count, total in (3, 3), (1, 4), (1, 5):
+            feed = {name: randn(1, count, width, seed=total).numpy() for name, width in (("q", 32), ("k", 16))}
+            for name, array in (feed | {"last": np.int32([total - 1]), "mask": np.ones((1, total), int)}).items():
+                binding.bind_cpu_input(name, array)
+            binding.bind_output("y")
+            session.run_with_iobinding(binding)
+        return session, binding.copy_outputs_to_cpu()
+
+    session, results = decode(ours, provider, kind)
+    assert sorted(session._variants.usual.archive.manifest.in_place) == [(2, 1), (3, 2)]
+    for pair in zip(results, decode(onnxruntime, "CPUExecutionProvider", "cpu")[1], strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-5)
+
+
 def test_a_bound_cache_is_updated_where_it_lies(machine):
     provider, kind = machine
     session = ours.InferenceSession(CACHE, providers=[provider])

@@ -41,7 +41,9 @@ SCALING = scaling()
 
 def assert_alike(a, b):
     assert type(a) is type(b)
-    if isinstance(a, np.ndarray):
+    if isinstance(a, np.ndarray) and a.dtype.kind != "f":
+        np.testing.assert_array_equal(a, b, strict=True)
+    elif isinstance(a, np.ndarray):
         np.testing.assert_allclose(a, b, rtol=1e-6, strict=True)
         assert a.flags.writeable
     elif isinstance(a, list | tuple):
@@ -218,6 +220,33 @@ def test_calls_that_no_single_module_takes(text, calls):
     oracle = onnxruntime.InferenceSession(model_bytes(text))
     for feed in feeds * 2:
         assert_alike(session.run(None, feed), oracle.run(None, feed))
+
+
+@pytest.mark.parametrize(
+    ("text", "feeds"),
+    [
+        (
+            "(string[n] x) => (string[n] y, seq(map(string, float)) z) <float[1, 2] p = {0.25, 0.75}> {"
+            'y = Identity(x)\nz = ai.onnx.ml.ZipMap <classlabels_strings = ["no", "yes"]> (p) }',
+            [{"x": np.array(["a", "é"])}, {"x": ["b"]}, {"x": np.array(["c"], object)}, {"x": X[0]}],
+        ),
+        (
+            "(seq(float[?]) x, float[n] z) => (seq(float[?]) y) { y = SequenceInsert(x, z) }",
+            [{"x": [X[0], X[:, 0]], "z": X[1]}, {"x": [], "z": [1, 2]}],
+        ),
+        (
+            "(optional(float[2]) x) => (bool y) { y = OptionalHasElement(x) }",
+            [{"x": X[0]}, {"x": None}, {}],
+        ),
+    ],
+)
+def test_values_that_are_not_numeric_tensors(text, feeds):
+    model = onnx_model(text)
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    sessions = {ort: ort.InferenceSession(model.SerializeToString()) for ort in (ours, onnxruntime)}
+    assert_both_give_the_same(lambda ort: [str(x) for x in (*sessions[ort].get_inputs(), *sessions[ort].get_outputs())])
+    for feed in feeds:
+        assert_both_give_the_same(lambda ort, feed=feed: sessions[ort].run(None, feed))
 
 
 def test_what_cannot_be_honoured_is_refused_by_name():

@@ -119,7 +119,7 @@ def _start_of(tensor: Event) -> Tensor | None:
         return None
     at = positions_for(tensor.shape)
     inside = all_of(
-        in_range(i, own) for i, own, whole in zip(at, start.tensor.shape, tensor.shape, strict=True) if own is not whole
+        in_range(i, extent) for i, extent in zip(at, start.tensor.shape, strict=True) if i in start.mask.free
     )
     is_read = any(read.tensor is start.tensor for part in (position, update) for read in find(part, "element"))
     return None if is_read or start.tensor.element(at, inside) is not start else start.tensor
