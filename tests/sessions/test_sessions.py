@@ -259,6 +259,18 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         ours.LoraAdapter()
 
 
+def test_files_that_are_mistaken_for_models(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(SCALING, options)
+    with pytest.raises(ours.errors.InvalidProtobuf, match=r"model\.ort is not .* use the \.onnx file"):
+        ours.InferenceSession(tmp_path / "model.ort")
+    with pytest.raises(ours.errors.InvalidProtobuf, match="git lfs pull"):
+        ours.InferenceSession(b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+    with pytest.raises(ours.errors.InvalidProtobuf, match="damaged; download or export it again"):
+        ours.InferenceSession(SCALING[:40])
+
+
 def test_files_that_options_ask_for(tmp_path):
     options = ours.SessionOptions()
     options.enable_profiling = True

@@ -25,6 +25,7 @@ from tilecast.support.dtypes import U8, DType
 Converter = Callable[..., Any]
 
 _NODES_NAMED = 3
+_ADVICE = "Export it again with other operations in their place, or without that part."
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,8 @@ class Translation:
         # With fixed values for the inputs that decide its structure, the model might be supported.
         deciding = inputs_behind(read.tensor for value in self._recording.consulted for read in find(value, "element"))
         if lines and (deciding or all(self._needed_inputs)):
-            raise DataDependenceError(message, deciding.union(*self._needed_inputs))
+            inputs = deciding.union(*self._needed_inputs)
+            hint = f" It may compile with constants for {', '.join(map(repr, sorted(inputs)))}." if inputs else ""
+            raise DataDependenceError(f"{message}\n{_ADVICE}{hint}", inputs)
         if lines:
-            raise UnsupportedError(message)
+            raise UnsupportedError(f"{message}\n{_ADVICE}")

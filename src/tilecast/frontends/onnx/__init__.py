@@ -1,6 +1,7 @@
 """The ONNX front end."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,11 @@ from tilecast.frontends.onnx.tensors import TensorReader
 from tilecast.frontends.program import Program
 
 _UNCHANGED = Edits()
+# By a mark near the start of the file.
+_MISTAKEN_FOR_ONNX = {
+    b"git-lfs": "but a pointer to one; fetch it with `git lfs pull`",
+    b"ORTM": "but in ONNX Runtime's own format; use the .onnx file that it was made from",
+}
 
 
 def import_onnx(source: Path | bytes | onnx.ModelProto, files: ModelFiles, edits: Edits = _UNCHANGED) -> Program:
@@ -29,14 +35,17 @@ def import_onnx(source: Path | bytes | onnx.ModelProto, files: ModelFiles, edits
 
 
 def read_model(source: Path | bytes | onnx.ModelProto, files: ModelFiles) -> onnx.ModelProto:
-    name = source if isinstance(source, Path) else "the model"
-    try:
+    with suppress(DecodeError):
         model = source if isinstance(source, onnx.ModelProto) else _parsed(source, files)
-    except DecodeError:
-        raise NotAModelError(f"{name} is not an ONNX model, or it is damaged") from None
-    if not model.graph.output:
+        if model.graph.output:
+            return model
+    name = source if isinstance(source, Path) else "the model"
+    if isinstance(source, onnx.ModelProto):
         raise NotAModelError(f"{name} is not an ONNX model with outputs")
-    return model
+    start = files.open(source)[:64].tobytes()
+    causes = (cause for mark, cause in _MISTAKEN_FOR_ONNX.items() if mark in start)
+    cause = next(causes, "or it is damaged; download or export it again")
+    raise NotAModelError(f"{name} is not an ONNX model with outputs, {cause}")
 
 
 def _parsed(source: Path | bytes, files: ModelFiles) -> onnx.ModelProto:
