@@ -30,6 +30,7 @@ def test_all_unsupported_onnx_ops_come_in_one_message():
         "  custom.Mystery at node 'first', 'third': unknown operation",
         "  TfIdfVectorizer at node 'second': not implemented",
         "  Resize at node 'fourth': the mode 'sinc' is not implemented",
+        "Export it again with other operations in their place, or without that part.",
     ]
 
 

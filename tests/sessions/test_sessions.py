@@ -253,6 +253,10 @@ def test_what_cannot_be_honoured_is_refused_by_name():
     errors = ours.errors
     with pytest.raises(errors.NotImplemented, match=r"custom\.Unknown at node 'y': unknown operation"):
         ours.InferenceSession(model_bytes("(float[n] x) => (float[n] y) { y = custom.Unknown(x) }"))
+    with pytest.raises(errors.NotImplemented, match="unknown operation"):
+        ours.InferenceSession(
+            model_bytes("(int64[1] n) => (float[?] y) { x = ConstantOfShape(n)\ny = custom.Unknown(x) }")
+        )
     with pytest.raises(errors.NotImplemented, match="register_custom_ops_library"):
         ours.SessionOptions().register_custom_ops_library("ops.so")
     with pytest.raises(AttributeError, match="has no 'LoraAdapter'"):

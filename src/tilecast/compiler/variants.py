@@ -10,11 +10,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tilecast.compiler.compile import compile_module
 from tilecast.compiler.model_cache import digest_of
@@ -28,6 +29,7 @@ from tilecast.support.cache import entry_path, read_entry, write_entry
 
 MOST_VALUES = 64  # In an input whose values become part of the code.
 _MODULES_KEPT = 64
+_BYTES_KEPT = 2**30  # Each module has its own copy of the weights.
 _TRIAL_EXTENT = 64
 
 Feeds = Mapping[str, Any]
@@ -56,7 +58,8 @@ class Variants:
         self.description = self._known.description
         self._edits = Edits.checked(self.description.dims, options.edits.outputs)
         self._declared = {each.name: each for each in (*self.description.inputs, *self.description.overridable)}
-        self._modules = lru_cache(_MODULES_KEPT)(partial(_compile, source, options, threads, seed, time.time_ns()))
+        self._compile = partial(_compile, source, options, threads, seed, time.time_ns())
+        self._modules: dict[Edits, Module | UnsupportedError] = {}  # In the order of their last use.
         self._compiling = threading.Lock()
         self.usual = self._usual()
 
@@ -72,30 +75,33 @@ class Variants:
             return None
         try:
             return self._module(self._edits)
-        except DataDependenceError as error:
-            if error.inputs and all(_may_be_small(self._declared[name]) for name in error.inputs):
-                self._learn(msgspec.structs.replace(self._known, deciding=error.inputs))
-                return None
-            refusal: UnsupportedError = error
-        except UnsupportedError as error:
-            refusal = error
-        if not self._static_shapes_would_help():
-            raise refusal
-        self._learn(msgspec.structs.replace(self._known, needs_shapes=True))
+        except UnsupportedError as refusal:
+            deciding = refusal.inputs if isinstance(refusal, DataDependenceError) else frozenset()
+            pinnable = frozenset(name for name in deciding if _may_be_small(self._declared.get(name)))
+            if pinnable and self._would_compile(pinnable, has_shapes=False):
+                self._learn(msgspec.structs.replace(self._known, deciding=pinnable))
+            elif self._would_compile(pinnable, has_shapes=True):
+                self._learn(msgspec.structs.replace(self._known, deciding=pinnable, needs_shapes=True))
+            else:
+                raise
         return None
 
-    def _static_shapes_would_help(self) -> bool:
+    def _would_compile(self, pinned: frozenset[str], has_shapes: bool) -> bool:
+        """A trial with made-up feeds, so that an op which is simply unknown is refused before any call."""
         from tilecast.frontends.onnx import import_onnx
 
-        shapes = {each.name: each.shape or () for each in self.description.inputs if each.is_tensor}
-        trial = {name: tuple(x if isinstance(x, int) else _TRIAL_EXTENT for x in shapes[name]) for name in shapes}
-        if trial == shapes:
-            return False
+        def made_up(declared: Declared) -> Any:
+            free = 1 if declared.name in pinned else _TRIAL_EXTENT
+            shape = [extent if isinstance(extent, int) else free for extent in declared.shape or ()]
+            return np.broadcast_to(np.ones((), declared.dtype), shape)
+
+        feeds = {name: made_up(each) for name, each in self._declared.items() if each.is_tensor and each.dtype}
+        shapes = {name: x.shape for name, x in feeds.items()} if has_shapes else {}
         try:
-            import_onnx(self._source, ModelFiles(), replace(self._edits, dims=(), shapes=_by_name(trial)))
+            import_onnx(self._source, ModelFiles(), replace(self._edits_for(feeds, shapes, pinned), overridden=()))
         except UnsupportedError:
             return False
-        except InputError:  # These sizes do not suit it, but a caller's may.
+        except InputError:  # These feeds do not suit it, but a caller's may.
             pass
         return True
 
@@ -113,7 +119,7 @@ class Variants:
         attempts.append((exact, frozenset(small)))
         while True:
             try:
-                module = self._module_for(feeds, shapes, pinned)
+                module = self._module(self._edits_for(feeds, shapes, pinned))
                 return action(module, {name: x for name, x in feeds.items() if name not in pinned})
             except DataDependenceError as error:
                 if error.inputs <= pinned or not error.inputs <= small:
@@ -127,7 +133,7 @@ class Variants:
                 shapes, more = attempts.pop(0)
                 pinned |= more
 
-    def _module_for(self, feeds: Feeds, shapes: Mapping[str, Any], pinned: frozenset[str]) -> Module:
+    def _edits_for(self, feeds: Feeds, shapes: Mapping[str, Any], pinned: frozenset[str]) -> Edits:
         replaced = (each.name for each in self.description.overridable if each.name in feeds.keys() - pinned)
         edits = replace(
             self._edits,
@@ -137,11 +143,15 @@ class Variants:
         )
         if edits.shapes:  # These have the fixed extents already, and may lack their names.
             edits = replace(edits, dims=(), shapes=_by_name(self._fixed_shapes() | dict(shapes)))
-        return self._module(edits)
+        return edits
 
     def _module(self, edits: Edits) -> Module:
         with self._compiling:
-            made = self._modules(edits)
+            made = self._modules.pop(edits, None) or self._compile(edits)
+            self._modules[edits] = made
+            kept = max(_BYTES_KEPT // max(getattr(made, "weight_bytes", 0), _BYTES_KEPT // _MODULES_KEPT), 2)
+            for oldest in list(self._modules)[:-kept]:
+                del self._modules[oldest]
         if isinstance(made, UnsupportedError):
             raise copy.copy(made)
         return made
@@ -184,12 +194,10 @@ def _without_names(declared: Declared) -> tuple[int | None, ...]:
     return tuple(extent if isinstance(extent, int) else None for extent in declared.shape or ())
 
 
-def _may_be_small(declared: Declared) -> bool:
+def _may_be_small(declared: Declared | None) -> bool:
     """Sizes and axes are whole numbers or lists of them, and scales are lists too."""
+    if declared is None or not declared.is_numeric_tensor:
+        return False
     shape = declared.shape or ()
     static = [extent for extent in shape if isinstance(extent, int)]
-    return (
-        declared.is_numeric_tensor
-        and math.prod(static) <= MOST_VALUES
-        and (len(shape) <= 1 or len(static) == len(shape))
-    )
+    return math.prod(static) <= MOST_VALUES and (len(shape) <= 1 or len(static) == len(shape))
