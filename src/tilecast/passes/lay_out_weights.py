@@ -24,6 +24,9 @@ from tilecast.support.dtypes import F32, DType
 # A field that several rows share may be repeated for each, if it then takes at most this many bits for each weight.
 MOST_REPEATED_BITS = 0.25
 
+# For an encoded weight that a product has laid out: its axes, and its formula in the fields as they lie now.
+_Decoders = dict[Tensor, tuple[Sequence[Expr], Expr]]
+
 
 @dataclass(frozen=True)
 class WeightPolicy:
@@ -36,20 +39,30 @@ class WeightPolicy:
 
 
 def lay_out_weights(graph: Graph, policy: WeightPolicy) -> Graph:
-    def rule(tensor: Compute, body: Expr) -> Tensor:
+    decoders: _Decoders = {}
+
+    def with_products(tensor: Compute, body: Expr) -> Tensor:
         is_special = any(read.tensor.is_encoded or lookups_in(read) for read in tensor.reads)
         if tensor.is_constant or not (is_special or policy.encoding or policy.is_shared):
             return tensor.with_body(body)
         anchor = anchor_of(body)
         if anchor is not None and not is_attention(anchor) and anchor.dtype is F32:
-            body = substitute(body, {anchor: _product(tensor, anchor, policy)})
-        tables = (read for read in find(body, "element") if read.tensor.is_encoded and lookups_in(read))
-        return tensor.with_body(substitute(body, {read: _looked_up(read) for read in tables}))
+            body = substitute(body, {anchor: _product(tensor, anchor, policy, decoders)})
+        return tensor.with_body(body)
 
-    return graph.rewrite(rule)
+    def with_lookups(tensor: Compute, body: Expr) -> Tensor:
+        tables = () if tensor.is_constant else filter(_is_lookup, find(body, "element"))
+        return tensor.with_body(substitute(body, {read: _looked_up(read, decoders) for read in tables}))
+
+    graph = graph.rewrite(with_products)
+    return graph.rewrite(with_lookups) if any(tensor.is_encoded for tensor in graph.tensors) else graph
 
 
-def _product(tensor: Compute, anchor: Expr, policy: WeightPolicy) -> Expr:
+def _is_lookup(read: Expr) -> bool:
+    return read.tensor.is_encoded and bool(lookups_in(read))
+
+
+def _product(tensor: Compute, anchor: Expr, policy: WeightPolicy, decoders: _Decoders) -> Expr:
     operands = Operands.of(anchor)
     matrix = WeightMatrix.of(tensor, operands)
     weight = None if matrix is None else _final_weight(matrix, operands, policy)
@@ -59,10 +72,14 @@ def _product(tensor: Compute, anchor: Expr, policy: WeightPolicy) -> Expr:
     scale = None
     if weight.op == "decoded":
         code = stored_type(weight)
+        if not policy.matches_data:
+            weight = _unrounded(weight, tensor)
         affine = Affine.of(weight, matrix.depth)
         if affine.minimum is None and affine.scale.value != 1:
             scale = panels.stored(affine.scale, matrix.depth.extent.value)
         weight = panels.with_fields_stored(weight.args[0] if scale is None else affine.unscaled).to(F32)
+        if policy.encoding is None and sorted(matrix.read.indices, key=str) == sorted(matrix.axes, key=str):
+            decoders[matrix.read.tensor] = matrix.read.indices, weight if scale is None else weight * scale
         # Only weights that are rounded anyway may take a narrower type than the model gives them.
         is_rounded = policy.encoding is not None and operands.data.dtype.is_float
         if policy.matches_data:
@@ -73,6 +90,15 @@ def _product(tensor: Compute, anchor: Expr, policy: WeightPolicy) -> Expr:
         weight = panels.stored(weight, 1)
     total = reduction.bind("sum", [operands.data.to(F32) * matrix.placed(weight).to(F32)], operands.summed)
     return total if scale is None else total * matrix.placed(scale)
+
+
+def _unrounded(weight: Expr, product: Compute) -> Expr:
+    """If the sum is rounded to 16 bits anyway, the weights need not be. Kernels can then scale whole groups of them."""
+    (formula,) = weight.args
+    is_rounded = formula.op == "cast" and formula.args[0].dtype is F32
+    if is_rounded and any(x.dtype is weight.dtype and find(x, "reduce") for x in find(product.body, "cast")):
+        return decoded(formula.args[0], stored_type(weight))
+    return weight
 
 
 def _final_weight(matrix: WeightMatrix, operands: Operands, policy: WeightPolicy) -> Expr | None:
@@ -93,12 +119,16 @@ def _inlined(read: Expr) -> Expr:
     return source.at(read.indices, read.mask) if isinstance(source, Compute) and not source.reductions else read
 
 
-def _looked_up(read: Expr) -> Expr:
-    """An element of an encoded table, whose fields keep their order."""
-    (formula,) = _inlined(read.tensor[read.indices]).args
-    for field in find(read.tensor.body, "element") if isinstance(read.tensor, Compute) else ():
-        if per_word(field.dtype) > 1 and field.indices:
-            formula = _with_rows_in_words(formula, field.tensor)
+def _looked_up(read: Expr, decoders: _Decoders) -> Expr:
+    """An element of an encoded table. Its fields keep their order, unless a product shares them, as a tied one does."""
+    if read.tensor in decoders:
+        axes, formula = decoders[read.tensor]
+        formula = substitute(formula, dict(zip(axes, read.indices, strict=True))).to(read.dtype)
+    else:
+        (formula,) = _inlined(read.tensor[read.indices]).args
+        for field in find(read.tensor.body, "element") if isinstance(read.tensor, Compute) else ():
+            if per_word(field.dtype) > 1 and field.indices:
+                formula = _with_rows_in_words(formula, field.tensor)
     return select(read.mask, masked(formula, read.mask), 0)
 
 

@@ -6,6 +6,7 @@ from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.nest import LoopNest, normalized
 from tilecast.kernels.attention import Attention
 from tilecast.kernels.contraction import Contraction
+from tilecast.kernels.cpu.any_queries import AnyQueriesKernel, may_be_a_step
 from tilecast.kernels.cpu.any_rows import AnyRowsKernel
 from tilecast.kernels.cpu.attention import AttentionKernel
 from tilecast.kernels.cpu.base import CpuKernel
@@ -38,8 +39,9 @@ def match_kernel(nest: LoopNest, cpu: Cpu, is_lossy: bool = False) -> CpuKernel:
             return _over_panels(nest, cpu, in_panels, is_lossy)
         if is_attention(anchor):
             attention = Attention.of(split)
-            is_few = estimate(attention.queries.extent) < FEWEST_QUERIES
-            return (SingleQueryKernel if is_few else AttentionKernel)(split, cpu, attention)
+            if estimate(attention.queries.extent) < FEWEST_QUERIES:
+                return SingleQueryKernel(split, cpu, attention)
+            return (AnyQueriesKernel if may_be_a_step(attention) else AttentionKernel)(split, cpu, attention)
         if (contraction := Contraction.of(split)) is not None:
             is_constant = without_casts(contraction.right).pointer in nest.constants
             if not is_constant and suits_dots(contraction, cpu):

@@ -5,12 +5,12 @@ So updates to one place happen in their order, with no atomics, at the price of 
 
 from dataclasses import dataclass
 
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, index
+from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, index
 from tilecast.ir.expr.reduction import SCATTERS, axes_of, extent_of, operands_of, reducer_of
 from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import advance, clamp, in_range, load, maximum, select
 from tilecast.ir.kernel import Builder
-from tilecast.ir.nest import RESULT, LoopNest, flattened
+from tilecast.ir.nest import RESULT, LoopNest, flattened, merge_axes
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
@@ -37,16 +37,38 @@ class ScatterKernel(CpuKernel):
         if nest.is_in_place:
             self.reasons.append("nothing reads the old values again, so they are updated in place")
         self.work = 4 * (extent_of(nest.value) + (0 if nest.is_in_place else nest.size))
-        self.length = maximum(index.ceildiv(nest.size, select(self.is_worth_sharing, THREADS, 1)), SMALLEST_RANGE)
+        self.row = self._row()
+        share = maximum(index.ceildiv(nest.size, select(self.is_worth_sharing, THREADS, 1)), SMALLEST_RANGE)
+        self.length = index.ceildiv(share, self.row) * self.row
         self.tasks = index.ceildiv(nest.size, self.length)
+
+    def _row(self) -> int:
+        """The length of the rows in which a padded or strided start is copied, so that lanes need no division."""
+        length = self.nest.axes[-1].extent.value if self.nest.axes else None
+        is_flat = len(merge_axes(self.nest.axes, self.base)[0]) <= 1
+        return 1 if is_flat or not self.cpu.lanes(F32) <= (length or 0) <= SMALLEST_RANGE else int(length)
+
+    def _copy(self, code: Builder, first: Expr, count: Size) -> None:
+        width = self.cpu.lanes(F32)
+        if self.row == 1:
+            for (step,) in vector_steps(code, count, width, start=first):
+                value = evaluate(self.base, flattened(self.nest.axes, step.position), step.mask)
+                code.store(RESULT, step.position, value, step.mask)
+            return
+        *outer, along = self.nest.axes
+        with code.loop(count // self.row) as number:
+            row = code.let(first // self.row + number)
+            at = {axis: code.let(position) for axis, position in flattened(outer, row).items()}
+            for steps in vector_steps(code, self.row, width, 4):
+                for step in steps:
+                    value = evaluate(self.base, at | {along: step.position}, step.mask)
+                    code.store(RESULT, row * self.row + step.position, value, step.mask)
 
     def emit(self, code: Builder, task: Expr) -> None:
         first = code.let(task * self.length)
         count = code.let(block_length(self.nest.size, task, self.length))
         copied = 0 if self.nest.is_in_place else code.let(select(self.nest.in_place_if, 0, count))
-        for (step,) in vector_steps(code, copied, self.cpu.lanes(F32), start=first):
-            value = evaluate(self.base, flattened(self.nest.axes, step.position), step.mask)
-            code.store(RESULT, step.position, value, step.mask)
+        self._copy(code, first, copied)
         result = self.result_so_far(code)
         combine = SCATTERS[reducer_of(self.nest.value)]
 

@@ -2,9 +2,12 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from support import categories
-from support.contrib import Weight, check_node, codes, integers, normal, weight
+from support.contrib import Weight, assert_close, check_node, codes, integers, node_model, normal, plain_session, weight
+
+import tilecast
 
 N = 96
 
@@ -77,6 +80,22 @@ def test_groups_with_zero_points(groups):
         return [a @ ((weights - origins[:, groups]) * scales[:, groups]).T]
 
     check_product({"groups": groups, "zeros": "packed"}, oracle=oracle)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_tied_embedding_is_stored_once(dtype):
+    call = product([3], zeros="packed", depth=256, dtype=dtype)
+    model = node_model("MatMulNBits", [[integers(0, N, 3, dtype=np.int64), *call[1:]]], K=256, N=N, block_size=32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([N, -1]), "shape"))
+    lookup = onnx.helper.make_node("GatherBlockQuantized", ["table", "x0", "x2", "x3"], ["rows"], block_size=32)
+    lookup.domain = "com.microsoft"
+    model.graph.node[0].input[0] = "rows"
+    model.graph.node.insert(0, lookup)
+    model.graph.node.insert(0, onnx.helper.make_node("Reshape", ["x1", "shape"], ["table"]))
+    module = tilecast.compile(model)
+    ids = np.int64([5, 95, 0])
+    assert_close(module(ids), plain_session(model).run(None, {"x0": ids})[0])
+    assert module.weight_bytes == sum(x.array.nbytes for x in call if isinstance(x, Weight))
 
 
 def test_a_lower_accuracy_level_is_only_allowed():

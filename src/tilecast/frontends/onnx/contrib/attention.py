@@ -36,6 +36,7 @@ class _Cache:
         if past is None:
             return cls(new, new, ZERO)
         batch, count, length, depth = new.shape
+        heads.compare_with_other_layers(past)
         past = shaped(past, "the past", batch, count, None, depth)
         if past_length is None:
             present = ops.concatenate([past, new], 2)

@@ -63,7 +63,7 @@ class _Rows:
         return compute(own.shape, lambda row, token: f.select(is_prompt, own[0, 0] + token.to(I64), own[row, token]))
 
     def appended(self, past: Tensor, new: Tensor, length: Expr) -> Tensor:
-        padded = compute(ops.replaced(past.shape, 2, length), lambda *i: past.element(i, i[2] < past.shape[2]))
+        padded = compute(ops.replaced(new.shape, 2, length), lambda *i: ops.padded_element(past, i))
         return heads.written(padded, new, lambda row: self.starts[row].to(INDEX))
 
     def masked(self, scores: Tensor, is_causal: int, window: int, fill: float) -> Tensor:
@@ -97,8 +97,10 @@ def _pasts(key: Tensor | None, value: Tensor | None, new: Tensor) -> list[Tensor
         return [ops.full([batch, count, 0, depth], 0, new.dtype)] * 2
     if key is None or value is None or not key.dtype is value.dtype is new.dtype:
         raise InputError(f"past keys and past values must come together, and be of type {new.dtype}")
-    key = shaped(key, "the past keys", batch, count, None, depth)
-    return [key, shaped(value, "the past values", *key.shape)]
+    shaped(value, "the past values", *shaped(key, "the past keys", batch, count, None, depth).shape)
+    for past in key, value:
+        heads.compare_with_other_layers(past)
+    return [key, value]
 
 
 def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 from tilecast import ops
 from tilecast.frontends.onnx.contrib.schema import part_of, shaped
-from tilecast.ir.expr import Expr
-from tilecast.ir.graph.recording import compute, require
+from tilecast.ir.expr import Expr, size
+from tilecast.ir.graph.recording import compute, current_recording, require
 from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
 from tilecast.ops.linalg import share_heads
+
+_FIRST_SIZE_OF_A_CACHE = size("#cache")
 
 
 def split_heads(x: Tensor, count: int) -> Tensor:
@@ -42,6 +44,14 @@ def hidden_unless(is_seen: Callable[[Expr, Expr, Expr], Expr], scores: Tensor, f
 
 def averaged(weights: Tensor, value: Tensor) -> Tensor:
     return ops.matmul(weights, share_heads(value, weights.shape[1]))
+
+
+def compare_with_other_layers(cache: Tensor) -> None:
+    """Requires nothing. But dimensions of one name become one size once they are compared, and layers share kernels."""
+    for extent in cache.shape:
+        if extent.op == "size":
+            first = current_recording().known.setdefault(_FIRST_SIZE_OF_A_CACHE, extent)
+            require(extent.eq(first) | (extent < first) | (extent > first), "sizes are ordered")
 
 
 def written(cache: Tensor, rows: Tensor, start_of: Callable[[Expr], Expr]) -> Tensor:
