@@ -17,7 +17,7 @@ from tally import Ledger, Outcome, add_common_options, failure, tally
 import tilecast
 from tilecast import onnx_backend
 
-NOT_PLAIN = ("Bernoulli", "ImageDecoder", "Optional", "Random", "Sequence")
+RANDOM = ("Bernoulli", "Random")
 KNOWN_DIFFERENCES = {
     r"(logsoftmax_small_log_probability|sce_small_loss)_.*_expanded(_ver18)?": (
         "its graph takes the logarithm of a sum that rounds to 1, but it expects the exact value"
@@ -31,22 +31,22 @@ KNOWN_DIFFERENCES = {
 }
 
 
-def is_plain(model: onnx.ModelProto) -> bool:
-    """Whether it is a deterministic function of numeric tensors, in the standard's main domain."""
-    values = [*model.graph.input, *model.graph.output]
-    return all(value.type.tensor_type.elem_type not in (0, onnx.TensorProto.STRING) for value in values) and not any(
-        node.domain.startswith(("ai.onnx.ml", "ai.onnx.preview.training")) or node.op_type.startswith(NOT_PLAIN)
-        for node in model.graph.node
-    )
+def is_comparable(model: onnx.ModelProto) -> bool:
+    """Whether it is deterministic, and for inference."""
+    nodes = model.graph.node
+    return not any(node.domain == "ai.onnx.preview.training" or node.op_type.startswith(RANDOM) for node in nodes)
 
 
 @cache
 def cases() -> dict:
     with warnings.catch_warnings(action="ignore"):
-        return {case.name: case for case in load_model_tests(kind="node") if is_plain(case.model)}
+        return {case.name: case for case in load_model_tests(kind="node") if is_comparable(case.model)}
 
 
 def as_array(value):
+    """Or a list of them, or None."""
+    if value is None or isinstance(value, list):
+        return value and list(map(as_array, value))
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 

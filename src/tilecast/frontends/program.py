@@ -1,7 +1,7 @@
 """What all front ends produce, and how they report what they cannot translate."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -162,7 +162,8 @@ class Translation:
         finally:
             self._recording.location = outer
 
-    def finish(self) -> None:
+    def finish(self, unfixable: Collection[str] = ()) -> None:
+        """`unfixable` are inputs that a caller could not turn into constants."""
         lines = []
         for (op, reason), locations in self._unsupported.items():
             nodes = [f"'{at.node}'" + (f" ({at.line})" if at.line else "") for at in list(locations)[:_NODES_NAMED]]
@@ -171,8 +172,8 @@ class Translation:
         message = "\n".join(["the model has operations that are not supported:", *lines])
         # With fixed values for the inputs that decide its structure, the model might be supported.
         deciding = inputs_behind(read.tensor for value in self._recording.consulted for read in find(value, "element"))
-        if lines and (deciding or all(self._needed_inputs)):
-            inputs = deciding.union(*self._needed_inputs)
+        inputs = deciding.union(*self._needed_inputs)
+        if lines and (deciding or all(self._needed_inputs)) and inputs.isdisjoint(unfixable):
             hint = f" It may compile with constants for {', '.join(map(repr, sorted(inputs)))}." if inputs else ""
             raise DataDependenceError(f"{message}\n{_ADVICE}{hint}", inputs)
         if lines:

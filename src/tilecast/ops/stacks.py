@@ -1,15 +1,15 @@
 """Lists of tensors of one rank, whose length only a call settles. They lie in one tensor, padded to a common shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tilecast.errors import InputError
+from tilecast.errors import InputError, UnsupportedError
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, Size, as_index, index
 from tilecast.ir.expr.scalar import all_of, clamp, maximum, select
 from tilecast.ir.graph.recording import compute, require
-from tilecast.ir.graph.tensors import Compute, Input, Tensor
+from tilecast.ir.graph.tensors import Compute, Input, Tensor, positions_for
 from tilecast.ops.control import branch, opaque
-from tilecast.ops.core import arange, from_sizes, full, normalize_axis, read_size, require_all, require_rank, settled
+from tilecast.ops.core import arange, from_sizes, full, normalize_axis, read_size, require_all, settled
 from tilecast.ops.indexing import overwrite
 from tilecast.ops.reductions import cumulative, reduce
 from tilecast.ops.searching import search_sorted
@@ -55,6 +55,11 @@ class Stack:
         return replace(self, extents=tuple(extents))
 
 
+def require_one_rank(ranks: Iterable[int]) -> None:
+    if len(set(ranks)) > 1:
+        raise UnsupportedError("the tensors of a sequence must have one rank, if its length or a position is dynamic")
+
+
 def _size(value: Expr, most: Expr) -> Expr:
     return read_size(clamp(value.to(INDEX), 0, most))
 
@@ -77,8 +82,7 @@ def empty(shape: Sequence[Expr | None], dtype: DType) -> Stack:
 
 def of(tensors: Sequence[Tensor]) -> Stack:
     """There must be at least one."""
-    for x in tensors:
-        require_rank(x, tensors[0].rank, "each tensor of a sequence whose length or position is dynamic")
+    require_one_rank(x.rank for x in tensors)
     by_dimension = list(zip(*(x.shape for x in tensors), strict=True))
     shape = list(map(_widest, by_dimension))
     extents = tuple(from_sizes(own) if len(set(own)) > 1 else None for own in by_dimension)
@@ -107,6 +111,8 @@ def of_parts(x: Tensor, axis: int, lengths: Tensor) -> Stack:
     require_all(compute(lengths.shape, lambda n: lengths[n] >= 0), "the length of a part cannot be negative")
     total = reduce("sum", lengths)[()].to(INDEX)
     require(total.eq(extent), "parts that add up to {} cannot split a dimension of {}", total, extent)
+    if width := lengths[positions_for(lengths.shape)].value:  # Exporters spell a dynamic count as a vector of ones.
+        return of_chunks(narrow(x, axis, 0, lengths.size * width), axis, as_index(width))
     ends = cumulative("sum", lengths, 0)
 
     def element(n: Expr, *i: Expr) -> Expr:
@@ -132,7 +138,7 @@ def at(tensors: Stack, position: Expr) -> Tensor:
 
 def appended(tensors: Stack, x: Tensor) -> Stack:
     """In place where it can be. Doubling keeps the copying linear."""
-    require_rank(x, len(tensors.extents), "each tensor of a sequence whose length is dynamic")
+    require_one_rank([x.rank, len(tensors.extents)])
     tensors = tensors.ragged([own is not common for own, common in zip(x.shape, tensors.common_shape, strict=True)])
     count = tensors.count
     needed = [count + 1, *x.shape]

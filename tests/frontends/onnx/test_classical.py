@@ -154,6 +154,20 @@ def test_an_unknown_category_may_be_an_error():
         module(WORDS)
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_n_grams(mode):
+    pool = [1, 2, 1, 2, 2, 2, 0, 1, 1, 2, 1, 2, 0, 0]
+    options = {"mode": mode, "ngram_counts": [0, 2, 8], "ngram_indexes": [6, 0, 1, 5, 3, 2, 4], "max_gram_length": 3}
+    words = {"pool_strings": list(map(str, pool)), "min_gram_length": 2, "max_skip_count": 0}
+    numbers = {"pool_int64s": pool, "min_gram_length": 1, "max_skip_count": 2, "weights": normal(7).tolist()}
+    nodes = [
+        helper.make_node("TfIdfVectorizer", [x], [""], **options | own) for x, own in [("s", words), ("n", numbers)]
+    ]
+    tokens = np.random.default_rng(0).integers(4, size=(5, 40))
+    check_nodes(nodes, n=tokens, s=tokens[0].astype(str).astype(object))
+
+
 def test_dicts_as_inputs():
     nodes = [
         ml_node("DictVectorizer", ["words"], string_vocabulary=["b", "a", "c", "a"]),

@@ -130,6 +130,10 @@ def test_thresholds_in_doubles_keep_their_digits():
     check_nodes([regressor(**trees)], x=rows("f8") * np.float64([1, 1 + 1e-12, 1 + 2e-12, 1, 1]))
 
 
+def test_several_votes_of_a_leaf_for_one_target():
+    check_nodes([regressor(count, **forest(11, trees=2, targets=[0, 0])) for count in (1, 2)], x=rows())
+
+
 def test_trees_that_are_single_leaves():
     check_nodes([regressor(2, **forest(10, depth=0, targets=[0, 1]))], x=rows())
 

@@ -20,8 +20,17 @@ def run_onnxruntime(model, *inputs):
     return session.run(None, dict(zip((x.name for x in session.get_inputs()), inputs, strict=True)))
 
 
+# These have no test of their own that can pass: there is none, or its sequence does not declare a rank.
+UNTESTED = ("ConcatFromSequence", "Optional", *(op for op in DOMAINS[""] if op.startswith("Sequence")))
+
+
 @pytest.mark.parametrize(
-    "op", sorted(op for op in (*DOMAINS[""], *FROM_FUNCTION_BODIES) if not op.startswith(onnx_nodes.NOT_PLAIN))
+    "op",
+    sorted(
+        op
+        for op in (*DOMAINS[""], *FROM_FUNCTION_BODIES)
+        if not op.startswith(onnx_nodes.RANDOM) and op not in UNTESTED
+    ),
 )
 def test_the_standard_node_tests_keep_their_outcomes(op):
     nodes = {name: case.model.graph.node for name, case in onnx_nodes.cases().items()}

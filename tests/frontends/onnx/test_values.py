@@ -98,6 +98,13 @@ def test_splitting_and_joining(shape, axis):
     check_model(model, *({"x": X, "width": np.array(width), "lengths": lengths} for width in (1, 4, 100)))
 
 
+def test_parts_of_a_constant_length_keep_a_static_shape():
+    """So TorchScript's exporter spells `repeat_interleave`."""
+    body = """count = Shape(sizes)   ones = ConstantOfShape<value = int64[1] {1}>(count)
+        parts = SplitToSequence(sizes, ones)   shape = SequenceAt(parts, p)   y = Expand(p, shape)"""
+    check_model(model_of("int64[n] sizes, int64 p", "y", body), {"sizes": np.int64([2, 3, 4]), "p": np.array(1)})
+
+
 def growing_list():
     body = """count = Add(i, one)   ends = Unsqueeze(count, zeros)   part = Slice(x, zeros, ends)
         ragged_next = SequenceInsert(ragged, part)

@@ -41,6 +41,11 @@ class ValueBoundary:
         self._outputs: list[tuple[str, Tensor]] = []
         self._has_strings = False
 
+    @property
+    def parts(self) -> set[str]:
+        """The names of the flat inputs that are not a caller's numeric tensors."""
+        return {x.name for x in self._flat.inputs if "tensor" not in self._parameters.get(x.name, ())}
+
     def tensor(self, name: str, shape: Sequence[Size], code: int) -> Value:
         value, self._parameters[name] = self._tensor(name, shape, code)
         return value

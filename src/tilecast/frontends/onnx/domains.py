@@ -16,10 +16,11 @@ from tilecast.frontends.onnx import (
     shapes,
     signals,
 )
+from tilecast.frontends.onnx.ml import ngrams
 from tilecast.frontends.program import Converter
 
 ML = "ai.onnx.ml"
-_STANDARD = (control, layers, operators, quantized, recurrent, resizing, selection, sequences, shapes, signals)
+_STANDARD = (control, layers, ngrams, operators, quantized, recurrent, resizing, selection, sequences, shapes, signals)
 
 DOMAINS: dict[str, Mapping[str, Converter]] = {
     "": {name: converter for part in _STANDARD for name, converter in part.CONVERTERS.items()},

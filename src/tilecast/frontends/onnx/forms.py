@@ -67,8 +67,7 @@ def _widened(form: Form, value: Value | None) -> Form:
 
 def _stack_form(sequences: Sequence[Any]) -> _StackForm:
     shapes = [shape for sequence in sequences for shape in _shapes(sequence)]
-    if len(set(map(len, shapes))) > 1:
-        raise UnsupportedError("the tensors of a sequence whose length is dynamic must have one rank")
+    stacks.require_one_rank(map(len, shapes))
     common = (extents[0] if len(set(extents)) == 1 else None for extents in zip(*shapes, strict=True))
     return _StackForm(sequences[0].dtype, tuple(common))
 

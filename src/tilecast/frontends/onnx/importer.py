@@ -12,19 +12,19 @@ from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx import control
 from tilecast.frontends.onnx.boundary import ValueBoundary
 from tilecast.frontends.onnx.checks import (
-    as_input_errors,
     check_against_schema,
     check_arguments,
     check_graph,
     check_with_onnx,
 )
 from tilecast.frontends.onnx.domains import DOMAINS, ML
+from tilecast.frontends.onnx.functions import Attributes, copied, definition, with_attributes, without_inputs
 from tilecast.frontends.onnx.ranks import Ranks, Scope, Walk, uses
 from tilecast.frontends.onnx.sequences import ON_OPTIONALS, with_stack
 from tilecast.frontends.onnx.signature import Signature, overridable_names
 from tilecast.frontends.onnx.strings import for_strings
 from tilecast.frontends.onnx.tensors import TensorReader
-from tilecast.frontends.onnx.values import Strings, Value, Vocabulary, declared_type, required
+from tilecast.frontends.onnx.values import Strings, Value, Vocabulary, required
 from tilecast.frontends.program import (
     Converter,
     Incomplete,
@@ -53,7 +53,6 @@ _ADOPTED = {
 _LOOPS = {"Loop", "Scan"}
 
 Opsets = Mapping[str, int]
-Attributes = Mapping[str, onnx.AttributeProto]
 
 
 def translate_model(
@@ -135,7 +134,7 @@ class _Importer:
             results = _declared_ranks(graph.output)
             Walk(translate, results, is_outermost=True).run(in_dependency_order(graph.node), scope)
             outputs = [(value.name, _look_up(scope, value.name)) for value in graph.output]
-            self._translation.finish()
+            self._translation.finish(boundary.parts)
             if is_trial:
                 learn()
             return boundary.program(
@@ -194,7 +193,7 @@ class _Importer:
         is_output = any(name in outputs for name in node.output)
         results: Sequence[Value | None] = ()
         with self._translation.at(location, passing=RanksDiffer):
-            results = self._node(_with_attributes(node, given), scope, opsets, given, location, is_output)
+            results = self._node(with_attributes(node, given), scope, opsets, given, location, is_output)
         scope.update(dict.fromkeys(filter(None, node.output)))
         scope.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
 
@@ -207,7 +206,7 @@ class _Importer:
             return self._call(function, node, inputs, opsets, function.attribute_proto, None)
         version = min(opsets.get(domain, 1), onnx.defs.onnx_opset_version())
         if not domain and node.op_type in _ADOPTED:
-            node = _copied(node)
+            node = copied(node)
             node.op_type, first_version = _ADOPTED[node.op_type]
             version = max(version, first_version)
         converter = DOMAINS.get(domain, {}).get(node.op_type)
@@ -246,7 +245,7 @@ class _Importer:
                 check_with_onnx(node, inputs, schema)
                 raise
         defaults = [entry.default_value for entry in schema.attributes.values() if entry.default_value.name]
-        return self._call(_definition(schema, node, inputs, version), node, inputs, opsets, defaults, location)
+        return self._call(definition(schema, node, inputs, version), node, inputs, opsets, defaults, location)
 
     def _subgraph(
         self, outer: Scope, opsets: Opsets, given: Attributes, graph: onnx.GraphProto, *inputs: Value
@@ -310,7 +309,7 @@ class _Importer:
     ) -> list[Value | None]:
         scope: Scope = {name: x for name, actual, x in zip(function.input, node.input, inputs, strict=False) if actual}
         absent = set(function.input) - scope.keys()
-        body = [_without_inputs(inner, absent) for inner in function.node]
+        body = [without_inputs(inner, absent) for inner in function.node]
         given = {attribute.name: attribute for attribute in (*defaults, *node.attribute)}
         self._nodes(
             body, dict.fromkeys(function.output), scope, {**opsets, **_opsets(function.opset_import)}, given, within
@@ -334,45 +333,3 @@ def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]
     makers = {name: position for position, node in enumerate(listed) for name in node.output if name}
     order = postorder(range(len(listed)), lambda position: [makers[x] for x in uses(listed[position]) if x in makers])
     return [listed[position] for position in order]
-
-
-def _copied(node: onnx.NodeProto) -> onnx.NodeProto:
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    return copy
-
-
-def _without_inputs(node: onnx.NodeProto, absent: set[str]) -> onnx.NodeProto:
-    if not absent.isdisjoint(node.input):
-        node = _copied(node)
-        node.input[:] = ["" if name in absent else name for name in node.input]
-    return node
-
-
-def _with_attributes(node: onnx.NodeProto, given: Attributes) -> onnx.NodeProto:
-    """Fill in the attributes that a node in a function takes from the call."""
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
-        return node
-    filled = _copied(node)
-    del filled.attribute[:]
-    for attribute in node.attribute:
-        if (source := given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute) is not None:
-            filled.attribute.append(source)
-            filled.attribute[-1].name = attribute.name
-    return filled
-
-
-def _definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Value | None], version: int) -> onnx.FunctionProto:
-    """The standard's own definition of an op in terms of others."""
-    if schema.has_function:
-        versions = schema.function_opset_versions
-        text = schema.get_function_with_opset_version(max([v for v in versions if v <= version] or versions[:1]))
-    else:
-        types = [declared_type(x).SerializeToString() for x in inputs]
-        with as_input_errors():
-            text = schema.get_context_dependent_function(node.SerializeToString(), types)
-    if not text:
-        raise UnsupportedError("not implemented for these inputs")
-    function = onnx.FunctionProto()
-    function.ParseFromString(text)
-    return function

@@ -89,6 +89,13 @@ def text_of(string: bytes | str) -> str:
     return string.decode(errors="replace") if isinstance(string, bytes) else string
 
 
+def codes_of(x: Tensor | Strings) -> Tensor:
+    """Of a tensor of strings. One of numbers is returned as it is."""
+    codes = x.codes if isinstance(x, Strings) else x
+    assert isinstance(codes, Tensor)
+    return codes
+
+
 def optional(value: Value | None) -> Maybe:
     return value if isinstance(value, Maybe) else Maybe(ops.full([], value is not None, BOOL), value)
 

@@ -10,7 +10,7 @@ from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.ml import scores
 from tilecast.frontends.onnx.ml.scores import NOTHING
 from tilecast.frontends.onnx.operators import one_of
-from tilecast.frontends.onnx.values import Map, Strings, Vocabulary, ZippedMaps, text_of
+from tilecast.frontends.onnx.values import Map, Strings, Vocabulary, ZippedMaps, codes_of, text_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import const
 from tilecast.ir.expr.scalar import clamp, in_range, select
@@ -24,14 +24,8 @@ CONVERTERS = Converters()
 _UNUSED = "_Unused"
 
 
-def _codes(x: Tensor | Strings) -> Tensor:
-    codes = x.codes if isinstance(x, Strings) else x
-    assert isinstance(codes, Tensor)
-    return codes
-
-
 def _array(constant: Tensor | Strings) -> Array:
-    codes = _codes(constant)
+    codes = codes_of(constant)
     assert isinstance(codes, Constant)
     return codes.array.reshape(-1)
 
@@ -45,14 +39,14 @@ def _listed(vocabulary: Vocabulary, strings: Sequence[bytes | str], *numbers: Ar
 
 
 def _require_like(x: Tensor | Strings, keys: Tensor | Strings) -> None:
-    if isinstance(x, Strings) != isinstance(keys, Strings) or _codes(x).dtype is not _codes(keys).dtype:
+    if isinstance(x, Strings) != isinstance(keys, Strings) or codes_of(x).dtype is not codes_of(keys).dtype:
         raise InputError("its keys must be of the type of its input")
 
 
 def _mapped(x: Tensor | Strings, keys: Tensor | Strings, values: Tensor | Strings, default: Any) -> Tensor | Strings:
     _require_like(x, keys)
     scores.require_count(_array(values), len(_array(keys)), "values")
-    found = looked_up(_codes(x), _array(keys), _array(values), default)
+    found = looked_up(codes_of(x), _array(keys), _array(values), default)
     return Strings(found) if isinstance(values, Strings) else found
 
 
@@ -122,7 +116,7 @@ def _one_hot_encoder(
     x = x if isinstance(x, Strings) else ops.cast(x, I64)
     _require_like(x, categories)
     keys = _array(categories)
-    places = looked_up(_codes(x), keys[::-1], np.arange(len(keys), dtype=np.int32)[::-1], -1)
+    places = looked_up(codes_of(x), keys[::-1], np.arange(len(keys), dtype=np.int32)[::-1], -1)
     if not zeros:
         ops.require_all(ops.elementwise(lambda place: place >= 0, places), "a value is in none of its categories")
     return compute([*places.shape, len(keys)], lambda *i: places[i[:-1]].eq(i[-1].to(places.dtype)).to(F32))
@@ -156,8 +150,8 @@ def _dict_vectorizer(
     keys = _listed(vocabulary, string_vocabulary, int64_vocabulary)
     _require_like(x.keys, keys)
     distinct, sources = np.unique(_array(keys), return_inverse=True)
-    places = looked_up(_codes(x.keys), distinct, np.arange(len(distinct)), -1)
-    row = ops.take(_spread(_codes(x.values), places, len(distinct)), Constant(sources), 1)
+    places = looked_up(codes_of(x.keys), distinct, np.arange(len(distinct)), -1)
+    row = ops.take(_spread(codes_of(x.values), places, len(distinct)), Constant(sources), 1)
     return Strings(row) if isinstance(x.values, Strings) else row
 
 
@@ -166,7 +160,7 @@ def _cast_map(x: Map, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_ma
     if (one_of(cast_to, ("TO_FLOAT", "TO_INT64", "TO_STRING"), "type") == "TO_STRING") != isinstance(x.values, Strings):
         raise UnsupportedError("converting between strings and numbers is not implemented")
     if one_of(map_form, ("DENSE", "SPARSE"), "form") == "DENSE":
-        row = ops.unsqueeze(_codes(x.values), 0)
+        row = ops.unsqueeze(codes_of(x.values), 0)
     else:
-        row = _spread(_codes(x.values), _codes(x.keys), max_map)
+        row = _spread(codes_of(x.values), codes_of(x.keys), max_map)
     return Strings(row) if cast_to == "TO_STRING" else ops.cast(row, I64 if cast_to == "TO_INT64" else F32)

@@ -1,7 +1,6 @@
 """Operations that prepare numeric features."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from tilecast.errors import InputError
 from tilecast.frontends.onnx.ml import scores
 from tilecast.frontends.onnx.ml.scores import NOTHING
 from tilecast.frontends.onnx.operators import one_of
-from tilecast.frontends.onnx.values import Strings
+from tilecast.frontends.onnx.values import Strings, codes_of
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr, index
 from tilecast.ir.graph.recording import require
@@ -78,10 +77,10 @@ def _normalizer(x: Tensor, norm: str = "MAX") -> Tensor:
 
 
 @CONVERTERS.of("ArrayFeatureExtractor")
-def _extract(x: Any, indices: Tensor) -> Tensor | Strings:
-    if isinstance(x, Strings):
-        return Strings(_extract(x.codes, indices))  # type: ignore[arg-type]
-    return ops.take(ops.unsqueeze(x, 0) if x.rank == 1 else x, ops.reshape(indices, [-1]), -1, negative_wraps=False)
+def _extract(x: Tensor | Strings, indices: Tensor) -> Tensor | Strings:
+    rows = ops.unsqueeze(codes_of(x), 0) if codes_of(x).rank == 1 else codes_of(x)
+    columns = ops.take(rows, ops.reshape(indices, [-1]), -1, negative_wraps=False)
+    return Strings(columns) if isinstance(x, Strings) else columns
 
 
 @CONVERTERS.of("FeatureVectorizer")

@@ -57,7 +57,11 @@ def _ensemble(x: Tensor, aggregate_function: int = 1, post_transform: int = 0, *
 def _regressor(
     x: Tensor, aggregate_function: str = "SUM", n_targets: int = 0, post_transform: str = "NONE", **options: Any
 ) -> Tensor:
-    y = _aggregated(x, forest_by_ids(options, "target", n_targets), aggregate_function, listed(options, "base_values"))
+    forest = forest_by_ids(options, "target", n_targets)
+    if n_targets == 1:  # ONNX Runtime then counts a leaf's first vote alone, and skl2onnx relies on that.
+        leaves, firsts = np.unique(forest.leaves, return_index=True)
+        forest = replace(forest, leaves=leaves, targets=forest.targets[firsts], weights=forest.weights[firsts])
+    y = _aggregated(x, forest, aggregate_function, listed(options, "base_values"))
     return ops.cast(scores.transformed(y, post_transform), F32)
 
 
