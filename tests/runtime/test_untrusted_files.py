@@ -27,6 +27,8 @@ CASES = {
     "onnx_fields": (100, 5000),
     "onnx_node_tests": (0, 5000),
     "external_data": (50, 3000),
+    "tflite_bytes": (0, 1500),
+    "tflite_fields": (0, 1500),
     "pt2_bytes": (0, 3000),
     "pt2_members": (60, 3000),
     "safetensors": (300, 10_000),

@@ -202,6 +202,64 @@ def external_data():
     return case
 
 
+def _tflite_graph(rng):
+    """One that the tests of the operators build, with a few of its operators."""
+    sys.path.append(str(TESTS / "frontends" / "tflite"))
+    import test_tflite_control as control
+    import test_tflite_operators as operators
+    import test_tflite_quantized as quantized
+
+    plain = [*operators.FAMILIES, *control.LAYERS.values(), control.loop_and_branches, control.stablehlo]
+    build = rng.choice([*plain, *[quantized.products, quantized.arithmetic, quantized.images] * 3])
+    graph = quantized.Quantized(rng.choice(quantized.TYPES))
+    build(graph)
+    graph.table.outputs = rng.sample(graph.table.outputs, 1)
+    needed = set(graph.table.outputs)
+    for operator in reversed(list(graph.table.operators)):
+        if needed.isdisjoint(operator.outputs):
+            graph.table.operators.remove(operator)
+        else:
+            needed.update(operator.inputs)
+    return graph, [graph.table.tensors[n] for n in sorted(needed)]
+
+
+def tflite_bytes():
+    def case(rng):
+        Path("damaged.tflite").write_bytes(damaged(_tflite_graph(rng)[0].packed(), rng))
+        return tilecast.compile("damaged.tflite")
+
+    return case
+
+
+def tflite_fields():
+    """A valid flatbuffer that is no valid model."""
+
+    def case(rng):
+        graph, tensors = _tflite_graph(rng)
+        operator = rng.choice(graph.table.operators)
+        tensor = rng.choice(tensors)
+        tables = [operator, operator.builtinOptions or operator.builtinOptions2, tensor, tensor.quantization]
+        fields = [vars(table) for table in tables if table]
+        places = [(each, key) for each in fields for key, x in each.items() if type(x) in (int, float)]
+        places += [(x, n) for each in fields for x in each.values() if type(x) is list for n in range(len(x[:4]))]
+        if tensor.buffer and tensor.type == 2:  # Of i32s, such as axes and sizes.
+            numbers = graph.model.buffers[tensor.buffer].data.copy()
+            graph.model.buffers[tensor.buffer].data = numbers
+            places += [(numbers.view(np.int32), n) for n in range(len(numbers) // 4)] * 4
+        parent, key = rng.choice(places)
+        number = rng.choice([n for n in NUMBERS if -(2**31) <= n < 2**31])
+        parent[key] = number
+        try:
+            contents = graph.packed()
+        except TypeError:  # The field is too narrow.
+            parent[key] = number % 24
+            contents = graph.packed()
+        Path("damaged.tflite").write_bytes(contents)
+        return tilecast.compile("damaged.tflite")
+
+    return case
+
+
 def _saved_program():
     import torch
     from torch import nn

@@ -113,7 +113,7 @@ class Graph:
         values = [self._operand(each) for each in inputs if not _set_options(operator, each)]
         first = next(filter(None, values), None)
         kinds = to if isinstance(to, list) else [to or first.dtype]
-        grid = grid or (None if to else first.grid)
+        grid = grid or (None if to is not None else first.grid)
         label = f"{name}_{len(self.table.operators)}"
         results = [x if isinstance(x, Value) else self.tensor((), x, grid, label) for x in kinds]
         operator.inputs = [x.index if x else -1 for x in values]

@@ -163,12 +163,19 @@ class Node:
         def evaluate(*values: Expr) -> list[Expr]:
             outer = self.evaluator.positions
             self.evaluator.positions = positions or self.evaluator.positions
-            with _inlining():
-                results = [x[()] for x in body(*map(_as_tensor, values))]
+            results = on_elements(body)(*values)
             self.evaluator.positions = outer
             return results
 
         return evaluate
+
+
+def on_elements(body: Body) -> Formulas:
+    def evaluate(*values: Expr) -> list[Expr]:
+        with _inlining():
+            return [x[()] for x in body(*map(_as_tensor, values))]
+
+    return evaluate
 
 
 @contextmanager

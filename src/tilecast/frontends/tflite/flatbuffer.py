@@ -17,6 +17,7 @@ from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import Bytes
 
 _SCHEMA_VERSION = 3
+_BUILTIN_CODE_SLOT = 3
 
 
 def _names_in(enumeration: type) -> dict[int, str]:
@@ -221,7 +222,8 @@ def _quantization(table: Any) -> dict[str, Any]:
 
 
 def _operation(code: Any) -> str:
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    """Writers fill either field or both. The package's `BuiltinCode` would take a small number from the older alone."""
+    number = max(code._tab.GetSlot(_slot(_BUILTIN_CODE_SLOT), 0, Int32Flags), code.DeprecatedBuiltinCode())
     if number == tflite.BuiltinOperator.CUSTOM:
         return printable(_text(code.CustomCode()))
     return _OPERATIONS.get(number, f"BUILTIN_{number}")

@@ -63,7 +63,7 @@ def _named(tensors: Sequence[Declaration], names: Sequence[tuple[str, Declaratio
         while name in named:
             name += "_"
         named[name] = declared
-    return named | {name: declared for name, declared in left if name not in named and declared in tensors}
+    return named
 
 
 def _refusal(name: str) -> UnsupportedError:

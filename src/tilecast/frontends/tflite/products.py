@@ -71,6 +71,8 @@ def _integer_product(
         raise UnsupportedError(f"the weights must have their scales along axis {channel_axis}")
     exact = F64 if data.dtype is I16 else F32
     totals = multiply(data.centred(x, exact), weights.centred(weight, exact))
+    if weight.rank == 4 and weight.shape[1].value == 3:  # Winograd's method leaves the sums not quite whole.
+        totals = ops.elementwise(f.round_to_even, totals)
     if bias is not None:
         totals = ops.elementwise(lambda v, b: v + b, totals, ops.cast(ops.flatten(bias), exact))
     if not node.is_quantized():  # It gives the sums themselves.

@@ -1,5 +1,48 @@
-"""The operations of StableHLO that the converters from JAX and PyTorch leave in a TFLite file."""
+"""The operations of StableHLO that the converters from JAX and PyTorch leave in a TFLite file.
 
+Their options have the names of StableHLO's attributes, so the MLIR front end's converters take them.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tilecast.frontends.mlir.importer import CONVERTERS as MLIR_CONVERTERS
+from tilecast.frontends.mlir.node import Formulas, on_elements
+from tilecast.frontends.mlir.node import Node as MlirNode
+from tilecast.frontends.mlir.syntax import Operation, Place, Type
 from tilecast.frontends.program import Converters
+from tilecast.frontends.tflite.node import Node
+from tilecast.ir.graph.tensors import Tensor
 
-CONVERTERS = Converters()
+_NAMES = "ABS ADD AND CBRT CLAMP CONCATENATE CONVERT COSINE DIVIDE DYNAMIC_SLICE DYNAMIC_UPDATE_SLICE EXPONENTIAL FLOOR"
+_NAMES += " GATHER LOG LOGISTIC MAXIMUM MINIMUM MULTIPLY NEGATE OR PAD POWER REDUCE REDUCE_WINDOW REMAINDER"
+_NAMES += " RNG_BIT_GENERATOR RSQRT SCATTER SELECT SHIFT_LEFT SUBTRACT TANH"
+_THREEFRY = 2  # Of `RngAlgorithm`.
+
+
+@dataclass(frozen=True)
+class _Node(MlirNode):
+    source: Node
+
+    def fields(self, *names: str) -> dict[str, Any]:
+        return {name: x if isinstance(x, list) else [x] for name, x in self.operation.attributes.items()}
+
+    def formulas(self, *_: Any, **__: Any) -> Formulas:
+        (number,) = (x for name, x in self.operation.attributes.items() if name.endswith("subgraph_index"))
+        return on_elements(partial(self.source.evaluator.call, number))
+
+
+def _convert(*inputs: Tensor, node: Node) -> Any:
+    attributes = dict(node.operator.options)
+    if "algorithm" in attributes:
+        attributes["algorithm"] = "THREE_FRY" if attributes["algorithm"] == _THREEFRY else "PHILOX"
+    name = node.operator.name.lower().replace("_", ".", 1)
+    operation = Operation(name, Place("", "", 0), attributes=attributes, regions=[[]])
+    results = enumerate(node.operator.outputs)
+    operation.returns(*(Type("tensor", (Type(node.dtype(n).name),), tuple(y.shape)) for n, y in results))
+    no_evaluator: Any = None
+    return MLIR_CONVERTERS[name](_Node(operation, no_evaluator, node), *inputs)
+
+
+CONVERTERS = Converters({f"STABLEHLO_{name}": _convert for name in _NAMES.split()})
