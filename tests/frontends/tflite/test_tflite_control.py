@@ -10,7 +10,7 @@ import tilecast
 
 def applying(g, name, count=2, shape=(), dtype="float32"):
     inner = Graph(g)
-    inner.op(name, *(inner.input(*shape, dtype=dtype) for _ in range(count)))
+    inner.op(name, *(inner.input(*shape, dtype=dtype) for _ in range(count)), to=[inner.tensor(shape)])
     return inner.number
 
 
@@ -39,10 +39,6 @@ def stablehlo(g):
         decomposition_subgraph_index=applying(g, "MUL", shape=[4, 5]),
     )
     g.op("STABLEHLO_COMPOSITE", x, x, called, to=[g.tensor([4, 5])])
-    cases = options(
-        "StablehloCase", branch_subgraph_indices=[applying(g, name, shape=[4, 5]) for name in ("ADD", "MUL")]
-    )
-    g.op("STABLEHLO_CASE", g.feed(7), x, x, cases, to=[g.tensor([4, 5])])
     widths = options("StablehloPad", edge_padding_low=[1, -1], edge_padding_high=[0, 2], interior_padding=[1, 0])
     g.op("STABLEHLO_PAD", x, 0.5, widths)
     rows = g.feed([[3], [0], [3]])
@@ -50,7 +46,7 @@ def stablehlo(g):
     picked = options(
         "StablehloGather", offset_dims=[1], collapsed_slice_dims=[0], start_index_map=[0], slice_sizes=[1, 4], **along
     )
-    g.op("STABLEHLO_GATHER", x, rows, picked)
+    g.op("STABLEHLO_GATHER", x, rows, picked, to=[g.tensor([3, 4])])
     along |= {"update_window_dims": [1], "inserted_window_dims": [0], "scatter_dims_to_operand_dims": [0]}
     added = options("StablehloScatter", update_computation_subgraph_index=applying(g, "STABLEHLO_ADD"), **along)
     g.op("STABLEHLO_SCATTER", x, rows, g.input(3, 5), added)
@@ -72,6 +68,14 @@ def test_subgraphs(build):
     graph = Graph()
     build(graph)
     check(graph)
+
+
+def test_a_case_out_of_range_takes_the_last_branch():
+    g = Graph()
+    cases = options("StablehloCase", branch_subgraph_indices=[applying(g, name) for name in ("ADD", "SUB", "MUL")])
+    g.op("STABLEHLO_CASE", g.feed(0), 5.0, 3.0, cases, to="float32")
+    module = tilecast.compile(g.packed())
+    assert [module(np.array(n, np.int32)).item() for n in range(-1, 4)] == [15, 8, 2, 15, 15]
 
 
 def handle(g):

@@ -69,7 +69,7 @@ def arithmetic(g):
     g.op("DEQUANTIZE", x, to="float32")
     g.op("QUANTIZE", g.input(999), to=g.dtype, grid=g.grid(0.02))
     g.op("MEAN", x, [1, 2], options("Reducer", keep_dims=True), grid=g.grid(0.01))
-    g.op("MEAN", g.codes(4, 2, 2, 64), [1, 2], options("Reducer", keep_dims=True))
+    g.op("MEAN", g.codes(4, 2, 3, 64), [1, 2], options("Reducer", keep_dims=True))
     g.op("REDUCE_MAX", x, [1], options("Reducer"))
     g.op("MAXIMUM", x, g.input(8, dtype=g.dtype, grid=x.grid))
     if g.dtype == "int8":

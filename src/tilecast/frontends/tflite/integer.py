@@ -130,7 +130,10 @@ def _mean(x: Tensor, axes: Tensor, *, keep_dims: bool = False, node: Node) -> Te
     if x.dtype is I16 and terms.value:
         return ops.elementwise(lambda v: result.saturated(times(v, _ratio(node) / terms.value)), totals)
     factor = 1 / terms.to(F32) * float(np.float32(_ratio(node)))
-    return ops.elementwise(lambda v: result.saturated(f.round_to_even(v.to(F32) * factor + result.zero)), totals)
+    low, high = (limit - result.zero for limit in result.dtype.limits)
+    # The clamp keeps the product out of a fused multiply-add, which would break ties in another way.
+    steps = ops.elementwise(lambda v: f.clamp(v.to(F32) * factor, low, high), totals)
+    return ops.elementwise(lambda v: f.round_to_even(v + result.zero).to(result.dtype), steps)
 
 
 @CONVERTERS.of("RESIZE_BILINEAR")
