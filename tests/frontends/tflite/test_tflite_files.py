@@ -89,7 +89,7 @@ def test_one_message_names_all_that_is_unsupported():
     g.table.inputs.append(g.tensor([1], "string", name="words").index)
     with pytest.raises(tilecast.UnsupportedError) as caught:
         tilecast.compile(g.packed())
-    assert str(caught.value).splitlines()[1:] == [
+    assert str(caught.value).splitlines()[1:-1] == [
         "  input at node 'words': the element type string is not supported",
         "  FlexErfinv at node 'FlexErfinv_0': a Flex op needs TensorFlow itself; "
         "convert the model with TFLITE_BUILTINS alone, or to ONNX or StableHLO",

@@ -43,6 +43,13 @@ def times(x: Expr, factor: float) -> Expr:
     return _twice_rounded(x.to(I64), *(const(part.item(), I64) for part in _split(factor))).to(x.dtype)
 
 
+def mean_of(total: Expr, factor: float, terms: int) -> Expr:
+    """The multiplier is divided by the number of terms, and truncated."""
+    multiplier, shift = (part.item() for part in _split(factor))
+    spare = min(terms.bit_length() - 1, 32, 31 + shift)
+    return _twice_rounded(total.to(I64), const((multiplier << spare) // terms, I64), const(shift - spare, I64))
+
+
 def scaled(x: Tensor, factors: Array, is_wide: bool = False) -> Tensor:
     """`x` is of i64. Where LiteRT's is too, it `is_wide`, and the multipliers are cut to 16 bits."""
     return ops.elementwise(_in_16_bits if is_wide else _twice_rounded, x, *map(Constant, _split(factors)))

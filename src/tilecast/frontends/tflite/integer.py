@@ -11,7 +11,7 @@ import numpy as np
 from tilecast import ops
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.tflite import layers
-from tilecast.frontends.tflite.fixed_point import halves_away, halves_up, times
+from tilecast.frontends.tflite.fixed_point import halves_away, halves_up, mean_of, times
 from tilecast.frontends.tflite.grid import Grid
 from tilecast.frontends.tflite.node import Node, activation_range
 from tilecast.ir.expr import Expr, Size, const
@@ -128,7 +128,7 @@ def _mean(x: Tensor, axes: Tensor, *, keep_dims: bool = False, node: Node) -> Te
     totals = ops.reduce("sum", node.input_grid().centred(x, I32), along, keep_dims)
     terms = count(x, along)
     if x.dtype is I16 and terms.value:
-        return ops.elementwise(lambda v: result.saturated(times(v, _ratio(node) / terms.value)), totals)
+        return ops.elementwise(lambda v: result.saturated(mean_of(v, _ratio(node), terms.value)), totals)
     factor = 1 / terms.to(F32) * float(np.float32(_ratio(node)))
     low, high = (limit - result.zero for limit in result.dtype.limits)
     # The clamp keeps the product out of a fused multiply-add, which would break ties in another way.
