@@ -1,7 +1,7 @@
 """A compiled model, as Python sees it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -16,7 +16,7 @@ from tilecast.runtime.cpu.executor import CpuPlacement
 from tilecast.runtime.executor import Executor, Placement
 from tilecast.runtime.lazy import lazy
 from tilecast.runtime.machine import checked_threads
-from tilecast.runtime.manifest import Manifest
+from tilecast.runtime.manifest import Input, Manifest, Output
 from tilecast.runtime.memory import refusing_exhaustion, require_memory
 from tilecast.runtime.overrides import Overrides
 from tilecast.runtime.profile import Profile
@@ -65,15 +65,16 @@ class Module:
         self._archive = replace(shared.archive, manifest=manifest)
         self._restructure = shared.restructures.get(manifest.name)
         self._takes_tensors_only = all("tensor" in tree for tree in manifest.parameters.values())
-        self._vocabulary = Vocabulary(structure.vocabulary(manifest.result))
+        self.vocabulary = structure.vocabulary(manifest.result)  # The strings that the model knows, by their codes.
+        self._codebook = Codebook(Vocabulary(self.vocabulary))
         leaves = (leaf for tree in manifest.parameters.values() for leaf in structure.leaves(tree))
         self._first_tensor = next((leaf["tensor"] for leaf in leaves if "tensor" in leaf), 0)
         self.name = manifest.name
         self.target = manifest.target
         self.device = shared.placement.device
         self.threads = shared.threads
-        self.inputs = [TensorSpec.from_manifest(entry) for entry in manifest.inputs]
-        self.outputs = [TensorSpec.from_manifest(entry) for entry in manifest.outputs]
+        self.inputs = _specs(manifest.inputs, manifest.parameters.values())
+        self.outputs = _specs(manifest.outputs, [manifest.result])
         self.weight_bytes = len(shared.archive.weights)
         self.workspace_bytes = shown(manifest.workspace)
 
@@ -160,8 +161,14 @@ class Module:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs and (replaced := self._shared.overrides.names.intersection(kwargs)):
             return self.overriding(*replaced)(*args, **kwargs)
-        codebook = Codebook(self._vocabulary)
-        tensors = self._bind(args, kwargs, codebook)
+        parameters = self._manifest.parameters
+        if kwargs or len(args) != len(parameters):
+            args = self._in_order(args, kwargs)
+        codebook = self._codebook
+        tensors: Sequence[Any] = args
+        if not self._takes_tensors_only:
+            codebook = codebook.fresh()
+            tensors = self._flattened(args, codebook)
         results = self._executor.results(tensors)
         like = tensors[self._first_tensor] if tensors else None
         if type(like) is not np.ndarray and (convert := converter_to_kind_of(like)):
@@ -174,22 +181,17 @@ class Module:
         result = self._manifest.result
         return structure.builder(result if self._restructure is None else {"list": structure.leaves(result)})
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], codebook: Codebook) -> Sequence[Any]:
-        parameters = self._manifest.parameters
-        if not args and kwargs.keys() == parameters.keys():
-            args = [kwargs[name] for name in parameters]
-        elif kwargs or len(args) != len(parameters):
-            args = self._in_order(args, kwargs)
-        if self._takes_tensors_only:
-            return args
+    def _flattened(self, args: Sequence[Any], codebook: Codebook) -> list[Any]:
         tensors: list[Any] = []
-        for (name, tree), value in zip(parameters.items(), args, strict=True):
+        for (name, tree), value in zip(self._manifest.parameters.items(), args, strict=True):
             tensors += structure.flatten(tree, value, name, self._manifest.inputs, codebook)
         return tensors
 
-    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """One argument for each parameter."""
         parameters = self._manifest.parameters
+        if not args and kwargs.keys() == parameters.keys():
+            return tuple(map(kwargs.get, parameters))
         expected = f"the model takes {', '.join(map(repr, parameters)) or 'no inputs'}"
         if len(args) > len(parameters):
             raise InputError(f"{len(args)} inputs were given, but {expected}")
@@ -202,7 +204,7 @@ class Module:
         given = {name: defaults[name] for name in defaults.keys() - self._manifest.required} | given | dict(kwargs)
         if missing := [name for name in parameters if name not in given]:
             raise InputError(f"input '{missing[0]}' is missing; {expected}")
-        return [given[name] for name in parameters]
+        return tuple(map(given.get, parameters))
 
     def run_into(self, tensors: Sequence[Any], places: Sequence[Any]) -> list[Any]:
         """As `run`, but each result is written to its place unless that is None. A place may be an input too."""
@@ -229,6 +231,11 @@ class Module:
     def profile(self, tensors: Sequence[Any], runs: int = 10) -> Profile:
         """Time each dispatch over several calls, after one to warm up. One in a loop is timed in its last turn."""
         return self._executor.profile(tensors, runs)
+
+
+def _specs(entries: Sequence[Input | Output], trees: Iterable[structure.Tree]) -> list[TensorSpec]:
+    strings = {position for tree in trees if tree for position in structure.string_positions(tree)}
+    return [TensorSpec.from_manifest(entry, position in strings) for position, entry in enumerate(entries)]
 
 
 def open_module(

@@ -23,13 +23,14 @@ class TensorSpec:
     name: str
     dtype: dtypes.DType
     shape: tuple[int | str, ...]  # A dynamic dimension is a name, or a formula in such names.
+    holds_strings: bool = False  # If so, its integers are positions in the module's vocabulary.
 
     @classmethod
-    def from_manifest(cls, entry: Input | Output) -> "TensorSpec":
-        return cls(entry.name, dtypes.BY_NAME[entry.dtype], tuple(map(shown, entry.shape)))
+    def from_manifest(cls, entry: Input | Output, holds_strings: bool = False) -> "TensorSpec":
+        return cls(entry.name, dtypes.BY_NAME[entry.dtype], tuple(map(shown, entry.shape)), holds_strings)
 
     def __str__(self) -> str:
-        return _show(self.dtype.numpy_name, self.shape)
+        return _show("string" if self.holds_strings else self.dtype.numpy_name, self.shape)
 
 
 def _show(dtype: object, shape: Sequence[int | str]) -> str:

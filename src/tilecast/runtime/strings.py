@@ -17,13 +17,16 @@ class Vocabulary:
 
 
 class Codebook:
-    """That of one call. Strings that the model does not know get the codes that follow its own."""
+    """Strings that the model does not know get the codes after its own. So a call that gives any needs a fresh one."""
 
     __slots__ = ("_further", "_known")
 
     def __init__(self, known: Vocabulary) -> None:
         self._known = known
         self._further: dict[str, int] = {}
+
+    def fresh(self) -> "Codebook":
+        return Codebook(self._known)
 
     def encode(self, value: Any, name: str) -> Array:
         """As in ONNX Runtime, any other object among the strings, such as a NaN, counts as its `str`."""

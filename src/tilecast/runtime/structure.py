@@ -147,5 +147,12 @@ def positions(tree: Tree) -> list[int]:
     return own + [position for child in _children(tree) for position in positions(child)]
 
 
+def string_positions(tree: Tree) -> list[int]:
+    """Those of the flat tensors that hold codes of strings."""
+    if "strings" in tree:
+        return [positions(leaf)[0] for leaf in leaves(tree["strings"])]
+    return [position for child in _children(tree) for position in string_positions(child)]
+
+
 def vocabulary(result: Tree) -> list[str]:
     return list(result["vocabulary"]["strings"]) if "vocabulary" in result else []

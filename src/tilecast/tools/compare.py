@@ -12,6 +12,7 @@ from typing import Any
 
 from tilecast.compiler.pipeline import Compilation
 from tilecast.compiler.tuning import Tuning
+from tilecast.errors import UnsupportedError
 from tilecast.frontends.program import Program
 from tilecast.ir.expr import Expr
 from tilecast.ir.expr.index import product
@@ -90,6 +91,8 @@ class Comparer:
 
     def __init__(self, path: Path, compilation: Compilation) -> None:
         ((function, program),) = compilation.model.items()
+        if program.source is None and not all("tensor" in tree for tree in program.parameters.values()):
+            raise UnsupportedError("--compare takes only models whose inputs are numeric tensors")
         choose = Tuning.read().choose
         compilation.model[function] = _watching(program)
         self.module, dispatches = compilation.build(choose)
@@ -111,10 +114,11 @@ class Comparer:
         """Call it once, since each side starts from the model's first state."""
         results, watched = (module.run([x.copy() for x in inputs]) for module in (self.module, self._watched))
         names = list(self._names.values())
-        outputs = self._program.output_names
+        outputs = dict(zip(self._program.output_names, results, strict=True))
         if self._program.source is None:
             from tilecast.frontends.onnx.reference import evaluate as in_onnx
 
+            outputs = {name: y for name, y in outputs.items() if isinstance(self._program.values.get(name), Tensor)}
             feeds = {spec.name: x for spec, x in zip(self.module.inputs, inputs, strict=True)}
             framework, expected = in_onnx(self._path, feeds, [*names, *outputs])
         else:
@@ -127,7 +131,7 @@ class Comparer:
                 Checkpoint(name, actual, expected[name], self._dispatches.get(tensor), self._unchecked_before(tensor))
                 for (tensor, name), actual in zip(self._names.items(), watched[len(results) :], strict=True)
             ],
-            [Checkpoint(name, actual, expected[name]) for name, actual in zip(outputs, results, strict=True)],
+            [Checkpoint(name, actual, expected[name]) for name, actual in outputs.items()],
         )
 
     def _unchecked_before(self, tensor: Tensor) -> list[Dispatch]:

@@ -57,6 +57,7 @@ def test_what_counts_as_strings():
     module = tilecast.compile(model_of("string[n] a", "b", "b = Identity(a)"))
     for given in ["a", "nan", "é"], np.array(["a", "nan", "é"]), np.array([b"a", np.nan, "é".encode()], object):
         assert_alike(module(given), np.array(["a", "nan", "é"], object))
+    assert [str(spec) for spec in (*module.inputs, *module.outputs)] == ["string[n]"] * 2
     assert_alike(module([]), np.array([], object))
     with pytest.raises(tilecast.InputError, match="'a' must hold strings, but is of type int64"):
         module(np.arange(2))

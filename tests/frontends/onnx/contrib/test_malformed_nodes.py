@@ -15,9 +15,9 @@ from support import SEEDS
 from support.contrib import Weight, codes, node_model, normal
 
 import tilecast
+from tilecast.frontends.files import ModelFiles
 from tilecast.frontends.onnx import domains, import_onnx
 from tilecast.frontends.onnx.contrib import refused
-from tilecast.frontends.files import ModelFiles
 from tilecast.ir.graph.verify import verify_graph
 
 TABLES = [normal(9, 8), normal(9, 8)]
