@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from support.command_line import command
 from support.onnx_values import assert_alike, check_model, check_nodes, ml_model, ml_node, results_of
 
 import tilecast
@@ -271,6 +272,29 @@ def test_lightgbm_with_gaps_and_categories(task):
         x, {"binary": np.int64(quantity > 0.2), "classes": names, "regression": quantity}[task], categorical_feature=[5]
     )
     check_model(convert_lightgbm(estimator, initial_types=[("X", FloatTensorType([None, 6]))]), {"X": x}, {"X": x[:1]})
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("target", ["gfx950", "sm_90a"])
+def test_on_gpus(target):
+    nodes = [
+        svm([3, 1, 4], True, kernel_type="RBF", kernel_params=[0.2, 0.0, 0.0]),
+        ml_node(
+            "LinearClassifier", outputs=2, coefficients=normal(10), intercepts=normal(2), classlabels_strings=["a", "b"]
+        ),
+        ml_node("OneHotEncoder", ["s"], cats_strings=["dog", "cat"]),
+        ml_node("ZipMap", classlabels_int64s=list(range(5))),
+    ]
+    check_nodes(nodes, options={"target": target, "device": "emulator"}, x=normal(4, 5), s=WORDS)
+
+
+def test_compare_passes_over_labels_and_maps(tmp_path):
+    weights = {"coefficients": normal(10), "intercepts": normal(2), "classlabels_strings": ["a", "b"]}
+    nodes = [ml_node("LinearClassifier", outputs=2, **weights), ml_node("ZipMap", classlabels_int64s=list(range(5)))]
+    onnx.save(ml_model(nodes, {"x": normal(1, 5)}), tmp_path / "model.onnx")
+    status, output, _ = command("run --compare", str(tmp_path / "model.onnx"))
+    assert not status
+    assert "LinearClassifier_0_1\nall outputs match ONNX Runtime" in output
 
 
 def test_a_pipeline_over_columns_of_strings_survives_saving(tmp_path):
