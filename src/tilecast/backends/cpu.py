@@ -6,7 +6,7 @@ from functools import partial
 from tilecast.backends.settings import Settings
 from tilecast.passes.attention import fuse_attention
 from tilecast.passes.fuse import fuse
-from tilecast.passes.integer_products import quantize_products, use_integer_products
+from tilecast.passes.integer_products import quantize_products, use_float_products, use_integer_products
 from tilecast.passes.join_results import join_results
 from tilecast.passes.keep_encoded import keep_encoded
 from tilecast.passes.lay_out_weights import WeightPolicy, lay_out_weights
@@ -29,9 +29,10 @@ DEEPEST_HEAD = 1024
 def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     if settings.precision == "int8":
         yield quantize_products
-    # Without an instruction for bytes, products stay in floats: right, and no slower.
     if data_type := next((dtype for dtype in (U8, I8) if cpu_atoms(cpu, dtype, I8, I32)), None):
         yield partial(use_integer_products, data_type=data_type)
+    else:
+        yield use_float_products
     yield simplify
     yield keep_encoded
     yield fuse

@@ -18,7 +18,7 @@ from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.recording import attributed_to, compute
-from tilecast.ir.graph.tensors import Compute, Tensor, positions_for
+from tilecast.ir.graph.tensors import Compute, Tensor, inlined, positions_for
 from tilecast.passes.operands import Operands, from_padded_copy
 from tilecast.support.dtypes import F32, I8, I32, U8, DType
 
@@ -109,8 +109,42 @@ def use_integer_products(graph: Graph, data_type: DType) -> Graph:
             integer = None if operands is None else _in_integers(tensor, operands, data_type)
         return tensor.with_body(body if integer is None else integer)
 
-    has_bytes = any(tensor.dtype in (I8, U8) for tensor in graph.tensors)
-    return graph.rewrite(rule) if has_bytes else graph
+    return graph.rewrite(rule) if _has_bytes(graph) else graph
+
+
+def use_float_products(graph: Graph) -> Graph:
+    """For chips with no instruction for bytes, where i32 products take three times as long as f32 ones.
+
+    Such a sum is exact up to 2^24. So it serves wherever the result is only converted to f32 anyway.
+    """
+
+    def is_only_converted(tensor: Compute) -> bool:
+        users = [user for user in graph.users[tensor] if isinstance(user, Compute)]
+        converted = all(user.body is user.reads[0].to(F32) for user in users)
+        return converted and tensor not in graph.roots
+
+    def in_floats(read: Expr) -> Expr:
+        source = read.tensor
+        assert isinstance(source, Compute)
+        return compute(source.shape, lambda *i: source.at(i).to(F32)).element(read.indices, read.mask)
+
+    def rule(tensor: Compute, body: Expr) -> Tensor:
+        if body.dtype is not I32 or not is_contraction(body) or reduction.extent_of(body).high > LONGEST_SUM:
+            return tensor.with_body(body)
+        operands = Operands.of(body)
+        are_bytes = all(read.dtype is I32 and is_dequantized(read) for read in (operands.data, operands.weight))
+        if not are_bytes or not is_only_converted(tensor):
+            return tensor.with_body(body)
+        with attributed_to(tensor.locations):
+            product = in_floats(operands.data) * in_floats(operands.weight)
+        sums = Compute(tensor.shape, reduction.bind("sum", [product], operands.summed), tensor.locations)
+        return inlined(tensor.shape, sums[positions_for(tensor.shape)].to(I32))
+
+    return graph.rewrite(rule) if _has_bytes(graph) else graph
+
+
+def _has_bytes(graph: Graph) -> bool:
+    return any(tensor.dtype in (I8, U8) for tensor in graph.tensors)
 
 
 def _in_integers(tensor: Compute, operands: Operands, data_type: DType) -> Expr | None:

@@ -44,9 +44,9 @@ class ScatterKernel(CpuKernel):
 
     def _row(self) -> int:
         """The length of the rows in which a padded or strided start is copied, so that lanes need no division."""
-        length = self.nest.axes[-1].extent.value if self.nest.axes else None
+        length = int(self.nest.axes[-1].extent.value or 1) if self.nest.axes else 1
         is_flat = len(merge_axes(self.nest.axes, self.base)[0]) <= 1
-        return 1 if is_flat or not self.cpu.lanes(F32) <= (length or 0) <= SMALLEST_RANGE else int(length)
+        return 1 if is_flat or not self.cpu.lanes(F32) <= length <= SMALLEST_RANGE else length
 
     def _copy(self, code: Builder, first: Expr, count: Size) -> None:
         width = self.cpu.lanes(F32)

@@ -64,6 +64,7 @@ def test_attention(inputs, attributes):
     assert categories(module).count("attention") == 1
 
 
+@pytest.mark.slow
 def test_attention_with_a_shared_buffer():
     def oracle(x, weights, bias, mask, buffer, attention_bias, earlier):
         call = [x, Weight(weights), Weight(bias), None, buffer[:, :, :, : earlier[0]].copy()]
@@ -75,7 +76,7 @@ def test_attention_with_a_shared_buffer():
     check_node("Attention", calls, "y,present", oracle, num_heads=HEADS, unidirectional=1, past_present_share_buffer=1)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "columns", "past"), [(np.uint8, (), False), (np.int8, (3 * WIDTH,), True)], ids=str)
 def test_quantised_attention(dtype, columns, past):
     def call(batch, length, earlier):
@@ -134,14 +135,14 @@ def test_multi_head_attention(inputs, attributes):
     assert categories(module).count("attention") == 1
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [{"projected": True}, {"bias": True, "past": True}, {"keys": "cached"}], ids=str)
 def test_multi_head_attention_shows_its_scores(inputs):
     outputs = "y,,,scores" if "keys" in inputs else "y,keys,values,scores"
     check_node("MultiHeadAttention", [multi_head_call(*s, **inputs) for s in SIZES], outputs, num_heads=HEADS)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [2, 3])
 def test_packed_inputs(parts):
     def oracle(*inputs):
@@ -154,6 +155,7 @@ def test_packed_inputs(parts):
     check_node("MultiHeadAttention", calls, oracle=oracle, num_heads=HEADS)
 
 
+@pytest.mark.slow
 def test_beams_share_a_buffer():
     def call(earlier):
         inputs = multi_head_call(6, 1, 12, past=True)
@@ -173,7 +175,7 @@ def test_beams_share_a_buffer():
     check_node("MultiHeadAttention", [call(4), call(11)], "y,keys,values", oracle, num_heads=HEADS, unidirectional=1)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["Attention", "MultiHeadAttention"])
 def test_attention_is_one_dispatch_on_a_gpu(two_gpus, op):
     make = attention_call if op == "Attention" else multi_head_call
@@ -204,7 +206,7 @@ def test_rotary_embedding(rank, pairs, is_offset, dtype, attributes):
     check_node("RotaryEmbedding", [call(*sizes) for sizes in SIZES], **attributes)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "attributes",
     [{"mrope_section": [2, 3, 3], "scale": 0.5}, {"mrope_section": [4, 2, 2], "mrope_layout": 1, "interleaved": 1}],

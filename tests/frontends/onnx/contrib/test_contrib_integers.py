@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import onnx_model
 from support.contrib import Weight, check_node, codes, integers, node_model, normal, number, weight
 
 import tilecast
@@ -125,6 +126,21 @@ def test_operation(op, make, outputs, tolerance, attributes):
     check_node(op, [make(*sizes) for sizes in SIZES], outputs, tolerance=tolerance, **attributes)
 
 
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_sums_that_become_floats_need_no_wide_integers(is_exact):
+    """Unless they are results too."""
+    text = f"""(uint8[n, 2048] x) => (y{", sums" * is_exact}) {{
+        sums = MatMulInteger(x, w, zero)  y = Cast<to = 1>(sums) }}"""
+    w = integers(0, 128, 2048, 32, dtype=I8)
+    x = codes(5, 2048) | 128
+    module = tilecast.compile(onnx_model(text, w=w, zero=U8(3)), target="x86-64-v2")
+    expected = (x.astype(int) - 3) @ w
+    assert expected.min() > 2**24
+    np.testing.assert_allclose(module.run([x])[-1], expected, rtol=0 if is_exact else 1e-6)
+    assert is_exact or module.weight_bytes == w.nbytes
+
+
+@pytest.mark.slow
 def test_a_quantised_mean():
     def oracle(x, scale, zero, y_scale, y_zero):
         return [np.rint((x - zero.astype(float)).mean(1) * scale / y_scale + y_zero).astype(U8)]
@@ -148,7 +164,7 @@ def lstm(batch, length, ways=1, columns=(), is_full=False):
     ]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "attributes"),
     [
@@ -167,7 +183,7 @@ def attention(batch, length):
     return [codes(batch, length, 64), matrix(64, 96), weight(96), scales(), scales(), None, number(128, U8)]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "instruction"), [("znver4", "vpdpbusd"), ("sm_90a", "s32."), ("gfx950", "_i8")])
 @pytest.mark.parametrize(
     ("op", "make", "outputs", "tolerance", "attributes"),

@@ -1,5 +1,7 @@
 """Fused activations, products and norms. Where ONNX Runtime has no CPU kernel, torch is the oracle."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -43,6 +45,17 @@ def embeddings(batch, length, segments=True, positions=False):
         *vectors(2),
         (np.arange(length) < integers(1, length, batch, 1)).astype(np.int32) if segments else None,
         integers(0, 30, 1, length) if positions else None,
+    ]
+
+
+def linear(queries, keys, decays, betas, batch, length):
+    return [
+        normal(batch, length, queries * 8),
+        normal(batch, length, keys * 8, seed=1) / 4,
+        normal(batch, length, 4 * 16),
+        normal(batch, 4, 8, 16) if decays else None,
+        -abs(normal(batch, length, decays)) if decays else None,
+        abs(normal(batch, length, betas)) / 3 if betas else None,
     ]
 
 
@@ -152,6 +165,32 @@ CASES = [
         for outputs, make in {
             "y,sum": lambda b, n: [normal(b, n, 3, 24), *vectors(2), normal(b, n, 3, 24, seed=1), weight(24)],
             "by_channel,sum": lambda b, n: [normal(b, n, 3, 24), *vectors(2), normal(b, 24), weight(24)],
+        }.items()
+    ),
+    case("GatedAdd", lambda b, n: [rows(b, n), rows(b, n, 1), normal(b, n, 1)]),
+    case("CausalConvWithState", lambda b, n: [normal(b, 24, n), weight(24, 1, 4)], "y,state", dilation=2),
+    case(
+        "CausalConvWithState",
+        lambda b, n: [rows(b, n), weight(24, 1, 7), *vectors(1), rows(b, 6)],
+        "y,state",
+        activation="silu",
+        channels_last=1,
+    ),
+    case("LinearAttentionGate", lambda *s: [rows(*s), *vectors(2), rows(*s, 1)], "decay,beta"),
+    *(
+        case(
+            "LinearAttention",
+            partial(linear, *widths),
+            "y,state",
+            q_num_heads=widths[0],
+            kv_num_heads=4,
+            update_rule=rule,
+        )
+        for rule, widths in {
+            "linear": (8, 4, 0, 0),
+            "gated": (4, 4, 32, 0),
+            "delta": (4, 4, 0, 1),
+            "gated_delta": (2, 2, 4, 4),
         }.items()
     ),
     case("Trilu", lambda *s: [rows(*s), number(2, np.int64)], upper=0),

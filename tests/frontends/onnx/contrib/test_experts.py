@@ -27,7 +27,7 @@ def floats(parts=1, has_bias=True, dtype=np.float32):
     return [small(EXPERTS, *shape, dtype=dtype) if has_bias or len(shape) == 2 else None for shape in shapes]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "attributes",
     [
@@ -44,7 +44,7 @@ def test_experts_in_floats(attributes):
     assert module.weight_bytes == sum(x.array.nbytes for x in weights if x)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_gates_in_halves_or_from_a_third_projection(is_fused):
     def oracle(x, logits, first, _, second, __, third=None):
@@ -71,7 +71,7 @@ def quantized(bits=4, block=None, has_zeros=False, dtype=np.float32):
     return [*weights, None, None, None, *zeros, None]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -94,14 +94,18 @@ def test_quantised_experts_keep_their_size(settings):
     assert sum("matmul" in category for category in categories(module)) == 2
 
 
-@pytest.mark.sampled
+def test_experts_in_few_bits_at_two_sizes():
+    check_node("QMoE", [routed(1, length) + quantized(block=32) for length in (1, 30)], k=2, block_size=32, **SWIGLU)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("normalizes", [0, 1])
 def test_shares_that_the_router_gives(normalizes):
     calls = [[*routed(*tokens), *quantized(), abs(normal(tokens[0] * tokens[1], EXPERTS))] for tokens in TOKENS[:2]]
     check_node("QMoE", calls, k=2, normalize_routing_weights=normalizes, **SWIGLU)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_quantised_experts_on_a_gpu(two_gpus):
     weights = quantized(block=32)
     calls = [routed(1, length) + weights for length in (1, 13)]

@@ -61,7 +61,7 @@ def check(calls, options=None, oracle_calls=None, **attributes):
     return module
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "attributes"),
     [
@@ -83,7 +83,7 @@ def test_prompts_and_steps(inputs, attributes):
     assert categories(module).count("attention") == 1
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("extras", [[], ["bias", "sink"]], ids=str)
 def test_a_cache_that_holds_only_a_window(extras):
     """Of 9 tokens. It loses them 4 at a time."""
@@ -102,12 +102,14 @@ def test_a_cache_that_holds_only_a_window(extras):
                 assert_close(got[row, :, :held], want[row, :, :held])
 
 
+@pytest.mark.slow
 def test_chunks_with_padding():
     chunks = [(8, 64, [20, 5, 33], [8, 5, 2]), (1, 64, [9, 12], [1, 0])]
     calls = [[*step(*each[:3], pairs=16), *[None] * 4, np.int32(each[3])] for each in chunks]
     check(calls, local_window_size=6)
 
 
+@pytest.mark.slow
 def test_norms_of_queries_and_keys():
     def normalised(x, scale):
         heads = x.reshape(*x.shape[:2], -1, DEPTH)
@@ -119,6 +121,7 @@ def test_norms_of_queries_and_keys():
     check(calls, oracle_calls=[[*map(normalised, call, scales), *call[2:]] for call in plain])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", [1, 2])
 def test_scores_are_shown(which):
     call = step(5, 20, [25], extras=["bias"])
@@ -126,16 +129,17 @@ def test_scores_are_shown(which):
     assert_close(tilecast.compile(model)(**feeds(call))[3], plain_session(model).run(None, feeds(call))[3])
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("extras", [[], ["sink"]], ids=str)
 def test_it_is_one_attention_on_a_gpu(two_gpus, extras):
     calls = [step(*each, packed=True, pairs=16, extras=extras, dtype=np.float16) for each in (STEPS[0], STEPS[3])]
     assert categories(check(calls, two_gpus, local_window_size=5)).count("attention") == 1
 
 
-def test_lengths_that_do_not_fit_are_refused():
-    calls = [step(*each) for each in STEPS]
-    module = tilecast.compile(node_model("GroupQueryAttention", calls, "y,keys,values", **HEADS))
+def test_a_decoder_step_and_lengths_that_do_not_fit():
+    calls = [step(*each, packed=True, pairs=16) for each in STEPS]
+    module = check(calls)
+    assert categories(module).count("attention") == 1
     for lengths, total in ([-1], 151), ([151], 151), ([159], 160):
         with pytest.raises(tilecast.InputError, match="seqlens_k must"):
             module(**feeds(calls[2]) | {"x5": np.int32(lengths), "x6": np.array(total, np.int32)})

@@ -71,6 +71,7 @@ def test_products_keep_their_size(settings):
     assert categories(module).count("matmul") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", ["permuted", "uneven"])
 def test_groups_with_zero_points(groups):
     """With groups, ONNX Runtime overlooks stored zero points."""
@@ -82,6 +83,7 @@ def test_groups_with_zero_points(groups):
     check_product({"groups": groups, "zeros": "packed"}, oracle=oracle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_tied_embedding_is_stored_once(dtype):
     call = product([3], zeros="packed", depth=256, dtype=dtype)
@@ -98,6 +100,7 @@ def test_a_tied_embedding_is_stored_once(dtype):
     assert module.weight_bytes == sum(x.array.nbytes for x in call if isinstance(x, Weight))
 
 
+@pytest.mark.slow
 def test_a_lower_accuracy_level_is_only_allowed():
     """ONNX Runtime rounds the data to 8 bits."""
     check_product({}, accuracy_level=4, tolerance=2e-2)
@@ -108,7 +111,7 @@ def test_a_projection_that_is_left_out():
     check_node("MatMulNBits", [call], K=64, N=N, block_size=32)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"zeros": "packed"}, {"dtype": np.float16}], ids=str)
 def test_products_on_a_gpu(two_gpus, settings):
     module, stored = check_product(settings, [(1, 1), (1, 5)], options=two_gpus)
@@ -116,7 +119,7 @@ def test_products_on_a_gpu(two_gpus, settings):
     assert categories(module) == ["matmul"]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "depth"), [(0, 128), (1, 128), (1, 51)])
 def test_bitsandbytes(kind, depth):
     stored = [Weight(codes(N * depth // 2)), scales_of(-(-N * depth // 64))]

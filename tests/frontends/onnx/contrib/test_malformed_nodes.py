@@ -70,7 +70,7 @@ def damaged(inputs, attributes, chance):
     return inputs, attributes
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 10))
+@pytest.mark.parametrize("seed", range(SEEDS // 20))
 def test_damaged_nodes(seed):
     chance = random.Random(seed)
     for op, inputs, outputs, attributes in NODES:

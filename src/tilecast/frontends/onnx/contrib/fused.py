@@ -7,7 +7,7 @@ from tilecast import ops
 from tilecast.errors import InputError
 from tilecast.frontends.onnx import layers
 from tilecast.frontends.onnx.activations import activation_named
-from tilecast.frontends.onnx.contrib.schema import Floats, Ints, Scales, last_extent, part_of, shaped
+from tilecast.frontends.onnx.contrib.schema import Floats, Ints, Scales, last_extent, part_of, refuse, shaped
 from tilecast.frontends.onnx.operators import single
 from tilecast.frontends.program import Converters
 from tilecast.ir.expr import Expr
@@ -88,6 +88,13 @@ def _swiglu(
 @CONVERTERS.of("BiasAdd")
 def _bias_add(x: Floats, bias: Floats, skip: Floats) -> Tensor:
     return ops.elementwise(operator.add, biased(x, bias), shaped(skip, "the skip", *x.shape))
+
+
+@CONVERTERS.of("GatedAdd")
+def _gated_add(x: Floats, y: Floats, gate: Floats, gate_weight: Floats | None = None) -> Tensor:
+    refuse(gate_weight=gate_weight)
+    gated = ops.elementwise(operator.mul, shaped(y, "Y", *x.shape), shaped(gate, "the gate", *x.shape[:-1], 1))
+    return ops.elementwise(operator.add, x, gated)
 
 
 @CONVERTERS.of("BiasSoftmax")

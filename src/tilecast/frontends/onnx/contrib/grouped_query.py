@@ -2,6 +2,7 @@
 
 `present` is as long as `past` or as the longest row, whichever is more. That covers a cache that grows with each call
 and a buffer of full length. It is one scatter into `past`, and attention reads only `present`, so it can be in place.
+Tokens past a row's end get no weight, but within the total length their values must be finite.
 """
 
 import math

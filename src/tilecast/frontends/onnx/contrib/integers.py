@@ -73,7 +73,8 @@ def _integer_matmul(
     bias: Floats | None = None,
 ) -> Tensor:
     """The scales only broadcast against the product, since ONNX Runtime's optimiser may swap them."""
-    sums = ops.cast(quantized.CONVERTERS["MatMulInteger"](a, b, a_zero, b_zero), F32)
+    one = ops.full([], 1, F32)
+    sums = ops.matmul(dequantize_linear(a, one, a_zero, -min(a.rank, 2)), columns_of(b, one, b_zero))
     scale = ops.elementwise(operator.mul, ops.cast(a_scale, F32), ops.cast(b_scale, F32))
     scale = ops.reshape(scale, []) if scale.size.value == 1 else scale
     return ops.cast(biased(ops.elementwise(operator.mul, sums, scale), bias), a_scale.dtype)
