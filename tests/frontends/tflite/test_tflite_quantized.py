@@ -76,6 +76,8 @@ def arithmetic(g):
         g.op("SQUARED_DIFFERENCE", x, g.codes(8), grid=g.grid(0.3))
     if g.dtype != "int16":
         g.op("PRELU", x, g.weights(8, dtype=g.dtype, grid=g.grid(0.004)), grid=g.grid(0.04))
+        for scale in 0.005, 0.02, 0.04, 0.5:
+            g.op("HARD_SWISH", g.input(999, dtype=g.dtype, grid=g.grid(scale)), grid=g.grid(scale / 2))
         g.op("ARG_MAX", x, 3, options("ArgMax", output_type=2), to="int32")
 
 
@@ -114,7 +116,6 @@ def test_functions_are_rounded_from_their_real_values(dtype, seed):
     g.op("SOFTMAX", x, options("Softmax", beta=1.0), grid=shares)
     g.op("TANH", x, grid=(2 / (limits.max - limits.min + 1), (limits.max + limits.min + 1) // 2))
     if dtype != "int16":
-        g.op("HARD_SWISH", x, grid=g.grid(0.03))
         g.op("GELU", x, options("Gelu"), grid=g.grid(0.03))
     check(g, list(KERNELS), steps=3 if dtype == "int16" else 1)
 

@@ -7,7 +7,7 @@ from tilecast.ir.expr import Expr, const
 from tilecast.ir.graph.tensors import Constant, Tensor
 from tilecast.ops import formulas as f
 from tilecast.runtime.arrays import Array
-from tilecast.support.dtypes import I64
+from tilecast.support.dtypes import I16, I64
 
 
 def _split(factors: Array | float) -> tuple[Array, Array]:
@@ -30,6 +30,16 @@ def halves_away(x: Expr, bits: Expr | int) -> Expr:
 
 def _twice_rounded(x: Expr, multiplier: Expr, shift: Expr) -> Expr:
     return halves_away(halves_up((x << f.relu(shift)) * multiplier, 31), f.relu(-shift))
+
+
+def short(x: Expr) -> Expr:
+    return f.clamp(x, *I16.limits)
+
+
+def short_factor(factor: float) -> tuple[int, int]:
+    """The multiplier cut to 15 bits, and the shift."""
+    multiplier, shift = (part.item() for part in _split(factor))
+    return min(multiplier + 2**15 >> 16, 2**15 - 1), shift
 
 
 def _in_16_bits(x: Expr, multiplier: Expr, shift: Expr) -> Expr:

@@ -11,7 +11,7 @@ import numpy as np
 from tilecast import ops
 from tilecast.frontends.program import Converter, Converters
 from tilecast.frontends.tflite import layers
-from tilecast.frontends.tflite.fixed_point import halves_away, halves_up, mean_of, times
+from tilecast.frontends.tflite.fixed_point import halves_away, halves_up, mean_of, short, short_factor, times
 from tilecast.frontends.tflite.grid import Grid
 from tilecast.frontends.tflite.node import Node, activation_range
 from tilecast.ir.expr import Expr, Size, const
@@ -110,6 +110,31 @@ def _leaky_relu(x: Tensor, *, alpha: float = 0, node: Node) -> Tensor:
 def _parametric_relu(x: Tensor, slopes: Tensor, *, node: Node) -> Tensor:
     above, below = _ratio(node), _ratio(node) * float(node.input_grid(1).scale)
     return _mapped(node, lambda v, slope: f.select(v < 0, times(v * slope, below), times(v, above)), x, slopes)
+
+
+@CONVERTERS.of("HARD_SWISH")
+def _hard_swish(x: Tensor, *, node: Node) -> Tensor:
+    """In 16 bits: the input on a finer grid, times a gate that runs from -1 to 1 as the input does from -3 to 3."""
+    if x.dtype is I16:
+        return node.output_grid().codes(ops.elementwise(f.hard_swish, node.real(0, x)))
+    fine_scale = node.input_grid().scale / 128
+    to_result, result_shift = short_factor(float(fine_scale / node.output_grid().scale))
+    to_gate, gate_shift = short_factor(float(fine_scale / np.float32(3 / 2**15)))
+
+    def steps(centred: Expr) -> Expr:
+        fine = centred * 128
+        gate = halves_up(short(fine << min(max(gate_shift - 1, 0), 15)) * to_gate, 15)
+        gate = short(gate * 2) if gate_shift > 0 else halves_away(gate, -gate_shift)
+        product = (gate + 2**15 >> 1) * halves_up(fine * to_result, 15)
+        return halves_away(f.divide(product, const(2**15, I32)), max(-result_shift, 0)) << max(result_shift, 0)
+
+    return _mapped(node, steps, x)
+
+
+@CONVERTERS.of("LOGISTIC")
+def _logistic(x: Tensor, *, node: Node) -> Tensor:
+    """No code changes beyond the clamp, and there `exp` would give subnormal numbers, which are slow."""
+    return node.output_grid().codes(ops.elementwise(lambda v: f.sigmoid(f.clamp(v, -20, 20)), node.real(0, x)))
 
 
 @CONVERTERS.of("AVERAGE_POOL_2D")

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilecast import ops
-from tilecast.frontends.tflite.fixed_point import halves_away, times
+from tilecast.frontends.tflite.fixed_point import halves_away, short, times
 from tilecast.frontends.tflite.logistic_tables import logistic_table, tanh_table
 from tilecast.frontends.tflite.products import by_rows
 from tilecast.frontends.tflite.recurrence import CELL, FORGET, INPUT, OUTPUT, Layer
@@ -28,10 +28,6 @@ _EXTRAS = (9, 10, 11, 16, 20, 21, 22, 23)  # Peepholes, the projection and the g
 def takes(layer: Layer) -> bool:
     is_of_codes = layer.node.dtype() is I8 and len(layer.node.operator.intermediates) == 5
     return is_of_codes and layer.get(_WEIGHTS) is not None and not any(map(layer.get, _EXTRAS))
-
-
-def _short(x: Expr) -> Expr:
-    return f.clamp(x, *I16.limits)
 
 
 def _looked_up(table: Array, codes: Tensor) -> Tensor:
@@ -56,11 +52,11 @@ def run(given: Layer) -> Tensor:
     def step(shares: Sequence[Tensor], shown: Tensor, memory: Tensor) -> list[Tensor]:
         def gate(number: int) -> Tensor:
             fed_back = share(shown, _HIDDEN, _RECURRENT_WEIGHTS + number, ops.full([], 0, I32))
-            total = ops.elementwise(lambda a, b: _short(a) + b, shares[number], fed_back)
+            total = ops.elementwise(lambda a, b: short(a) + b, shares[number], fed_back)
             return _looked_up(tanh_table(3) if number == CELL else logistic_table(), total)
 
         def remembered(keep: Expr, old: Expr, admit: Expr, new: Expr) -> Expr:
-            total = _short(halves_away(keep * old.to(I32), 15) + halves_away(admit * new, 15 + whole_bits))
+            total = short(halves_away(keep * old.to(I32), 15) + halves_away(admit * new, 15 + whole_bits))
             return (f.clamp(total, -limit, limit) if limit > 0 else total).to(I16)
 
         def output(opening: Expr, squashed: Expr) -> Expr:
