@@ -1,10 +1,11 @@
 """Time TFLite files beside LiteRT with XNNPACK, on one thread. By default they are the published ones.
 
-The two take turns, and each figure is the least of all turns. A call includes passing inputs in and results out.
+The two take turns, and each figure is the least CPU time of all turns. A call includes passing inputs and results.
 """
 
 import argparse
 import sys
+import time
 import timeit
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def row(path, turns):
         return list(map(interpreter.get_tensor, outputs))
 
     ways = [lambda: module(*feeds), in_litert]
-    ours, theirs = np.min([[min(timeit.repeat(way, number=1, repeat=3)) for way in ways] for _ in range(turns)], 0)
+    timers = [timeit.Timer(way, timer=time.thread_time) for way in ways]
+    ours, theirs = np.min([[min(timer.repeat(3, 1)) for timer in timers] for _ in range(turns)], 0)
     return [path.stem, f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}", f"{theirs / ours:.2f}"]
 
 

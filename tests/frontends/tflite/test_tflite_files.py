@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from support.command_line import command
 from support.tflite_graphs import SAME, Graph, assert_matches, check, interpreter_for, invoke, options
 
 import tilecast
@@ -40,6 +41,17 @@ def test_a_signature_names_inputs_outputs_and_dynamic_dimensions():
 def test_a_file_without_signatures_has_the_names_of_its_tensors():
     module = check(dense_layer())
     assert (module.name, module.inputs[0].name, module.outputs[0].name) == ("main", "x", "FULLY_CONNECTED_0")
+
+
+def test_the_commands_take_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    g = dense_layer()
+    (tmp_path / "model.tflite").write_bytes(g.file())
+    np.save("x.npy", g.feeds[0])
+    np.save("y.npy", invoke(interpreter_for(g.file()), g.feeds)[0])
+    assert command("compile model.tflite -o model.tcm")[0] in (0, None)
+    for name in "model.tflite", "model.tcm":
+        assert command(f"run {name} --input @x.npy --expected_output @y.npy")[0] in (0, None)
 
 
 def test_weights_after_the_flatbuffer_are_read_in_place_and_not_cached(tmp_path, monkeypatch):

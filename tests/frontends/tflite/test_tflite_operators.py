@@ -5,8 +5,11 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 from flatbuffers import flexbuffers
 from support.tflite_graphs import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, Graph, check, options
+
+import tilecast
 
 FAMILIES = []
 family = FAMILIES.append
@@ -226,6 +229,23 @@ def test_operators(build):
     graph = Graph()
     build(graph)
     check(graph)
+
+
+@pytest.mark.sampled
+def test_moves_and_resizing_on_a_gpu(gpu):
+    graph = Graph()
+    strided_slices(graph)
+    graph.op("RESIZE_BILINEAR", graph.input(1, 6, 14, 3), [9, 20], options("ResizeBilinear", half_pixel_centers=True))
+    graph.op("DEPTH_TO_SPACE", graph.input(2, 4, 6, 8), options("DepthToSpace", block_size=2))
+    check(graph, **gpu)
+
+
+def test_the_resampler_of_mediapipe():
+    g = Graph()
+    g.op("Resampler", g.input(2, 5, 5, 3), g.feed(g.rng.uniform(-2, 6, (2, 4, 7, 2)).astype(np.float32)))
+    image, warp = map(torch.from_numpy, g.feeds)
+    expected = torch.nn.functional.grid_sample(image.movedim(-1, 1), warp / 2 - 1, align_corners=True)
+    np.testing.assert_allclose(tilecast.compile(g.packed())(*g.feeds), expected.movedim(1, -1), atol=1e-5)
 
 
 def test_the_operators_of_mediapipe_that_xnnpack_has():

@@ -141,6 +141,7 @@ def test_products_are_of_integers(chip):
     assert "f32" not in product
 
 
+@pytest.mark.sampled
 def test_quantised_layers_on_a_gpu(gpu):
     graph = Quantized("int8")
     products(graph)

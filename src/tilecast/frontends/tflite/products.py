@@ -16,7 +16,7 @@ from tilecast.frontends.tflite import fixed_point
 from tilecast.frontends.tflite.grid import Grid
 from tilecast.frontends.tflite.layers import interleaved, planar, windows_over
 from tilecast.frontends.tflite.node import Node, activation, activation_range
-from tilecast.ir.expr import Expr, Size, as_index
+from tilecast.ir.expr import ONE, Expr, Size, as_index
 from tilecast.ir.graph.tensors import Constant, Tensor
 from tilecast.ops import formulas as f
 from tilecast.support.dtypes import F32, F64, I8, I16, I64
@@ -95,15 +95,10 @@ def _integer_product(
     return ops.elementwise(requantized, totals, Constant(factors))
 
 
-def _static(extent: Expr, purpose: str) -> int:
-    if extent.value is None:
-        raise UnsupportedError(f"{purpose} must be static")
-    return int(extent.value)
-
-
 def _convolved(x: Tensor, weight: Tensor, padding: int, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
     """`weight` is as `ops.convolution` takes it."""
-    groups = _static(x.shape[-1] // weight.shape[1], "the number of channels") if x.shape[-1].op == "const" else 1
+    usual = weight.shape[0].value if weight.shape[1] is ONE else 1  # For a number of channels that is dynamic.
+    groups = (x.shape[-1] // weight.shape[1]).value or usual
     windows = windows_over(x.shape[1:-1], padding, weight.shape[2:], strides, dilations)
     return interleaved(ops.convolution(planar(x), weight, None, windows, groups))
 
