@@ -12,8 +12,12 @@ from support.tflite_graphs import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, Graph,
 import tilecast
 
 FAMILIES = []
-family = FAMILIES.append
 BOTH = False, True
+
+
+def family(build):
+    FAMILIES.append(build)
+    return build
 
 
 @family
