@@ -136,7 +136,9 @@ def forest_by_ids(attributes: Attributes, votes: str, target_count: int) -> Fore
 
 def forest_by_positions(attributes: Attributes) -> Forest:
     """From opset 5 on. A test of membership becomes a chain of tests for equality."""
-    modes = _within(listed(attributes, "nodes_modes").astype(np.int64), len(_TESTS), "nodes_modes")
+    modes = _within(listed(attributes, "nodes_modes"), len(_TESTS), "nodes_modes")
+    if modes.dtype.kind not in "iu":
+        raise InputError("'nodes_modes' must hold whole numbers")
     given = len(modes)
     targets = listed(attributes, "leaf_targetids")
     target_count = _target_count(attributes.get("n_targets", 0))
