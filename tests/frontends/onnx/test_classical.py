@@ -70,7 +70,7 @@ def test_support_vector_machines(kernel):
     check_nodes(nodes, x=normal(20, 5))
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", TRANSFORMS[:3])
 def test_probabilities_and_transforms_of_support_vector_machines(transform):
     options = {"kernel_type": "RBF", "kernel_params": [0.2, 0.0, 0.0], "post_transform": transform}
@@ -243,13 +243,13 @@ ESTIMATORS = (
 ESTIMATORS += ", calibrated, bayes, neighbours, perceptron"
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ESTIMATORS.split(", "))
 @pytest.mark.parametrize("is_binary", [False, True])
 def test_scikit_learn(name, is_binary):
     from skl2onnx import to_onnx
 
-    x, names, quantity = table("f8" if is_binary and "regressor" in name else "f4", "gaps" in name)
+    x, names, quantity = table("f8" if is_binary and "ridge" in name else "f4", "gaps" in name)
     classes = (names == "low").astype(int) if is_binary else names
     with warnings.catch_warnings(action="ignore"):
         estimator = estimators()[name].fit(x[:200], (quantity if "regressor" in name else classes)[:200])
@@ -257,7 +257,7 @@ def test_scikit_learn(name, is_binary):
     assert not any(map(len, results_of(module, {"X": x[:0]})))
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "classes", "regression"])
 def test_lightgbm_with_gaps_and_categories(task):
     import lightgbm
@@ -274,7 +274,7 @@ def test_lightgbm_with_gaps_and_categories(task):
     check_model(convert_lightgbm(estimator, initial_types=[("X", FloatTensorType([None, 6]))]), {"X": x}, {"X": x[:1]})
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx950", "sm_90a"])
 def test_on_gpus(target):
     nodes = [

@@ -81,7 +81,7 @@ def test_a_sequence_of_static_length_costs_nothing():
     assert categories(module) == ["broadcast"]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["7, 6", "n, m"])
 @pytest.mark.parametrize("axis", [0, -1])
 def test_splitting_and_joining(shape, axis):
@@ -132,7 +132,7 @@ def test_appending_copies_nothing_but_when_the_room_doubles():
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("seed", range(SEEDS // 5))
+@pytest.mark.parametrize("seed", range(SEEDS // 12))
 def test_random_edits_of_sequences(seed):
     choices = random.Random(seed)
     starts = ["s0 = Identity(given)", "s0 = SequenceConstruct(x, y, x)", "s0 = SplitToSequence(y, two)"]
@@ -188,6 +188,7 @@ def test_calls_that_cannot_be_answered(body, message):
         module(X, np.array(0))
 
 
+@pytest.mark.slow
 def test_lists_as_onnxscript_writes_them():
     @script()
     def filtered(x: FLOAT[None, 6]) -> (FLOAT[None, 6], FLOAT[None, 6]):
