@@ -19,7 +19,7 @@ from tilecast.frontends.tflite.node import Node, activation, activation_range
 from tilecast.ir.expr import ONE, Expr, Size, as_index
 from tilecast.ir.graph.tensors import Constant, Tensor
 from tilecast.ops import formulas as f
-from tilecast.support.dtypes import F32, F64, I8, I16, I64
+from tilecast.support.dtypes import F32, F64, I8, I16, I64, U8
 
 CONVERTERS = Converters()
 Multiply = Callable[[Tensor, Tensor], Tensor]  # From the data and the weights to a result with its channels last.
@@ -62,6 +62,23 @@ def _product(
     return ops.elementwise(activation(kind), total) if kind else total
 
 
+def _sums(multiply: Multiply, data: Grid, x: Tensor, weights: Grid, weight: Tensor) -> Tensor:
+    """Of the codes less their zero points. They are in f64 for 16-bit data, which goes a byte at a time if it can."""
+    if data.dtype is I16 and (weights.dtype is I16 or data.zero):
+        return multiply(data.centred(x, F64), weights.centred(weight, F64))
+    filters = weights.centred(weight)
+
+    def of_bytes(codes: Tensor) -> Tensor:
+        totals = multiply(data.centred(codes), filters)
+        may_be_winograds = weight.rank == 4 and weight.shape[1].value == 3  # That leaves the sums not quite whole.
+        return ops.elementwise(f.round_to_even, totals) if may_be_winograds else totals
+
+    if data.dtype is not I16:
+        return of_bytes(x)
+    high = of_bytes(ops.elementwise(lambda code: (code >> 8).to(I8), x))
+    return ops.elementwise(lambda a, b: a.to(F64) * 256 + b.to(F64), high, of_bytes(ops.cast(x, U8)))
+
+
 def _integer_product(
     node: Node, multiply: Multiply, operands: tuple[Tensor, Tensor, Tensor | None], data: Grid, channel_axis: int
 ) -> Tensor:
@@ -70,9 +87,7 @@ def _integer_product(
     if weights.scales.ndim and weights.axis % weight.rank != channel_axis % weight.rank:
         raise UnsupportedError(f"the weights must have their scales along axis {channel_axis}")
     exact = F64 if data.dtype is I16 else F32
-    totals = multiply(data.centred(x, exact), weights.centred(weight, exact))
-    if weight.rank == 4 and weight.shape[1].value == 3:  # Winograd's method leaves the sums not quite whole.
-        totals = ops.elementwise(f.round_to_even, totals)
+    totals = _sums(multiply, data, x, weights, weight)
     if bias is not None:
         totals = ops.elementwise(lambda v, b: v + b, totals, ops.cast(ops.flatten(bias), exact))
     if not node.is_quantized():  # It gives the sums themselves.
