@@ -234,6 +234,7 @@ def test_calls_that_no_single_module_takes(text, calls):
             "(seq(float[?]) x, float[n] z) => (seq(float[?]) y) { y = SequenceInsert(x, z) }",
             [{"x": [X[0], X[:, 0]], "z": X[1]}, {"x": [], "z": [1, 2]}],
         ),
+        ("(seq(float[]) x) => (float[] y) { y = ConcatFromSequence <axis = 0> (x) }", [{"x": [X, X]}, {"x": [X[0]]}]),
         (
             "(optional(float[2]) x) => (bool y) { y = OptionalHasElement(x) }",
             [{"x": X[0]}, {"x": None}, {}],

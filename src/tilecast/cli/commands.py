@@ -33,9 +33,10 @@ from tilecast.cli.options import (
     open_model,
     sizes_by_name,
 )
-from tilecast.cli.values import difference, read_values, write_values
+from tilecast.cli.values import as_codes, as_strings, difference, read_values, write_values
 from tilecast.errors import InputError, UnsupportedError
 from tilecast.runtime.machine import available_cores, cpu_features
+from tilecast.runtime.strings import Codebook, Vocabulary
 from tilecast.support.files import write_text
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -138,7 +139,9 @@ def run(
     module = open_model(
         model, threads, device, function, parameters, target=target, precision=precision, no_dma=no_dma, dump=dump
     )
-    results = module.run(read_values(inputs or [], module.inputs, "input"))
+    codebook = Codebook(Vocabulary(module.vocabulary))
+    arrays = as_codes(read_values(inputs or [], module.inputs, "input"), module.inputs, codebook)
+    results = as_strings(module.run(arrays), module.outputs, codebook)
     if outputs or not expected:
         write_values(outputs or ["-"] * len(results), results, module.outputs)
     if expected:

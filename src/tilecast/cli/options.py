@@ -8,12 +8,13 @@ import typer
 from typer import Argument, Option
 
 import tilecast
-from tilecast.cli.values import read_values
+from tilecast.cli.values import as_codes, read_values
 from tilecast.errors import InputError
 from tilecast.runtime.archive import MAGIC
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.machine import checked_threads
 from tilecast.runtime.module import Module
+from tilecast.runtime.strings import Codebook, Vocabulary
 from tilecast.support.files import reading
 
 if TYPE_CHECKING:
@@ -109,5 +110,7 @@ def given_or_made_up(module: Module, inputs: list[str] | None, sizes: list[str] 
     if inputs and sizes:
         raise InputError("--dim is for made-up inputs, so it cannot go with --input")
     if inputs:
-        return read_values(inputs, module.inputs, "input")
+        return as_codes(
+            read_values(inputs, module.inputs, "input"), module.inputs, Codebook(Vocabulary(module.vocabulary))
+        )
     return module.example_inputs(sizes_by_name(sizes))

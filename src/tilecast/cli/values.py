@@ -12,6 +12,7 @@ import numpy as np
 from tilecast.errors import InputError
 from tilecast.runtime.arrays import Array
 from tilecast.runtime.signature import TensorSpec
+from tilecast.runtime.strings import Codebook
 from tilecast.support import dtypes
 from tilecast.support.files import refusing_os_errors, replacing
 
@@ -32,6 +33,19 @@ def read_values(texts: Sequence[str], specs: Sequence[TensorSpec], role: str) ->
         array.view(spec.dtype.numpy) if array.dtype == _in_files(spec.dtype) else array
         for array, spec in zip(arrays, specs, strict=True)
     ]
+
+
+def as_codes(arrays: Sequence[Array], specs: Sequence[TensorSpec], codebook: Codebook) -> list[Array]:
+    """Strings come in .npy files, and a module's flat inputs are their codes."""
+    return [codebook.encode(x, spec.name) if spec.holds_strings else x for x, spec in zip(arrays, specs, strict=True)]
+
+
+def as_strings(arrays: Sequence[Array], specs: Sequence[TensorSpec], codebook: Codebook) -> list[Array]:
+    return [codebook.decode(y).astype(str) if spec.holds_strings else y for y, spec in zip(arrays, specs, strict=True)]
+
+
+def _as_saved(array: Array, spec: TensorSpec) -> Array:
+    return array if spec.holds_strings else array.view(_in_files(spec.dtype))
 
 
 def _in_files(dtype: dtypes.DType) -> np.dtype[Any]:
@@ -132,6 +146,9 @@ def _check_rows(contents: str, shape: Sequence[int]) -> None:
 
 
 def show_value(array: Array) -> str:
+    if array.dtype.kind == "U":
+        shown = array.tolist() if array.size <= _MOST_SHOWN else [*array.reshape(-1)[:16].tolist(), "..."]
+        return "x".join([*map(str, array.shape), f"string={shown!r}"])
     head = "x".join([*map(str, array.shape), dtypes.from_numpy_name(array.dtype.name).name])
 
     def rows(part: Array) -> str:
@@ -147,7 +164,7 @@ def write_values(destinations: Sequence[str], arrays: Sequence[Array], specs: Se
         with replacing(destinations[0].removeprefix("@")) as file, zipfile.ZipFile(file, "w") as archive:
             for array, spec in zip(arrays, specs, strict=True):
                 with archive.open(f"{spec.name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array.view(_in_files(spec.dtype)))
+                    np.save(member, _as_saved(array, spec))
         return
     if len(destinations) != len(arrays):
         raise InputError(f"the model has {len(arrays)} outputs, but --output was given {len(destinations)} times")
@@ -156,15 +173,17 @@ def write_values(destinations: Sequence[str], arrays: Sequence[Array], specs: Se
             print(f"result[{position}]: {show_value(array)}")
         elif destination:
             with replacing(destination.removeprefix("@")) as file:
-                np.save(file, array.view(_in_files(specs[position].dtype)))
+                np.save(file, _as_saved(array, specs[position]))
 
 
 def difference(actual: Array, expected: Array, tolerance: float | None, scale: float = 1) -> str | None:
     """How `actual` departs from `expected`, if it does. Floats may differ by tolerance * (scale + |expected|)."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+    are_strings = actual.dtype.kind == expected.dtype.kind == "U"
+    if actual.shape != expected.shape or not (are_strings or actual.dtype == expected.dtype):
         return f"it is {actual.dtype}{list(actual.shape)}, but {expected.dtype}{list(expected.shape)} was expected"
     agrees = actual == expected
-    if (dtype := dtypes.from_numpy_name(actual.dtype.name)).is_complex or "float" in dtype.kind:
+    dtype = None if are_strings else dtypes.from_numpy_name(actual.dtype.name)
+    if dtype and (dtype.is_complex or "float" in dtype.kind):
         if tolerance is not None:
             slack = tolerance
         elif actual.itemsize >= 4:

@@ -70,7 +70,7 @@ class Variants:
 
     def _usual(self) -> Module | None:
         """The module that takes the declared inputs. Without one, all waits for a call."""
-        has_ranks = all(each.shape is not None for each in self.description.inputs if each.is_tensor)
+        has_ranks = all(each.has_rank for each in self.description.inputs if each.dtype)
         if not has_ranks or self._known.deciding or self._known.needs_shapes:
             return None
         try:
@@ -109,8 +109,12 @@ class Variants:
         """`action` gets a module for these feeds, and those of them that it takes. Tensors must be arrays."""
         arrays = {name: x for name, x in feeds.items() if self._declared[name].is_tensor}
         small = {name for name, x in arrays.items() if self._declared[name].is_numeric_tensor and x.size <= MOST_VALUES}
-        exact = {name: x.shape for name, x in arrays.items()}
-        ranks = {name: (None,) * x.ndim for name, x in arrays.items() if not _has_rank(self._declared[name], x.ndim)}
+        unranked = (each for each in self.description.inputs if each.dtype and not (each.is_tensor or each.has_rank))
+        within = {each.name: (None,) * _rank_within(each, feeds.get(each.name)) for each in unranked}
+        exact = within | {name: x.shape for name, x in arrays.items()}
+        ranks = within | {
+            name: (None,) * x.ndim for name, x in arrays.items() if not _has_rank(self._declared[name], x.ndim)
+        }
         shapes: Mapping[str, Any] = exact if self._known.needs_shapes else ranks
         pinned = self._known.deciding & small
         # Each later attempt is more particular, and so serves fewer calls.
@@ -188,6 +192,12 @@ def _by_name(entries: Mapping[str, Any]) -> ByName:
 
 def _has_rank(declared: Declared, rank: int) -> bool:
     return declared.shape is not None and len(declared.shape) == rank
+
+
+def _rank_within(declared: Declared, value: Any) -> int:
+    """Of the tensors in a sequence or an optional. If there are none, they count as vectors."""
+    first = next(iter(value), None) if "seq(" in declared.type and isinstance(value, list | tuple) else value
+    return 1 if first is None else np.ndim(first)
 
 
 def _without_names(declared: Declared) -> tuple[int | None, ...]:

@@ -8,6 +8,7 @@ class Declared(Struct, frozen=True):
     type: str  # As the standard spells it, such as "tensor(float)" or "seq(tensor(int64))".
     shape: tuple[int | str | None, ...] | None  # None is any rank, and within a shape any extent.
     dtype: str | None  # NumPy's name for the elements of a tensor, also of one in a sequence or an optional.
+    has_rank: bool  # Whether it gives the rank of such a tensor.
 
     @property
     def is_tensor(self) -> bool:

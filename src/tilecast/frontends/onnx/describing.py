@@ -7,7 +7,7 @@ import onnx
 
 from tilecast.frontends.description import Declared, Description, Metadata
 from tilecast.frontends.edits import Edits
-from tilecast.frontends.onnx.editing import edit
+from tilecast.frontends.onnx.editing import edit, innermost
 from tilecast.frontends.onnx.signature import overridable_names
 
 _MOST_CONSULTED = 1024  # Shape inference needs the values of no larger tensor.
@@ -71,7 +71,9 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     kind = value.type
     shaped = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
     shape = tuple(map(_extent, _dimensions(shaped))) if shaped.tensor_type.HasField("shape") else None
-    return Declared(_text(value.name), _spelled(kind), shape, _numpy_name(kind))
+    return Declared(
+        _text(value.name), _spelled(kind), shape, _numpy_name(kind), innermost(kind).tensor_type.HasField("shape")
+    )
 
 
 def _extent(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -96,7 +98,5 @@ def _spelled(kind: onnx.TypeProto) -> str:
 
 
 def _numpy_name(kind: onnx.TypeProto) -> str | None:
-    if (container := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        return _numpy_name(getattr(kind, container).elem_type)
-    code = kind.tensor_type.elem_type
+    code = innermost(kind).tensor_type.elem_type
     return onnx.helper.tensor_dtype_to_np_dtype(code).name if code in onnx.helper.get_all_tensor_dtypes() else None

@@ -26,4 +26,5 @@ DOMAINS: dict[str, Mapping[str, Converter]] = {
     "": {name: converter for part in _STANDARD for name, converter in part.CONVERTERS.items()},
     ML: ml.CONVERTERS,
     "com.microsoft": contrib.CONVERTERS,
+    "com.microsoft.nchwc": contrib.refused.NCHWC,
 }

@@ -16,7 +16,7 @@ from tilecast.ir.expr.rewrite import postorder
 def edit(graph: onnx.GraphProto, edits: Edits) -> None:
     inputs = {value.name: value for value in graph.input}
     for name, shape in edits.shapes:
-        declared = inputs[name].type.tensor_type
+        declared = innermost(inputs[name].type).tensor_type
         declared.CopyFrom(onnx.helper.make_tensor_type_proto(declared.elem_type, shape).tensor_type)
     _fix_dimensions(graph, Dimensions(edits.dims))
     for name, (shape, data) in edits.values:
@@ -26,6 +26,12 @@ def edit(graph: onnx.GraphProto, edits: Edits) -> None:
         graph.initializer.add(name=name, dims=shape, data_type=code, raw_data=data)
     if edits.outputs is not None:
         _choose_outputs(graph, edits.outputs)
+
+
+def innermost(kind: onnx.TypeProto) -> onnx.TypeProto:
+    """The type within any sequences and optionals."""
+    container = kind.WhichOneof("value")
+    return innermost(getattr(kind, container).elem_type) if container in ("sequence_type", "optional_type") else kind
 
 
 def _fix_dimensions(graph: onnx.GraphProto, dimensions: Dimensions) -> None:

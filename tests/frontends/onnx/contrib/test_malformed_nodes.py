@@ -16,8 +16,7 @@ from support.contrib import Weight, codes, node_model, normal
 
 import tilecast
 from tilecast.frontends.files import ModelFiles
-from tilecast.frontends.onnx import domains, import_onnx
-from tilecast.frontends.onnx.contrib import refused
+from tilecast.frontends.onnx import import_onnx
 from tilecast.ir.graph.verify import verify_graph
 
 TABLES = [normal(9, 8), normal(9, 8)]
@@ -96,7 +95,6 @@ def test_messages_name_the_node_and_the_cause(op, inputs, attributes, message):
         tilecast.compile(node_model(op, [inputs], **attributes))
 
 
-def test_a_layout_for_one_cpu_is_refused_with_advice(monkeypatch):
-    monkeypatch.setitem(domains.DOMAINS, "com.microsoft.nchwc", refused.NCHWC)
+def test_a_layout_for_one_cpu_is_refused_with_advice():
     with pytest.raises(tilecast.UnsupportedError, match="save it at ORT_ENABLE_EXTENDED"):
         tilecast.compile(node_model("ReorderInput", [[normal(1, 8, 2, 2)]], domain="com.microsoft.nchwc"))
