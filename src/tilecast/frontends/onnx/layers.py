@@ -9,15 +9,20 @@ from tilecast.errors import InputError, UnsupportedError
 from tilecast.frontends.onnx.operators import Values, fixed, known, one_of
 from tilecast.frontends.onnx.tensors import element_type
 from tilecast.frontends.program import Converter, Converters
-from tilecast.ir.expr import Expr, Size, const, index
+from tilecast.ir.expr import Expr, Size, as_index, const, index
 from tilecast.ir.graph.recording import compute
 from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops import formulas as f
+from tilecast.ops.positions import depth_to_space, space_to_depth
+from tilecast.ops.windows import local_response_norm
 from tilecast.support.dtypes import I64
 
 CONVERTERS = Converters(
     MatMul=lambda a, b: ops.matmul(a, b),
     Einsum=lambda *operands, equation: ops.einsum(equation, operands),
+    DepthToSpace=lambda x, blocksize, mode="DCR": depth_to_space(x, blocksize, channels_first=mode != "DCR"),
+    SpaceToDepth=lambda x, blocksize, mode="DCR": space_to_depth(x, blocksize, channels_first=mode != "DCR"),
+    LRN=lambda x, size, alpha=1e-4, beta=0.75, bias=1.0: local_response_norm(x, size, alpha, beta, bias),
     GlobalAveragePool=lambda x: ops.mean(x, range(2, x.rank), keepdims=True),
     GlobalLpPool=lambda x, p=2: ops.vector_norm(x, p, range(2, x.rank), keepdims=True),
     GlobalMaxPool=lambda x: ops.reduce("max", x, range(2, x.rank), keepdims=True),
@@ -56,10 +61,8 @@ def _auto_padded(x: Tensor, windows: Sequence[ops.Window], auto_pad: str, ceil_m
         windows = [replace(window, before=0, after=0) for window in windows]
     if not auto_pad.startswith("SAME"):
         return [replace(window, ceil_mode=bool(ceil_mode)) for window in windows]
-    needed = [
-        (index.ceildiv(n, w.stride) - 1) * w.stride + w.span - n for w, n in zip(windows, x.shape[2:], strict=True)
-    ]
-    return [_padded_by(w, f.relu(n), auto_pad) for w, n in zip(windows, needed, strict=True)]
+    covering = map(ops.Window.padded_to_cover, windows, x.shape[2:])
+    return [_padded_by(window, as_index(window.before + window.after), auto_pad) for window in covering]
 
 
 @CONVERTERS.of("Conv")
@@ -292,31 +295,3 @@ def _batch_norm(
 @CONVERTERS.of("LpNormalization")
 def _lp_norm(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
     return ops.elementwise(lambda v, norm: f.select(norm.eq(0), 0, v / norm), x, ops.vector_norm(x, p, [axis], True))
-
-
-@CONVERTERS.of("LRN")
-def _local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    windows = [ops.Window(size, before=(size - 1) // 2, after=size // 2), *[ops.Window(1)] * (x.rank - 2)]
-    squares = ops.unsqueeze(ops.elementwise(lambda v: v * v, ops.cast(x, x.dtype.widened)), 1)
-    power = ops.squeeze(ops.average_pool(squares, windows, count_padding=True), 1)
-    return ops.elementwise(lambda v, p: v * f.exp(f.log(bias + alpha * p) * -beta), x, power)
-
-
-@CONVERTERS.of("DepthToSpace")
-def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
-    ops.require_rank(x, 4, "the input")
-    n, channels, height, width = x.shape
-    b = blocksize
-    split, order = ([b, b, -1], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([-1, b, b], [0, 1, 4, 2, 5, 3])
-    blocks = ops.transpose(ops.reshape(x, [n, *split, height, width]), order)
-    return ops.reshape(blocks, [n, channels // (b * b), height * b, width * b])
-
-
-@CONVERTERS.of("SpaceToDepth")
-def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
-    ops.require_rank(x, 4, "the input")
-    n, channels, height, width = x.shape
-    b = blocksize
-    blocks = ops.reshape(x, [n, channels, height // b, b, width // b, b])
-    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
-    return ops.reshape(ops.transpose(blocks, order), [n, channels * b * b, height // b, width // b])
