@@ -93,6 +93,21 @@ def test_the_weights_of_a_model_in_memory_stay_off_the_disk(tmp_path, without_th
     assert randn(64, 40).numpy()[0, :4].tobytes() not in entry.read_bytes()
 
 
+def test_a_file_that_is_written_over_during_a_compile(tmp_path, monkeypatch):
+    path, _ = write(tmp_path, "inline", 0)
+
+    def write_over(*_):
+        with path.open("r+b") as file:
+            file.write(contents)
+
+    contents = path.read_bytes().replace(b"Gemm", b"Sum_")
+    monkeypatch.setattr(pipeline, "verify_graph", write_over)
+    with pytest.raises(tilecast.InputError, match="written to while it was being compiled"):
+        tilecast.compile(path)
+    with pytest.raises(tilecast.UnsupportedError, match="Sum_"):
+        tilecast.compile(path)
+
+
 def test_a_warm_start_imports_no_compiler(tmp_path):
     path, _ = write(tmp_path, "inline", 0)
     program = f"""

@@ -203,6 +203,7 @@ def test_programs(program):
         ("(float[] x) => (float[] y) { y = Transpose(x) }", [[X], [X[0]], [X[None]]]),
         ("(float[n, m] x) => (float[] y) { y = Squeeze(x) }", [[X], [X[:1]], [X[:1, :1]], [X]]),
         ("(float[n] x, float[n] z) => (float[n] y) { y = Add(x, z) }", [[X[0], X[1]], [X[0], X[1, :1]]]),
+        ("(float[n, 2] x, int64[a] z) => (float[] y) { y = ReduceSum(x, z) }", [[X, np.arange(2)], [X, np.arange(1)]]),
         ("(float[3, 2] x, int64[1] z) => (float[] y) { y = ReduceSum(x, z) }", [[X, K[None] - 3], [X, K[None] - 2]]),
         (
             "(float[n, m] x, int64[r] z) => (float[] y) { y = Reshape(x, z) }",
@@ -286,6 +287,18 @@ def test_files_that_options_ask_for(tmp_path):
     with open(session.end_profiling()) as file:
         assert [event["name"] for event in json.load(file)] == ["session_initialization", "model_run"]
     assert_alike(onnxruntime.InferenceSession(tmp_path / "optimised.onnx").run(None, FEED), results)
+
+
+def test_a_file_that_is_gone_by_the_first_call_and_data_in_a_folder(tmp_path):
+    model = onnx_model("(float[] x) => (float[] y) { y = Mul(x, w) }", w=X)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    options = ours.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    from_path = ours.InferenceSession(tmp_path / "model.onnx")
+    from_bytes = ours.InferenceSession((tmp_path / "model.onnx").read_bytes(), options)
+    (tmp_path / "model.onnx").unlink()
+    for session in from_path, from_bytes:
+        np.testing.assert_array_equal(session.run(None, {"x": X})[0], X * X)
 
 
 def test_a_file_that_changes_under_a_session(tmp_path):

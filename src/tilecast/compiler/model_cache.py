@@ -62,6 +62,7 @@ class ModelCache:
         elsewhere = sum(array.nbytes for array, where in zip(sources, places, strict=True) if where is None)
         entry = deferred(archive, recipe, sources, places) if 2 * elsewhere < recipe.size else archive
         digests = {str(path): digest_of(contents) for path, contents in files.items()}
+        files.require_unchanged()  # Or old code would be stored under a new digest.
         manifest = structs.replace(entry.manifest, attachments={"digests": digests})
         with writing_entry(self._path):
             write_archive(replace(entry, manifest=manifest), self._path, durably=False)

@@ -109,6 +109,7 @@ class Compilation:
         weights = recipe.make(arrays)
         signatures = {name: partial(_with_signature, self.model[name], graph) for name, graph in self.graphs.items()}
         archive = replace(build.finish(signatures), weights=weights)
+        self.files.require_unchanged()
         if cache:
             cache.store(archive, recipe, arrays, self.files)
         if options.external_parameters:

@@ -6,6 +6,7 @@ that it cannot take, the model is compiled again with that call's ranks, shapes,
 
 import copy
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -34,6 +35,16 @@ _TRIAL_EXTENT = 64
 
 Feeds = Mapping[str, Any]
 
+_compiling = threading.Lock()  # So that calls which overlap do not each compile the same variant.
+
+
+def _after_fork() -> None:
+    global _compiling
+    _compiling = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
 
 class _Known(msgspec.Struct):
     """It is cached, so that a warm start need not read the model, nor fail in the same way again."""
@@ -56,12 +67,14 @@ class Variants:
         else:
             self._learn(_Known(_describe(source, options.edits)))
         self.description = self._known.description
-        self._edits = Edits.checked(self.description.dims, options.edits.outputs)
+        self._edits = replace(options.edits, dims=_by_name(self.description.dims))
         self._declared = {each.name: each for each in (*self.description.inputs, *self.description.overridable)}
-        self._compile = partial(_compile, source, options, threads, seed, time.time_ns())
-        self._modules: dict[Edits, Module | UnsupportedError] = {}  # In the order of their last use.
-        self._compiling = threading.Lock()
+        self._compile = partial(_compile, options, threads, seed, time.time_ns())
+        self._modules: dict[Edits, Module | UnsupportedError] = {}  # The oldest first.
         self.usual = self._usual()
+        if self.usual is None and isinstance(source, Path):  # The file may be gone by the first call.
+            self._source = ModelFiles().map(source).tobytes()
+            self._edits = replace(self._edits, origin=str(source))
 
     def _learn(self, known: _Known) -> None:
         self._known = known
@@ -99,6 +112,9 @@ class Variants:
         shapes = {name: x.shape for name, x in feeds.items()} if has_shapes else {}
         try:
             import_onnx(self._source, ModelFiles(), replace(self._edits_for(feeds, shapes, pinned), overridden=()))
+        except DataDependenceError as error:  # Only with static shapes do some inputs prove to be deciding.
+            further = frozenset(name for name in error.inputs - pinned if _may_be_small(self._declared.get(name)))
+            return bool(further) and self._would_compile(pinned | further, has_shapes)
         except UnsupportedError:
             return False
         except InputError:  # These feeds do not suit it, but a caller's may.
@@ -150,12 +166,12 @@ class Variants:
         return edits
 
     def _module(self, edits: Edits) -> Module:
-        with self._compiling:
-            made = self._modules.pop(edits, None) or self._compile(edits)
-            self._modules[edits] = made
-            kept = max(_BYTES_KEPT // max(getattr(made, "weight_bytes", 0), _BYTES_KEPT // _MODULES_KEPT), 2)
-            for oldest in list(self._modules)[:-kept]:
-                del self._modules[oldest]
+        if (made := self._modules.get(edits)) is None:
+            with _compiling:
+                made = self._modules[edits] = self._modules.get(edits) or self._compile(self._source, edits)
+                kept = max(_BYTES_KEPT // max(getattr(made, "weight_bytes", 0), _BYTES_KEPT // _MODULES_KEPT), 2)
+                for oldest in list(self._modules)[:-kept]:
+                    del self._modules[oldest]
         if isinstance(made, UnsupportedError):
             raise copy.copy(made)
         return made
@@ -174,7 +190,7 @@ def _describe(source: Any, edits: Edits) -> Description:
 
 
 def _compile(
-    source: Any, options: Options, threads: int | None, seed: int | None, opened: int, edits: Edits
+    options: Options, threads: int | None, seed: int | None, opened: int, source: Any, edits: Edits
 ) -> Module | UnsupportedError:
     """A refusal is a result, so that it is remembered too."""
     try:

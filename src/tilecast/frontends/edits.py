@@ -19,6 +19,7 @@ class Edits:
     overridden: tuple[str, ...] = ()  # Inputs with a default that are to be ordinary inputs. They come last.
     shapes: ByName = ()  # Inputs' shapes in place of those declared. None is a dynamic dimension of its own.
     values: ByName = ()  # Inputs that become constants: the shape and the bytes of each.
+    origin: str | None = None  # For a model in memory, the path that its external data lies beside.
 
     @classmethod
     def checked(cls, dims: Any, outputs: Any) -> Self:

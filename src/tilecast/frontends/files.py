@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilecast.errors import InputError
 from tilecast.runtime.machine import Bytes
 from tilecast.support.files import reading
 
@@ -36,6 +37,17 @@ class ModelFiles(dict[Path, Bytes]):
     keeps_names = False  # Whether the weights are external parameters, and so go by their names.
     held: Bytes | None = None  # A model that was given as bytes.
 
+    def __init__(self) -> None:
+        self._opened: dict[Path, os.stat_result] = {}
+
+    def require_unchanged(self) -> None:
+        """A mapping shows what is written over its file. One that is replaced or deleted stays as it was."""
+        for path, then in self._opened.items():
+            with suppress(OSError):
+                now = path.stat()
+                if os.path.samestat(now, then) and (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size):
+                    raise InputError(f"{path} was written to while it was being compiled; try again")
+
     @property
     def contents(self) -> list[Bytes]:
         return [*self.values()] if self.held is None else [self.held, *self.values()]
@@ -49,7 +61,8 @@ class ModelFiles(dict[Path, Bytes]):
     def map(self, path: Path, purpose: str = "read") -> Bytes:
         if path.absolute() not in self:
             with reading(path, purpose) as file:
+                status = self._opened[path.absolute()] = os.fstat(file.fileno())
                 # Privately writable, since torch has no read-only tensors. An empty file cannot be mapped.
-                contents = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) if path.stat().st_size else b""
+                contents = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) if status.st_size else b""
             self[path.absolute()] = np.frombuffer(contents, np.uint8)
         return self[path.absolute()]

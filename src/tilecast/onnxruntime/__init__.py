@@ -8,7 +8,9 @@ session = ort.InferenceSession("model.onnx")
 
 from typing import Any
 
+import tilecast
 from tilecast.frontends.description import Metadata as ModelMetadata
+from tilecast.onnxruntime import capi
 from tilecast.onnxruntime.binding import IOBinding
 from tilecast.onnxruntime.installing import VERSION, install
 from tilecast.onnxruntime.options import (
@@ -35,10 +37,12 @@ __all__ = [
     "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "capi",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
     "get_version_string",
     "install",
@@ -51,6 +55,10 @@ __all__ = [
 
 def get_version_string() -> str:
     return VERSION
+
+
+def get_build_info() -> str:
+    return f"Tilecast {tilecast.__version__}, in place of ONNX Runtime {VERSION}"
 
 
 def _nothing_to_set(*args: Any, **kwargs: Any) -> None:

@@ -57,6 +57,10 @@ class EPFail(_Status):
     status = "11 : EP_FAIL"
 
 
+class NotFound(_Status):
+    status = "14 : NOT_FOUND"
+
+
 @contextmanager
 def as_statuses(for_bad_input: type[_Status]) -> Iterator[None]:
     try:

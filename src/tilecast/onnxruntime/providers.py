@@ -39,7 +39,7 @@ def usable(providers: Sequence[Any] | None, options: Sequence[dict[Any, Any]] | 
     found: Providers = {}
     for name, own in _with_options([providers] if isinstance(providers, str) else providers or (), options):
         if _is_present(name):
-            found.setdefault(name, {str(key): str(value) for key, value in own.items()})
+            found.setdefault(name, {str(key): str(value) for key, value in (own or {}).items()})
         else:
             others = ", ".join(get_available_providers())
             warnings.warn(f"Specified provider '{name}' is not in available provider names: {others}", stacklevel=4)
@@ -48,7 +48,7 @@ def usable(providers: Sequence[Any] | None, options: Sequence[dict[Any, Any]] | 
 
 
 def _with_options(providers: Sequence[Any], options: Sequence[dict[Any, Any]] | None) -> list[tuple[str, Any]]:
-    if options is not None and providers:
+    if options and providers:
         if len(options) != len(providers):
             raise ValueError("'providers' and 'provider_options' must be equally long")
         pairs: list[Any] = list(zip(providers, options, strict=True))
@@ -56,7 +56,7 @@ def _with_options(providers: Sequence[Any], options: Sequence[dict[Any, Any]] | 
         pairs = [(each, {}) if isinstance(each, str) else each for each in providers]
     for pair in pairs:
         match pair:
-            case (str(), dict()):
+            case (str(), dict() | None):
                 continue
         raise ValueError(f"a provider must be a name, or a name and a dict of options, but one is {pair!r}")
     return pairs

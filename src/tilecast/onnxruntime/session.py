@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -95,6 +95,8 @@ class InferenceSession:
         with as_statuses(InvalidGraph):
             precision = settings.entries.get("tilecast.precision")
             options = options_of(settings.dims, target=target, device=device, threads=threads, precision=precision)
+            if folder := settings.entries.get("session.model_external_initializers_file_folder_path"):
+                options = replace(options, edits=replace(options.edits, origin=os.path.abspath(f"{folder}/model")))
             try:
                 self._variants = Variants(self._source, options, threads, global_options.seed)
             except NotAModelError as error:

@@ -85,7 +85,9 @@ class OrtValue:
         self.contents = contents
 
     @classmethod
-    def ortvalue_from_numpy(cls, array: Array, /, device_type: str = "cpu", device_id: int = 0) -> Self:
+    def ortvalue_from_numpy(
+        cls, array: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> Self:
         """On the CPU it shares the array's memory, if that is contiguous."""
         dense = np.require(array, _dtype(array.dtype.newbyteorder("=")), ["C", "A"])
         gpu = _gpu(device_type, device_id)
@@ -97,7 +99,7 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
         return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type, device_id)
 

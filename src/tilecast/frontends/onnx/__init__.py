@@ -26,10 +26,11 @@ _MISTAKEN_FOR_ONNX = {
 
 def import_onnx(source: Path | bytes | onnx.ModelProto, files: ModelFiles, edits: Edits = _UNCHANGED) -> Program:
     model = read_model(source, files)
-    if replace(edits, overridden=()) != _UNCHANGED:
+    if replace(edits, overridden=(), origin=None) != _UNCHANGED:
         model = copy.deepcopy(model) if model is source else model
         edit(model.graph, edits)
-    tensors = TensorReader(source if isinstance(source, Path) else None, files)
+    origin = None if edits.origin is None else Path(edits.origin)
+    tensors = TensorReader(source if isinstance(source, Path) else origin, files)
     external = _weights_of(model.graph) if files.keeps_names else set()
     return translate_model(model, tensors, external, edits.overridden)
 

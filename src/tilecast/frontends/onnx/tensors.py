@@ -76,7 +76,7 @@ class TensorReader:
     def read_in_place(self, proto: onnx.TensorProto) -> NDArray[Any]:
         """For a graph's initializers, in their order: find the same bytes in the model's file, and keep no copy."""
         array = self.read(proto)
-        file = self._files.held if self._path is None else self._files.map(self._path)
+        file = self._files.map(self._path) if self._path and self._files.held is None else self._files.held
         if file is None or not proto.HasField("raw_data") or array.nbytes < _NEEDLE_BYTES:
             return array
         wanted = array.reshape(-1).view(np.uint8)
