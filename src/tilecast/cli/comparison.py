@@ -4,7 +4,7 @@ import numpy as np
 
 from tilecast.cli.reports import print_table, printable, show_sources
 from tilecast.cli.values import difference
-from tilecast.errors import InputError
+from tilecast.errors import InputError, UnsupportedError
 from tilecast.tools.compare import Checkpoint, Comparison
 
 NARROW_TOLERANCE = 5e-2  # With --precision, which the source's framework knows nothing of.
@@ -48,7 +48,12 @@ def judge(comparison: Comparison, tolerance: float | None) -> None:
     findings = next((_findings(each, how) for each, how in inner if how), [])
     if failures:
         raise InputError("\n".join([*failures, *(findings or ["no dispatch that could be compared departs"])]))
-    print(f"all outputs match {comparison.framework}", *map(printable, findings), sep="\n")
+    if not outputs:
+        raise UnsupportedError("--compare checks only outputs that are numeric tensors, and the model has none")
+    verdict = f"all outputs match {comparison.framework}"
+    if comparison.skipped:
+        verdict = f"the numeric outputs match {comparison.framework}; not compared: {', '.join(comparison.skipped)}"
+    print(*map(printable, [verdict, *findings]), sep="\n")
 
 
 def _findings(checkpoint: Checkpoint, how: str) -> list[str]:

@@ -39,6 +39,7 @@ class Comparison:
     framework: str
     checkpoints: list[Checkpoint]  # In launch order.
     outputs: list[Checkpoint]  # From the module as it is, without the copies.
+    skipped: list[str]  # The outputs that hold strings, or the parts of a sequence or a map.
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ class Comparer:
                 for (tensor, name), actual in zip(self._names.items(), watched[len(results) :], strict=True)
             ],
             [Checkpoint(name, actual, expected[name]) for name, actual in outputs.items()],
+            [name for name in self._program.output_names if name not in outputs],
         )
 
     def _unchecked_before(self, tensor: Tensor) -> list[Dispatch]:
