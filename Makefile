@@ -11,7 +11,7 @@ PACKAGES = chromium g++ qemu-user gcc-riscv64-linux-gnu libc6-dev-riscv64-cross 
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes
 ROCM ?= build/rocm
 
-.PHONY: demo test programs lint test-pretrained test-published test-slow test-floors test-onnx test-opinfo test-iree \
+.PHONY: demo test programs bytecode lint test-pretrained test-published test-slow test-floors test-onnx test-opinfo test-iree \
 	test-architectures digests bench bench-first-answer bench-generation gpu-report record-instructions
 
 demo: $(VENV)/.base
@@ -20,11 +20,17 @@ demo: $(VENV)/.base
 	$(BIN)/tilecast run build/demo/model.tcm --input @build/demo/input.npy --expected_output @build/demo/expected.npy
 	$(BIN)/tilecast profile build/demo/model.tcm --input @build/demo/input.npy --trace build/demo/trace.json
 
-test: lint programs
+# The system's packages are installed while Python's are.
+test:
+	$(MAKE) --jobs 2 --output-sync programs lint bytecode
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 programs:
 	@which $(PROGRAMS) > /dev/null || { $(APT) update && $(APT) install --no-install-recommends $(PACKAGES); }
+
+# As an installed package has it. Where Python writes none itself, each process of the tests would compile the source.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -88,7 +94,7 @@ record-instructions:
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-bench-first-answer: $(VENV)/.dev build/applications
+bench-first-answer: bytecode build/applications
 	$(BIN)/python benchmarks/first_answer.py $(ARGS)
 
 bench-generation: $(VENV)/.dev

@@ -145,6 +145,7 @@ def test_the_examples_with_objects(target, example, tmp_path):
     assert computer.run(bare).returncode == 100 + expected[1].argmax()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", ["cpu", "aarch64", "riscv64"])
 def test_a_small_model_is_a_small_and_well_formed_library(target, tmp_path):
     module = tilecast.compile(onnx_model(MATMUL), target=target)
@@ -325,6 +326,7 @@ def test_freestanding_objects_link_together_and_keep_to_their_memory(lookup, tmp
     np.testing.assert_allclose(np.array(printed.split(), float), [looked_up(7)[3], 20, 40], atol=1e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("target", "architecture", "cpu", "lacking"),
     [

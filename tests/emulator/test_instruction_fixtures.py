@@ -10,6 +10,7 @@ from tilecast.runtime.gpu import open_device
 RECORDED = recorded(TESTS / "data" / "hopper_instructions.npz")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", ["mma.sp", "mma.sync", "wgmma", "ldmatrix", "stmatrix", "TMA"])
 def test_the_emulator_agrees_with_the_recording(family):
     emulator = open_device("cuda", "emulator", "sm_90a")

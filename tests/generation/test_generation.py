@@ -52,7 +52,7 @@ def test_weights_are_stored_once_and_the_cache_stays_in_place(llama):
     assert not any("_copy_2x701" in d.name for d in module.function("decode").dispatches)
 
 
-@pytest.mark.parametrize("precision", [None, "int4-weights"])
+@pytest.mark.parametrize("precision", [None, pytest.param("int4-weights", marks=pytest.mark.slow)])
 @pytest.mark.sampled
 def test_decoding_on_a_gpu(precision, llama, two_gpus):
     ours, reference = (

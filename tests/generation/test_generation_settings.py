@@ -58,6 +58,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_setting_means_what_it_does_to_transformers(name, folder, opened, greedy, monkeypatch):
     monkeypatch.setattr(opened, "_settings", settings := SETTINGS[name](greedy))

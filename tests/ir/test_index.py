@@ -34,6 +34,7 @@ def random_formula(rng, depth):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(20))
 def test_simplification_keeps_values_and_bounds(seed):
     rng = random.Random(seed)

@@ -45,6 +45,7 @@ def samples(dtype):
     return torch.cat(parts).to(dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", ["exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "log1p", "expm1", "sqrt", "rsqrt"]
 )

@@ -44,6 +44,7 @@ def test_a_malformed_kernel_is_not_printed(plant, fault):
         to_llvm([Function("planted", (DATA,), code.body)], OLDEST_CPU)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", ["x86-64-v2", "riscv64", "sm_90a", "gfx950"])
 def test_printers_build_no_expressions(monkeypatch, tmp_path, target):
     def without_new_expressions(emit):

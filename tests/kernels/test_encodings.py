@@ -76,6 +76,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("rows", "options"), [(2, CPU), ("n", CPU), (1, H100), (20, MI300)], ids=str)
 def test_dequantized_weights_keep_their_size(name, rows, options):
@@ -92,6 +93,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.int4])
 @pytest.mark.parametrize("options", [CPU, H100], ids=str)
@@ -267,6 +269,7 @@ NEW_FORMATS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NEW_FORMATS)
 @pytest.mark.parametrize(("rows", "options"), [(1, CPU), (30, CPU), (1, MI300), (30, H100)], ids=str)
 def test_a_new_format_is_one_row(monkeypatch, name, rows, options):

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import tilecast
 
-SLOW = "Roberta", "MPNet", "GPTNeoX", "Bit", "MobileNetV2"  # Each has quicker kin.
+SLOW = "Roberta", "MPNet", "GPTNeoX", "Bit", "MobileNetV2", "Bloom", "Swin", "Wav2Vec2"  # Each has quicker kin.
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in ARCHITECTURES])

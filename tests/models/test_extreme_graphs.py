@@ -111,11 +111,13 @@ def check_program(seed, **options):
             assert_same(module(fenced(x)), program(x), tolerance=1e-300)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(SEEDS // 2))
 def test_program(seed):
     check_program(seed)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(SEEDS // 10))
 def test_program_on_a_gpu(seed, two_gpus):
     check_program(seed, **two_gpus)

@@ -9,6 +9,7 @@ from support import as_module, assert_same, categories, check, randn
 import tilecast
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("size", "stride", "dilation", "groups"),
     [(3, 2, 1, 1), (4, 2, 1, 1), ((5, 1), 3, 1, 2), (3, 2, 2, 1), (2, (1, 2), 3, 4), (2, 1, 1, 1)],
@@ -22,6 +23,7 @@ def test_a_transposed_convolution_keeps_a_nan_within_its_window(size, stride, di
     check(net, x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_mask_hides_no_nan(operand, value):

@@ -93,11 +93,13 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_on_inputs(name):
     check(*CASES[name])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_on_constants(name):
     function, *args = CASES[name]

@@ -19,6 +19,7 @@ def with_ties(*shape, dtype=torch.float32):
     return x
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize(
     ("shape", "axis"), [((), 0), ((0,), 0), ((1,), 0), ((3, 7), 0), ((2, 128), 1), ((129, 3), 0), ((2, 1111), -1)]
@@ -27,6 +28,7 @@ def test_sort_is_stable(shape, axis, descending):
     check(lambda x: x.sort(dim=axis, descending=descending, stable=True), with_ties(*shape))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64])
 def test_types(dtype):
     check(lambda x: x.argsort(stable=True), with_ties(2, 300, dtype=dtype))
@@ -45,6 +47,7 @@ def check_top_k(x, count, axis=-1, **options):
     return module
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("length", "count"), [(8, 2), (8, 0), (32, 8), (33, 1), (200, 200), (32000, 50), (5003, 300)])
 def test_top_k(length, count):
     module = check_top_k(with_ties(3, length), count)
@@ -61,6 +64,7 @@ def test_top_k_of_sorted_or_extreme_rows(row):
     check_top_k(row, 20)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("shape", "count", "dtype"), [((3, 40), 40, torch.float64), ((2, 9001), 6, torch.bfloat16)])
 def test_top_k_on_gpus(gpu, shape, count, dtype):
     assert_fits_the_chip(check_top_k(with_ties(*shape, dtype=dtype), count, **gpu))

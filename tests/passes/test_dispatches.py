@@ -36,6 +36,7 @@ NAMES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_one_dispatch_named_by_its_indexing(name):
     assert [dispatch.name for dispatch in check(*NAMES[name]).dispatches] == [f"main_dispatch_0_{name}"]
@@ -98,6 +99,7 @@ def test_a_residual_block_is_its_convolutions():
     assert categories(check(Block(), randn(1, 4, 6, 6))) == ["matmul", "conv", "matmul"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("target", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])
 @pytest.mark.parametrize(("m", "n"), [(96, 384), (88, 1936), (32, 192)])
 @pytest.mark.parametrize("is_constant", [True, False])

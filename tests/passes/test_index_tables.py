@@ -25,12 +25,14 @@ def pages(queries, heads=2, batch=2, count=11, dtype=torch.float32):
     return q, *pools, randint(0, 30, batch, count, dtype=torch.int32), randint(1, 16 * count, batch)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("queries", "heads"), [(1, 2), (1, 4), (1, 16), (3, 2), (50, 4)])
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_paged_attention_is_one_dispatch(queries, heads, dtype):
     assert categories(check(paged, *pages(queries, heads, dtype=dtype))) == ["attention"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("queries", [1, 20])
 def test_paged_attention_on_a_gpu(gpu, queries):
     found = categories(check_on(gpu, paged, *pages(queries, dtype=BF16)))
@@ -90,6 +92,7 @@ def test_rounded_experts_are_not_copied_either():
     assert module.weight_bytes == 6 * 64 * 96 * 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", SHAPES)
 def test_experts_on_a_gpu(gpu, shape):
     module = check_on(gpu, Experts(BF16), randn(*shape, dtype=BF16), randint(-6, 6, 5))

@@ -102,6 +102,7 @@ def test_attention_stores_its_log_sum_exp(function):
     assert categories(module) == ["attention"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_attention_stores_its_log_sum_exp_on_a_gpu(gpu, dtype):
     module = check_on(gpu, flash, *(randn(1, 2, 70, 32, seed=seed, dtype=dtype) for seed in range(3)), tolerance=2e-3)
@@ -116,6 +117,7 @@ def test_values_that_depend_on_the_sums_leave_attention_apart():
     check(function, *(randn(2, 20, 16, seed=seed) for seed in range(3)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "function",
     [

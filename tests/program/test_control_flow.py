@@ -55,6 +55,7 @@ def test_a_loop_whose_shapes_change_on_a_gpu(two_gpus):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
 def test_a_recurrent_layer_of_any_length(op, gates):
     layer = f'y, h = {op}<hidden_size = 5, direction = "bidirectional">(x, w, r)'

@@ -26,11 +26,13 @@ def check_shapes(function, example, dynamic, shapes, **options):
             assert_same(module(*map(fenced, args)), net(*args))
 
 
+@pytest.mark.sampled
 def test_every_dimension_of_a_matmul(target):
     sizes = [*itertools.product(range(15), [0, 1, 70], [1, 33]), (700, 1500, 100), (3, 5, 0)]
     check_shapes(torch.matmul, [(4, 5), (5, 6)], [(0, 1)] * 2, [((m, k), (k, n)) for m, k, n in sizes], target=target)
 
 
+@pytest.mark.sampled
 def test_batch_and_length_of_a_transformer(target):
     net = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True)
     shapes = [[(b, n, 32)] for b, n in [(1, 1), (3, 37), (8, 256), (2, 5), (1, 129)]]

@@ -289,6 +289,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MODELS)
 def test_dynamic_dimensions(name):
     function, symbols, shapes = MODELS[name]

@@ -254,6 +254,7 @@ def text_of(name):
     return function(body, args, reference(*args))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_operation(name, tmp_path):
     _, reference, *args = CASES[name]

@@ -294,7 +294,7 @@ def test_compare_passes_over_labels_and_maps(tmp_path):
     onnx.save(ml_model(nodes, {"x": normal(1, 5)}), tmp_path / "model.onnx")
     status, output, _ = command("run --compare", str(tmp_path / "model.onnx"))
     assert not status
-    assert "LinearClassifier_0_1\nall outputs match ONNX Runtime" in output
+    assert "LinearClassifier_0_1\nthe numeric outputs match ONNX Runtime; not compared: LinearClassifier_0_0" in output
 
 
 def test_a_pipeline_over_columns_of_strings_survives_saving(tmp_path):

@@ -24,6 +24,7 @@ def run_onnxruntime(model, *inputs):
 UNTESTED = ("ConcatFromSequence", "Optional", *(op for op in DOMAINS[""] if op.startswith("Sequence")))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "op",
     sorted(
@@ -166,6 +167,7 @@ def test_a_long_chain_needs_no_recursion():
     np.testing.assert_allclose(tilecast.compile(model)(x), *run_onnxruntime(model, x), rtol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize(
     ("op", "gates", "attributes"),

@@ -134,6 +134,7 @@ def test_a_trip_count_that_means_no_limit_on_a_gpu(two_gpus):
 # Slices and shapes
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("step", [1, -1, 3, 2**31, -(2**40), LOWEST, HIGHEST])
 def test_the_sentinels_of_a_slice(step):
     bounds = [(start, end) for start in (-1, 1, LOWEST, HIGHEST) for end in (LOWEST, -(2**31), 2**31 - 1, HIGHEST)]
@@ -223,6 +224,7 @@ HANGING_RANKS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", HANGING_RANKS)
 def test_ranks_that_hang_on_whether_a_size_is_1(name):
     check(

@@ -51,6 +51,7 @@ def test_random_graph(seed):
     check_random_graph(seed)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(SEEDS // 20))
 def test_random_graph_on_a_gpu(seed, two_gpus):
     check_random_graph(seed, **two_gpus)

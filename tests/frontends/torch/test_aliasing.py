@@ -31,6 +31,7 @@ ALIASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ALIASES)
 def test_writes_pass_through_an_alias_both_ways(name):
     def function(x):
@@ -55,6 +56,7 @@ STRIDED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", STRIDED)
 def test_ops_that_address_memory(name, tmp_path):
     net = as_module(lambda x: STRIDED[name](x) * 1)
@@ -133,6 +135,7 @@ class Tied(nn.Module):
         return before, self.part * 1, self.whole * 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("writes_view", [False, True])
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2]], ids=["same", "transpose", "slice"])
 def test_tied_buffers_change_together(view, writes_view):

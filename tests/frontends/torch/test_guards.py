@@ -113,6 +113,7 @@ SMALL = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", SMALL)
 def test_sizes_below_2(case):
     function, right = SMALL[case]

@@ -101,6 +101,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("change", "freeze"),

@@ -213,6 +213,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_op(name):
     check(*CASES[name])
@@ -226,6 +227,7 @@ def test_op_on_each_vector_width(name, target):
     check(*CASES[name], target=target)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_float_types(dtype):
     torch.manual_seed(0)
@@ -246,6 +248,7 @@ def test_a_norm_keeps_its_digits_when_the_mean_is_large():
     assert (module(x) - norm.double()(x.double())).abs().max() < 2e-3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("include_self", [False, True])
 @pytest.mark.parametrize("how", ["sum", "prod", "mean", "amax", "amin"])
 def test_scatter_reduce(how, include_self):
@@ -253,6 +256,7 @@ def test_scatter_reduce(how, include_self):
         check(lambda x, ids: x.scatter_reduce(1, ids, x + 1, how, include_self=include_self), x, randint(0, 4, 3, 4, 7))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 def test_grid_sample(mode, padding):
@@ -295,6 +299,7 @@ def test_factorisations_of_empty_matrices():
     check(torch.linalg.det, randn(2, 0, 0))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "shape", [(1, 2, 8), (1, 2, 8, 4), (1, 4, 9, 70), (1, 3, 9, 70), (1, 1, 64, 64), (1, 1, 64, 65), (1, 4, 4, 8, 9)]
 )

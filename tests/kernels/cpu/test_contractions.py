@@ -72,6 +72,7 @@ def test_convolution(seed, target):
     check_exactly(lambda x: F.conv2d(convolve(F.conv2d(x, before).clamp(-3, 3)).clamp(-3, 3), after), x, target=target)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(8))
 def test_transposed_convolution(seed):
     rng = random.Random(seed)
@@ -156,6 +157,7 @@ def test_winograd_convolution(size, padding, target):
     assert "conv" not in categories(module)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(8))
 def test_depthwise_convolution_and_pooling_channels_last(seed):
     rng = random.Random(seed)

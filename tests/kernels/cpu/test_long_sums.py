@@ -96,6 +96,7 @@ def test_attention_over_many_keys():
     torch.testing.assert_close(module(q, k, v), v[:, :16], rtol=1e-5, atol=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("value", [float("inf"), float("-inf"), float("nan"), 3e38])
 def test_what_is_not_finite_survives_a_carry(value):
     def function(x):

@@ -23,6 +23,7 @@ def random_windows(rng):
     return function
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.float32])
 def test_lanes_past_an_edge_are_not_read(dtype, target):
     functions = [random_windows(random.Random(seed)) for seed in range(16)]

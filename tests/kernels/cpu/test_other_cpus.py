@@ -66,6 +66,7 @@ def test_a_transformer_layer_at_any_length(target):
         assert_same(emulated(module, [x], expected, [length]), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("target", "precision", "instruction"),
     [
@@ -92,6 +93,7 @@ def test_products_use_their_instruction_and_keep_their_sums_in_registers(target,
     assert not re.search(r"\bq\d+, \[(sp|x29)|\bvl1r", innermost)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("target", "rows", "depth", "instruction"),
     [

@@ -20,6 +20,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_every_candidate(name):
     function, x = CASES[name]

@@ -57,6 +57,7 @@ def test_chip_names():
         find_target("gfx906")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_and_only_kernels_have_the_attributes_of_kernels(chip, tmp_path):
     module = compiled(FORMS["NT"], (512, 256), (512, 256), target=chip, dump=tmp_path)
@@ -75,6 +76,7 @@ def test_kernels_and_only_kernels_have_the_attributes_of_kernels(chip, tmp_path)
     assert (tmp_path / f"{code.name}.hsaco").read_bytes() == code.binary
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("chip", CHIPS)
 def test_code_objects_agree_with_those_of_lld(chip, tmp_path):
     (code,) = kernels(compiled(FORMS["NN"], (100, 64), (64, 72), target=chip, dump=tmp_path))
@@ -121,6 +123,7 @@ def convolution(x, w):
     return torch.nn.functional.conv2d(x, w, padding=1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("arguments", "options", "reason"),
     [

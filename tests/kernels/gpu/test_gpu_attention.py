@@ -32,15 +32,18 @@ def test_heads_of_any_size(depth, columns, dtype, gpu):
     assert categories(check_on(gpu, attention, *operands(33, 77, depth, columns=columns, dtype=dtype))) == ["attention"]
 
 
+@pytest.mark.sampled
 def test_a_head_too_deep_for_shared_memory_is_left_unfused(gpu):
     assert "attention" not in categories(check_on(gpu, attention, *operands(20, 24, 512, heads=1)))
 
 
+@pytest.mark.sampled
 def test_a_causal_mask_skips_blocks(gpu):
     (dispatch,) = check_on(gpu, causal, *operands(300, 300, 64, heads=1)).dispatches
     assert "skipped" in dispatch.reasons[1]
 
 
+@pytest.mark.sampled
 def test_causal_jobs_in_pairs(nvidia, monkeypatch):
     monkeypatch.setattr("tilecast.kernels.gpu.attention.FEWEST_PAIRED", 0)
     check_on(nvidia, causal, *operands(290, 290, 32, heads=11))
@@ -69,12 +72,14 @@ def test_masks_from_memory_and_rows_with_no_key(gpu):
     check_on(gpu, attention, *operands(40, 150, 32, dtype=torch.float32), bias)
 
 
+@pytest.mark.sampled
 def test_nan_reaches_only_its_own_row(gpu):
     query, key, value = operands(20, 30, 32, dtype=torch.float32)
     query[0, 1, 5, 2] = math.nan
     check_on(gpu, lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, query, key, value)
 
 
+@pytest.mark.sampled
 def test_dynamic_lengths(gpu):
     queries, keys = torch.export.Dim("queries"), torch.export.Dim("keys")
     sizes = (({2: queries}, {2: keys}, {2: keys}),)

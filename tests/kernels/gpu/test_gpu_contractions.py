@@ -80,6 +80,7 @@ def test_blocks_take_many_jobs_in_turn(nvidia):
     check_variants(nvidia, layer, (x,), lambda kernel: kernel.candidates[:2], exact_product(x, layer.weight.T))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("tokens", "outputs"), [(1, 100), (3, 320), (20, 77)])
 def test_few_tokens(tokens, outputs, gpu):
     layer = linear(264, outputs)
@@ -87,6 +88,7 @@ def test_few_tokens(tokens, outputs, gpu):
     assert_exact(check_on(gpu, layer, x)(x), exact_product(x, layer.weight.T))
 
 
+@pytest.mark.sampled
 def test_a_long_sum_is_split_and_its_parts_are_added_by_the_norm(gpu):
     net = nn.Sequential(nn.Linear(4096, 64), nn.LayerNorm(64)).to(BF16)
     assert categories(check_on(gpu, net, randn(40, 4096, dtype=BF16))) == ["batch_matmul", "norm"]
@@ -152,6 +154,7 @@ def test_f32_stays_f32_unless_a_precision_is_asked_for(precision, least, most, g
         assert ("mma" in assembly(module)) == (precision is not None)
 
 
+@pytest.mark.sampled
 def test_8_bit_products_on_every_chip(every_gpu):
     layer = nn.Linear(192, 96)
     x = randn(40, 192)
@@ -161,6 +164,7 @@ def test_8_bit_products_on_every_chip(every_gpu):
         assert relative_error(module(x), layer(x)) < 2e-2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("chip", "instructions"),
     [

@@ -38,6 +38,7 @@ def test_zeros_keep_their_signs(dtype, every_gpu):
     check_on(every_gpu, reciprocals, x, torch.ones_like(x))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16], ids=str)
 @pytest.mark.parametrize("chip", AMD)
 def test_dot_products_of_short_integers(chip, dtype):
@@ -72,6 +73,7 @@ def test_attention_on_gfx90a_keeps_its_small_weights(has_bias):
     assert "v_mfma" in assembly(module)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "size"), [(F16, 1e4), (torch.bfloat16, 1e5), (torch.bfloat16, 1e12)], ids=str)
 @pytest.mark.parametrize("chip", ["sm_90a", "gfx90a"])
 def test_attention_with_huge_scores_picks_the_largest(chip, dtype, size):

@@ -63,6 +63,7 @@ def test_every_pattern_with_at_most_two_values(nvidia):
     assert_exact(module(x), exact_product(x, layer.weight.T))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("third", [1, 1e-38, float("nan")])
 def test_one_group_with_three_values_keeps_the_weights_dense(third, nvidia):
     layer = linear(256, 200, is_sparse=True)
@@ -81,6 +82,7 @@ def test_layers_that_share_a_shape_are_judged_one_by_one(nvidia):
     assert categories(check_on(nvidia, net, small_integers(16, 64))) == ["sparse_matmul", "matmul", "sparse_matmul"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("precision", "most"), [("bf16", 5e-3), ("int8", 2e-2)])
 def test_pruned_f32_weights_are_sparse_in_a_narrower_precision(precision, most, nvidia):
     layer = tilecast.prune_to_2_of_4(nn.Linear(320, 96))

@@ -42,6 +42,7 @@ def command(*words, status=0):
     return result.stdout + result.stderr
 
 
+@pytest.mark.sampled
 def test_a_module_is_the_same_compiled_cached_and_loaded(model, gpu):
     first, cached = (tilecast.compile(model, **gpu) for _ in range(2))
     cached.save(model.with_suffix(".tcm"))

@@ -42,6 +42,7 @@ STEPS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", STEPS)
 def test_a_refused_call_leaves_the_state_as_it_was(name, two_gpus):
     net = Stateful(STEPS[name])

@@ -191,6 +191,7 @@ def test_a_lazy_conjugate_on_the_device_is_resolved():
     assert torch.view_as_real(read).tolist() == [[1, -2]] * 4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("chip", "units"), [("gfx90a", 256), ("gfx1100", 512), ("gfx1201", 512)])
 def test_hip_counts_the_units_of_rdna_in_pairs(chip, units, rocm):
     rocm.chip = chip.encode() + b"\0"
@@ -215,6 +216,7 @@ def test_the_verdict_on_indices_comes_back(rocm):
         module(table, indices + 1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name",
     [
