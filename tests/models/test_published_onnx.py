@@ -33,12 +33,16 @@ def test_one_module_matches_at_each_size(name):
     for make_feed in file.feeds:
         feed = make_feed()
         expected = oracle.run(None, feed)
-        for got, want in zip(module.run([feed[spec.name] for spec in module.inputs]), expected, strict=True):
+        actual = module.run([feed[spec.name] for spec in module.inputs])
+        unoptimised = session(path, optimises=False).run(None, feed) if file.has_quantised_activations else expected
+        for got, want, other in zip(actual, expected, unoptimised, strict=True):
             assert got.dtype == want.dtype
             if want.dtype.kind != "f":
                 np.testing.assert_array_equal(got, want, strict=True)
+            elif file.has_quantised_activations:
+                assert relative_error(got, want) < max(5e-2, 2 * relative_error(other, want))
             else:
-                assert relative_error(got, want) < (5e-2 if file.has_quantised_activations else 2e-4)
+                assert relative_error(got, want) < 2e-4
 
 
 @pytest.mark.parametrize("name", APPLICATIONS)

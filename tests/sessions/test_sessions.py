@@ -305,6 +305,8 @@ def test_a_file_that_changes_under_a_session(tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(SCALING)
     session = ours.InferenceSession(path)
+    path.write_bytes(SCALING)
+    np.testing.assert_array_equal(session.run(["y"], FEED | {"w": X[0]})[0], X * X[0])
     path.write_bytes(model_bytes("(float[n, 2] x, int64 k) => (float[n, 2] y, int64 z) { y = Neg(x)\nz = Neg(k) }"))
     np.testing.assert_array_equal(session.run(["y"], FEED)[0], X * [1, 2])
     with pytest.raises(ours.errors.InvalidArgument, match="has changed since"):

@@ -1,8 +1,7 @@
 """`tilecast.compile`. It asks the cache first, and imports the compiler only if that fails."""
 
 import copy
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -67,10 +66,9 @@ def options_of(
 
 
 def compile_module(
-    model: Any, options: Options, threads: int | None, examples: Sequence[Any] = (), unchanged_since: int | None = None
+    model: Any, options: Options, threads: int | None, examples: Sequence[Any] = (), seen: dict[str, str] | None = None
 ) -> Module:
-    """`unchanged_since` is a time after which none of the model's files may have been written."""
-    started = time.time_ns()
+    """`seen` has the digests that the model's files had for its earlier modules, and gets those of further files."""
     source = plain_source(model)
     is_plain = all(each is None for each in (options.dump, *examples)) and not options.external_parameters
     cache = ModelCache(source, options) if is_plain and isinstance(source, Path | bytes) else None
@@ -83,26 +81,19 @@ def compile_module(
         archive, compilation = compile_in_full(source, examples, options, cache)
         files = compilation.files
         restructures = compilation.restructures
-    if unchanged_since and (changed := [path for path in files if _last_write(path) > unchanged_since]):
+    overriding = None
+    if archive.manifest.overridable:
+        seen = {} if seen is None else seen
+        kept = source.absolute() if isinstance(source, Path) else copy.deepcopy(source)
+        overriding = partial(_compile_overriding, kept, replace(options, dump=None), threads, seen)
+    if seen is not None and (changed := [x for x, now in files.digests.items() if seen.setdefault(x, now) != now]):
         raise InputError(f"{changed[0]} has changed since the model was opened, so it cannot be compiled for this call")
-    overriding = _overriding(source, options, threads, started) if archive.manifest.overridable else None
     return open_module(archive, threads, options.device, restructures, overriding)
 
 
-def _last_write(path: Path) -> int:
-    """An unpacked file may have any time of modification, even one in the future."""
-    status = path.stat()
-    return min(status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _overriding(source: Any, options: Options, threads: int | None, since: int) -> Callable[[frozenset[str]], Module]:
-    """How to compile the model as it is now, with some of its defaults as inputs."""
-    kept = source.absolute() if isinstance(source, Path) else copy.deepcopy(source)
-    return partial(_compile_overriding, kept, replace(options, dump=None), threads, since)
-
-
 def _compile_overriding(
-    source: Any, options: Options, threads: int | None, since: int, names: frozenset[str]
+    source: Any, options: Options, threads: int | None, seen: dict[str, str], names: frozenset[str]
 ) -> Module:
+    """The model as it was, with some of its defaults as inputs."""
     edits = replace(options.edits, overridden=tuple(sorted({*options.edits.overridden, *names})))
-    return compile_module(source, replace(options, edits=edits), threads, unchanged_since=since)
+    return compile_module(source, replace(options, edits=edits), threads, seen=seen)

@@ -11,25 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from msgspec import structs
 
 from tilecast.compiler.options import Options
 from tilecast.compiler.tuning import Tuning
 from tilecast.errors import TilecastError
-from tilecast.frontends.files import ModelFiles
+from tilecast.frontends.files import ModelFiles, digest_of
 from tilecast.runtime.archive import Archive, read_archive, write_archive
 from tilecast.runtime.arrays import Array
-from tilecast.runtime.machine import Bytes, address_of
+from tilecast.runtime.machine import address_of
 from tilecast.runtime.manifest import Source
 from tilecast.runtime.recipe import Recipe, completed, deferred
 from tilecast.support import dtypes
 from tilecast.support.cache import entry_path, mark_used, writing_entry
 from tilecast.targets.cpu import host_cpu
-
-
-def digest_of(contents: Bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(contents.data)
 
 
 class ModelCache:
@@ -43,7 +38,9 @@ class ModelCache:
         with contextlib.suppress(TilecastError):  # An entry that is absent, damaged or outdated is made again.
             entry = read_archive(self._path)
             digests = entry.manifest.attachments.pop("digests")
-            if all(digest_of(self.files.map(Path(path))) == digest for path, digest in digests.items()):
+            for path in digests:
+                self.files.map(Path(path))
+            if self.files.digests == digests:
                 mark_used(self._path)
                 return completed(entry, self._find) if entry.manifest.recipe else entry
         return None
@@ -61,8 +58,7 @@ class ModelCache:
         places = list(map(place, sources))
         elsewhere = sum(array.nbytes for array, where in zip(sources, places, strict=True) if where is None)
         entry = deferred(archive, recipe, sources, places) if 2 * elsewhere < recipe.size else archive
-        digests = {str(path): digest_of(contents) for path, contents in files.items()}
+        manifest = structs.replace(entry.manifest, attachments={"digests": files.digests})
         files.require_unchanged()  # Or old code would be stored under a new digest.
-        manifest = structs.replace(entry.manifest, attachments={"digests": digests})
         with writing_entry(self._path):
             write_archive(replace(entry, manifest=manifest), self._path, durably=False)

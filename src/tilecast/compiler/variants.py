@@ -8,7 +8,6 @@ import copy
 import math
 import os
 import threading
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,12 +18,11 @@ import msgspec
 import numpy as np
 
 from tilecast.compiler.compile import compile_module
-from tilecast.compiler.model_cache import digest_of
 from tilecast.compiler.options import Options
 from tilecast.errors import NEEDS_OWN_SHAPES, DataDependenceError, InputError, UnsupportedError
 from tilecast.frontends.description import Declared, Description
 from tilecast.frontends.edits import ByName, Edits
-from tilecast.frontends.files import ModelFiles, plain_source
+from tilecast.frontends.files import ModelFiles, digest_of, plain_source
 from tilecast.runtime.module import Module
 from tilecast.support.cache import entry_path, read_entry, write_entry
 
@@ -69,7 +67,8 @@ class Variants:
         self.description = self._known.description
         self._edits = replace(options.edits, dims=_by_name(self.description.dims))
         self._declared = {each.name: each for each in (*self.description.inputs, *self.description.overridable)}
-        self._compile = partial(_compile, options, threads, seed, time.time_ns())
+        seen = {str(source.absolute()): digest} if isinstance(source, Path) and digest else {}
+        self._compile = partial(_compile, options, threads, seed, seen)
         self._modules: dict[Edits, Module | UnsupportedError] = {}  # The oldest first.
         self.usual = self._usual()
         if self.usual is None and isinstance(source, Path):  # The file may be gone by the first call.
@@ -190,11 +189,11 @@ def _describe(source: Any, edits: Edits) -> Description:
 
 
 def _compile(
-    options: Options, threads: int | None, seed: int | None, opened: int, source: Any, edits: Edits
+    options: Options, threads: int | None, seed: int | None, seen: dict[str, str], source: Any, edits: Edits
 ) -> Module | UnsupportedError:
     """A refusal is a result, so that it is remembered too."""
     try:
-        module = compile_module(source, replace(options, edits=edits), threads, unchanged_since=opened)
+        module = compile_module(source, replace(options, edits=edits), threads, seen=seen)
     except UnsupportedError as refusal:
         return refusal.with_traceback(None)
     if seed is not None:

@@ -4,10 +4,12 @@ import mmap
 import os
 import sys
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from tilecast.errors import InputError
 from tilecast.runtime.machine import Bytes
@@ -31,6 +33,10 @@ def plain_source(model: Any) -> Any:
     return Path(model) if isinstance(model, str | os.PathLike) else model
 
 
+def digest_of(contents: Bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(contents.data)
+
+
 class ModelFiles(dict[Path, Bytes]):
     """They are mapped, so that the model's weights are read where they lie."""
 
@@ -39,6 +45,11 @@ class ModelFiles(dict[Path, Bytes]):
 
     def __init__(self) -> None:
         self._opened: dict[Path, os.stat_result] = {}
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Ask once all are open."""
+        return {str(path): digest_of(contents) for path, contents in self.items()}
 
     def require_unchanged(self) -> None:
         """A mapping shows what is written over its file. One that is replaced or deleted stays as it was."""
