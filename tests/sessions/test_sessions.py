@@ -111,6 +111,7 @@ def test_what_a_session_tells():
             session.get_session_options().get_session_config_entry("session.intra_op.allow_spinning"),
             session.end_profiling(),
             session._model_path,
+            str(options.graph_optimization_level),
         ]
 
     assert_alike(program(ours), program(onnxruntime))

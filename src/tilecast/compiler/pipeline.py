@@ -106,6 +106,7 @@ class Compilation:
             self.dump.code(build.functions)
         recipe = build.recipe.finish()
         arrays = build.recipe.arrays
+        self.files.require_unchanged()  # Reading past the new end of a file would end the process.
         weights = recipe.make(arrays)
         signatures = {name: partial(_with_signature, self.model[name], graph) for name, graph in self.graphs.items()}
         archive = replace(build.finish(signatures), weights=weights)

@@ -33,16 +33,6 @@ _TRIAL_EXTENT = 64
 
 Feeds = Mapping[str, Any]
 
-_compiling = threading.Lock()  # So that calls which overlap do not each compile the same variant.
-
-
-def _after_fork() -> None:
-    global _compiling
-    _compiling = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
 
 class _Known(msgspec.Struct):
     """It is cached, so that a warm start need not read the model, nor fail in the same way again."""
@@ -70,6 +60,7 @@ class Variants:
         seen = {str(source.absolute()): digest} if isinstance(source, Path) and digest else {}
         self._compile = partial(_compile, options, threads, seed, seen)
         self._modules: dict[Edits, Module | UnsupportedError] = {}  # The oldest first.
+        self._locks: dict[int, threading.Lock] = {}  # By process, since a fork may come during a compile.
         self.usual = self._usual()
         if self.usual is None and isinstance(source, Path):  # The file may be gone by the first call.
             self._source = ModelFiles().map(source).tobytes()
@@ -166,7 +157,7 @@ class Variants:
 
     def _module(self, edits: Edits) -> Module:
         if (made := self._modules.get(edits)) is None:
-            with _compiling:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
                 made = self._modules[edits] = self._modules.get(edits) or self._compile(self._source, edits)
                 kept = max(_BYTES_KEPT // max(getattr(made, "weight_bytes", 0), _BYTES_KEPT // _MODULES_KEPT), 2)
                 for oldest in list(self._modules)[:-kept]:

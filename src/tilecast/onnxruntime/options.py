@@ -1,7 +1,7 @@
 """The options of sessions and of runs. Most steer ONNX Runtime's interpreter, and here are only kept."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import Any, NoReturn
 
 from tilecast.onnxruntime.errors import unavailable
@@ -14,7 +14,11 @@ def set_seed(value: int) -> None:
     seed = value
 
 
-class GraphOptimizationLevel(IntEnum):
+class _Choice(IntEnum):
+    __str__ = Enum.__str__
+
+
+class GraphOptimizationLevel(_Choice):
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -22,12 +26,12 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(IntEnum):
+class ExecutionMode(_Choice):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(IntEnum):
+class ExecutionOrder(_Choice):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
