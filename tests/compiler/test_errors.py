@@ -19,7 +19,7 @@ from tilecast import InputError, UnsupportedError
 def test_all_unsupported_onnx_ops_come_in_one_message():
     model = onnx_model(
         """(float[2, 2] x) => (float[2, 2] y) {
-        [first] a = custom.Mystery(x)  b = Relu(a)  [second] c = TfIdfVectorizer(b)  [third] d = custom.Mystery(c)
+        [first] a = custom.Mystery(x)  b = Relu(a)  [second] c = StringNormalizer(b)  [third] d = custom.Mystery(c)
         [fourth] e = Resize<mode = "sinc">(cube)  y = Add(d, e)
     }""",
         cube=np.zeros((1, 1, 2), "f"),
@@ -28,7 +28,7 @@ def test_all_unsupported_onnx_ops_come_in_one_message():
         tilecast.compile(model)
     assert str(caught.value).splitlines()[1:] == [
         "  custom.Mystery at node 'first', 'third': unknown operation",
-        "  TfIdfVectorizer at node 'second': not implemented",
+        "  StringNormalizer at node 'second': not implemented",
         "  Resize at node 'fourth': the mode 'sinc' is not implemented",
         "Export it again with other operations in their place, or without that part.",
     ]
