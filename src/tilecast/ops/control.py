@@ -33,6 +33,10 @@ class RanksDiffer(UnsupportedError):
         self.usually = usually  # The condition or its opposite, whichever keeps more dimensions.
 
 
+class RankChanges(UnsupportedError):
+    """A turn of a loop gives a value of another rank than it took."""
+
+
 def truth(condition: Tensor | Expr) -> Expr:
     """A constant, if a requirement or an enclosing branch has settled it."""
     holds = condition if isinstance(condition, Expr) else evaluated(reshape(condition, [])[()]).to(BOOL)
@@ -107,7 +111,7 @@ def _differences(first: Sequence[Value], second: Sequence[Value], role: str) -> 
         if a.dtype is not b.dtype:
             raise InputError(f"{role} must be of one type, but they are {a.dtype} and {b.dtype}")
         if isinstance(a, Tensor) and isinstance(b, Tensor) and a.rank != b.rank:
-            raise UnsupportedError(
+            raise RankChanges(
                 f"{role} must have one rank, but their shapes are {show_shape(a.shape)} and {show_shape(b.shape)}"
             )
     shapes = ((getattr(x, "shape", ()) for x in pair) for pair in zip(first, second, strict=True))

@@ -99,6 +99,22 @@ def test_a_merged_decoder_as_optimum_writes_it():
 # Loops
 
 
+@pytest.mark.parametrize("test", ["Identity(goes)", "Less(step, one)"])
+def test_a_sum_that_starts_as_a_scalar(test):
+    model = onnx_model(
+        f"""(float[n, 3] x, int64 count) => (float[?] y)
+        <float zero = {{0}}, int64 one = {{1}}, int64[1] flat = {{-1}}> {{
+            total = Loop(count, "", zero) <body = body (int64 step, bool goes, float[] before) => (more, after) {{
+                row = Gather(x, step)
+                after = Add(before, row)
+                more = {test}
+            }}>
+            y = Reshape(total, flat)
+        }}"""
+    )
+    check(model, *((ramp(4, 3), count) for count in range(5)))
+
+
 @pytest.mark.parametrize("start", ["yes", ""])
 @pytest.mark.parametrize(
     "test",

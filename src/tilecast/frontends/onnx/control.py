@@ -13,8 +13,9 @@ from tilecast.frontends.onnx.forms import Body
 from tilecast.frontends.onnx.operators import known
 from tilecast.frontends.onnx.values import Value
 from tilecast.frontends.program import Converters
-from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.expr import TRUE, ZERO, Expr, as_index
 from tilecast.ir.graph.tensors import Tensor
+from tilecast.ops.control import RankChanges
 from tilecast.support.dtypes import BOOL, I64
 
 CONVERTERS = Converters(
@@ -46,17 +47,34 @@ def _loop(count: Tensor | None = None, condition: Tensor | None = None, *carried
         following, *results = body(ops.full(counter_shape, step, I64), ops.reshape(always, condition_shape), *state)
         return [ops.reshape(following, []), *results]
 
-    def counted_turn(step: Expr, *state: Value) -> list[Value]:
-        following, *results = turn(step, always, *state)
-        if ops.truth(following) is not TRUE:
-            raise _MayStop
-        return results
+    def turns_from(start: int, goes_on: Tensor, *initial: Value) -> list[Value]:
+        def counted_turn(step: Expr, *state: Value) -> list[Value]:
+            following, *results = turn(start + step, always, *state)
+            if ops.truth(following) is not TRUE:
+                raise _MayStop
+            return results
+
+        left = None if steps is None else steps - start
+        if ops.truth(goes_on) is TRUE:  # Exporters spell a counted loop with a condition that stays true.
+            with suppress(_MayStop):
+                return forms.scan(left, initial, counted_turn)
+        return forms.scan(left, [goes_on, *initial], lambda n, *own: turn(start + n, *own), lambda flag, *_: flag)[1:]
 
     first = ops.reshape(condition or always, [])
-    if ops.truth(first) is TRUE:  # Exporters spell a counted loop with a condition that stays true.
-        with suppress(_MayStop):
-            return forms.scan(steps, carried, counted_turn)
-    return forms.scan(steps, [first, *carried], turn, lambda goes_on, *_: goes_on)[1:]
+    try:
+        return turns_from(0, first, *carried)
+    except RankChanges as change:
+        refusal = change
+
+    # A sum often starts as a single 0, and gets its shape in the first turn. So that turn goes before the loop.
+    def peeled() -> list[Value]:
+        goes_on, *state = turn(ZERO, always, *carried)
+        if len(state) > len(carried):
+            raise refusal
+        return turns_from(1, goes_on, *state)
+
+    has_turns = TRUE if steps is None else as_index(steps) > 0
+    return forms.branch(has_turns & ops.truth(first), peeled, lambda: carried)
 
 
 @CONVERTERS.of("Scan")
