@@ -1,7 +1,6 @@
 """The CPUs that code can be generated for. Generators ask what a CPU can do, never what it is called."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 
 from tilecast.runtime.machine import cpu_features
 from tilecast.runtime.system import HOST_ARCHITECTURE, system
@@ -101,7 +100,6 @@ def any_cpu(architecture: Architecture) -> Cpu:
     return replace(_LEVELS[architecture][0], features=())
 
 
-@cache
 def _host_name() -> str:
     """LLVM's name for this CPU. It is kept on disk, since a warm start loads no LLVM."""
     entry = entry_path("hosts", f"{system.cpu_identity()} {sorted(cpu_features())}")

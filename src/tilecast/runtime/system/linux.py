@@ -38,6 +38,7 @@ def announced_features(architecture: str) -> frozenset[str] | None:
     return frozenset(name for name, (entry, bit) in announced.items() if libc().getauxval(entry) >> bit & 1)
 
 
+@cache
 def cpu_identity() -> str:
     with suppress(OSError):
         return " ".join(sorted(set(_CPU_MODEL.findall(CPUINFO.read_text()))))
