@@ -43,6 +43,7 @@ CASES = {
         *(pytest.param(kind, long, marks=pytest.mark.slow) for kind, (_, long) in CASES.items()),
     ],
 )
+@pytest.mark.sampled
 def test_seeded_corruptions(kind, count, tmp_path):
     script = TESTS / "support" / "corruption.py"
     done = subprocess.run([sys.executable, script, kind, tmp_path, "0", str(count)], capture_output=True, text=True)
