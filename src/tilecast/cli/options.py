@@ -12,7 +12,6 @@ from tilecast.cli.values import as_codes, read_values
 from tilecast.errors import InputError
 from tilecast.runtime.archive import MAGIC
 from tilecast.runtime.arrays import Array
-from tilecast.runtime.machine import checked_threads
 from tilecast.runtime.module import Module
 from tilecast.runtime.strings import Codebook, Vocabulary
 from tilecast.support.files import reading
@@ -80,12 +79,13 @@ def compilation_of(
     dump: Path | None = None,
 ) -> AbstractContextManager["Compilation"]:
     """For commands that build a model more than once."""
-    from tilecast.compiler.options import Options
+    from tilecast.compiler.compile import options_of
     from tilecast.compiler.pipeline import compiling
-    from tilecast.targets import find_target
 
-    chip = find_target(target or "cpu", device)
-    return compiling(path, (), Options(chip, checked_threads(threads), precision, dump, device, not no_dma))
+    options = options_of(
+        target=target or "cpu", device=device, threads=threads, precision=precision, dma=not no_dma, dump=dump
+    )
+    return compiling(path, (), options)
 
 
 def _opened(path: Path, threads: int | None, device: str | None, is_external: bool, **compiling: Any) -> Module:
