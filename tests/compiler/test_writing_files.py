@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import Future
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ import tilecast
 from tilecast.codegen.llvm import workers
 from tilecast.codegen.llvm.objects import cached_object
 from tilecast.support import cache, files
+from tilecast.targets.cpu import host_cpu
 
 MODEL = "(float[n, 64] x) => (float[n, 64] y) { p = MatMul(x, w) y = Relu(p) }"
 
@@ -50,12 +52,14 @@ def test_a_full_disk_keeps_the_earlier_file(folder, has_nameless_files, monkeypa
         monkeypatch.setattr(files, "_nameless_file", lambda _: None)
     workers.translate("").result()
     files.write_text("model.tcm", "earlier")
+    host_cpu()  # Its entry in the cache is small enough to fit.
+    earlier = set(filter(Path.is_file, folder.rglob("*")))
     with room_for(100), pytest.raises(tilecast.InputError, match=r"cannot write model\.tcm: File too large"):
         module = tilecast.compile("model.onnx")
         module.save("model.tcm")
     assert doubles(module)
     assert (folder / "model.tcm").read_text() == "earlier"
-    assert sorted(path.name for path in folder.rglob("*") if path.is_file()) == ["model.onnx", "model.tcm"]
+    assert set(filter(Path.is_file, folder.rglob("*"))) == earlier
 
 
 def test_a_process_killed_as_it_writes_leaves_nothing(tmp_path):
