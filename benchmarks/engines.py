@@ -123,6 +123,11 @@ SUITES = {
         "tilecast": partial(run_tilecast, flags=["--target=x86-64-v3"]),
         "openvino": partial(run_openvino, instructions="AVX2"),
     },
+    "avx2-int8": {
+        "tilecast": partial(run_tilecast, source="int8.onnx", flags=["--target=x86-64-v3"]),
+        "tilecast-precision": partial(run_tilecast, flags=["--target=x86-64-v3", "--precision=int8"]),
+        "f32": partial(run_tilecast, flags=["--target=x86-64-v3"]),
+    },
     "dynamic": {"tilecast": partial(run_tilecast, source="dynamic.onnx"), "static": run_tilecast},
 }
 

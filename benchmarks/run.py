@@ -113,7 +113,7 @@ def main():
     for name in MORE if options.models == ["more"] else options.models:
         folder = options.folder / name
         print(f"{name}...", file=sys.stderr)
-        for file in filter(EXPORTS.__contains__, ("expected.npy", f"{options.suite}.onnx")):
+        for file in filter(EXPORTS.__contains__, ("expected.npy", f"{options.suite.rpartition('-')[2]}.onnx")):
             if not (folder / file).exists():
                 subprocess.run([sys.executable, HERE / "models.py", name, folder, file], check=True, stdout=sys.stderr)
         results[name] = measure(folder, engines, options)

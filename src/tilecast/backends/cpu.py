@@ -19,7 +19,7 @@ from tilecast.passes.split_reductions import split_reductions
 from tilecast.passes.winograd import use_winograd
 from tilecast.program.backend import Backend, Pass
 from tilecast.program.cpu_build import cpu_backend
-from tilecast.support.dtypes import F32, I8, I32, U8
+from tilecast.support.dtypes import F32, I8, I16, I32, U8
 from tilecast.targets.atoms import cpu_atoms
 from tilecast.targets.cpu import Cpu
 
@@ -29,7 +29,7 @@ DEEPEST_HEAD = 1024
 def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     if settings.precision == "int8":
         yield quantize_products
-    if data_type := next((dtype for dtype in (U8, I8) if cpu_atoms(cpu, dtype, I8, I32)), None):
+    if data_type := next((dtype for dtype in (U8, I8, I16) if cpu_atoms(cpu, dtype, I8, I32)), None):
         yield partial(use_integer_products, data_type=data_type)
     else:
         yield use_float_products
@@ -40,7 +40,7 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     yield partial(split_reductions, splits_contractions=False)
     yield partial(read_through_tables, rounds_operands=settings.rounding is not None)
     yield partial(convert_operands, rounding=settings.rounding, conversions=partial(for_vector_units, cpu))
-    yield partial(choose_layouts, pads_channels=False)
+    yield partial(choose_layouts, pads_channels=False, lanes=cpu.lanes(F32))
     yield use_winograd
     policy = WeightPolicy(
         settings.encoding,

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -25,6 +26,7 @@ from tilecast.frontends.sources import import_model
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.verify import verify_graph
 from tilecast.kernels.base import Chooser
+from tilecast.ops.core import has_row_kernels
 from tilecast.program.backend import Backend
 from tilecast.program.dispatches import Dispatch
 from tilecast.program.module import ModuleBuild
@@ -61,7 +63,9 @@ class Compilation:
         self.files = ModelFiles()
         self.progress = progress
         self.files.keeps_names = options.external_parameters
-        self.model: Model = import_model(model, examples, self.files, options.edits)
+        context = copy_context()
+        context.run(has_row_kernels.set, self.target.has_row_kernels)
+        self.model: Model = context.run(import_model, model, examples, self.files, options.edits)
         self.dump = None if options.dump is None else Dump(options.dump)
 
     @cached_property

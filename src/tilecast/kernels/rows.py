@@ -29,6 +29,10 @@ class Reduction:
     def extent(self) -> Expr:
         return index.product(extents(self.axes))
 
+    def ending_in(self, last: Expr) -> "Reduction":
+        """With this axis innermost."""
+        return replace(self, axes=(*(a for a in self.axes if a is not last), last))
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -69,6 +73,11 @@ class Rows:
         """All that a kernel evaluates."""
         reductions = (part for r in self.reductions for part in (r.term, *extents(r.axes)))
         return [self.value, *reductions, *(part for output in self.further for part in (output.offset, output.value))]
+
+    @property
+    def taps(self) -> set[Expr]:
+        """The axes of all its reductions."""
+        return {a for reduction in self.reductions for a in reduction.axes}
 
     @property
     def is_scan(self) -> bool:

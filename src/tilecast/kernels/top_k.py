@@ -15,7 +15,7 @@ class TopK(NamedTuple):
 
     @classmethod
     def of(cls, nest: LoopNest) -> "TopK":
-        key, place = operands_of(nest.value)
+        key, place, *_ = operands_of(nest.value)
         (along,) = axes_of(nest.value)
         outer = [a for a in nest.axes if a not in place.free]
         return cls(key, along, outer, index.product(a.extent for a in nest.axes if a in place.free).value)

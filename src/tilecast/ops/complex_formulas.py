@@ -77,6 +77,8 @@ def _times_i(z: Expr, sign: int = 1) -> Expr:
 
 
 def power(z: Expr, exponent: Expr) -> Expr:
+    if real(exponent).value in (1, 2, 3) and imaginary(exponent).value == 0:
+        return math.prod([z] * int(real(exponent).value - 1), start=z)
     is_plain = z.eq(0) & (exponent.eq(0) | (real(exponent) > 0))  # The logarithm of 0 would make these NaN.
     return select(is_plain, exponent.eq(0).to(z.dtype), exp(exponent.to(z.dtype) * log(z)))
 

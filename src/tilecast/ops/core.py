@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -31,6 +32,8 @@ from tilecast.ir.graph.tensors import Compute, Shape, Tensor, inputs_behind, pos
 from tilecast.ops.complex_formulas import counterpart
 from tilecast.support.dtypes import BOOL, F64, I64, INDEX, DType, unsigned
 
+has_row_kernels: ContextVar[bool] = ContextVar("has_row_kernels", default=False)  # As the target says.
+
 
 def as_value(value: Operand, dtype: DType) -> Expr:
     return value.to(dtype) if isinstance(value, Expr) else const(value, dtype)
@@ -53,9 +56,15 @@ def read_size(value: Expr) -> Expr:
         return value
     if value not in current.known:
         current.consulted.append(value)
-        current.known[value] = current.new_size(value.low, value.high)
-        current.steps.append(Assignment(TRUE, (value,), (current.known[value],)))
+        current.known[value] = named_size(value, value.low, value.high)
     return current.known[value]
+
+
+def named_size(value: Expr, least: float, greatest: float) -> Expr:
+    """A size that the host program works out here, so that kernels need not know its formula."""
+    size = current_recording().new_size(least, greatest)
+    current_recording().steps.append(Assignment(TRUE, (value,), (size,)))
+    return size
 
 
 def settled(size: Expr) -> Expr:

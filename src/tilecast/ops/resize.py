@@ -1,13 +1,14 @@
 """Resampling, one axis at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from tilecast.ir.expr import Expr, Operand, Size, as_index, const, reduction
+from tilecast.ir.expr import Expr, Operand, Size, as_index, const, index, reduction
 from tilecast.ir.expr.scalar import clamp, select
 from tilecast.ir.graph.recording import compute, require
-from tilecast.ir.graph.tensors import Tensor
+from tilecast.ir.graph.tensors import Tensor, stored_formula
 from tilecast.ops import formulas
 from tilecast.ops.core import as_value, cast, checked_shape, elementwise, read_size
 from tilecast.ops.reductions import reduce
@@ -30,6 +31,7 @@ COORDINATES: dict[str, Callable[[Expr, Expr, Expr, Expr], Expr]] = {
         new > 1, (i.to(F32) * ((old - 1) / (new - 1)).to(F32)).to(F64), 0
     ),
 }
+_BY_LENGTHS = "half_pixel_symmetric", "align_corners", "reciprocal_corners"  # The others follow the scale alone.
 _TIE = 1e-6  # A position this near to a half counts as one, since its scale was rounded.
 # From a position to the nearest pixel, given the scale.
 ROUNDINGS: dict[str, formulas.Formula] = {
@@ -39,6 +41,8 @@ ROUNDINGS: dict[str, formulas.Formula] = {
     "round_prefer_ceil": lambda x, scale: formulas.floor(x) + (x - formulas.floor(x) - 0.5 >= -_TIE).to(x.dtype),
     "up_if_shrinking": lambda x, scale: select(scale < 1, formulas.ceil(x), formulas.floor(x)),
 }
+# Up to this, the reciprocal of a fraction that is exact in binary is exact or rounded up, so a pattern never slips.
+_LONGEST_PATTERN = 8
 _MOST_FRACTION_BITS = 22  # With 8 bits of a pixel, sums then fit an i32.
 
 
@@ -55,6 +59,8 @@ class Sampling:
     region: tuple[Expr, Expr] | None = None  # In place of `coordinates`: the shares of the axis that its ends lie at.
 
     def scale(self, old: Expr, new: Expr, given: Operand | None) -> Expr:
+        if given is None and (factor := index.exact_quotient(new, old)) is not None and factor.value:
+            given = factor.value
         return new.to(self.precision) / old.to(self.precision) if given is None else as_value(given, self.precision)
 
     def source(self, position: Expr, old: Expr, new: Expr, scale: Operand | None = None) -> Expr:
@@ -130,6 +136,9 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: O
     shape = checked_shape(replaced(x.shape, axis, new))
     wide = x.dtype.widened if x.dtype.is_float else F32
 
+    follows_scale = sampling.region is None and sampling.coordinates not in _BY_LENGTHS
+    fraction = ratio.value if follows_scale else None
+
     def source(position: Expr) -> Expr:
         return sampling.source(position, old, new, scale)
 
@@ -137,15 +146,8 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: O
         return x[replaced(indices, axis, clamp(position.to(INDEX), 0, old - 1))]
 
     if sampling.mode == "nearest":
-        repeats = sampling.rounding in ("floor", "up_if_shrinking")
-        if (
-            repeats
-            and sampling.coordinates in ("asymmetric", "reciprocal", "reciprocal_centres")
-            and ratio.value in (2, 4, 8)
-            and new is old * int(ratio.value)
-        ):
-            return compute(shape, lambda *i: x[replaced(i, axis, i[axis] // int(ratio.value))])
-        return compute(shape, lambda *i: read(i, ROUNDINGS[sampling.rounding](source(i[axis]), ratio)))
+        pixel = _quick(lambda i: ROUNDINGS[sampling.rounding](source(i), ratio), fraction, shape[axis])
+        return compute(shape, lambda *i: read(i, pixel(i[axis])))
 
     if sampling.antialias or sampling.excludes_outside or sampling.is_fixed_point:
         stretch = select(new > 0, formulas.maximum(1 / ratio, 1), 1) if sampling.antialias else const(1, F64)
@@ -175,9 +177,24 @@ def resize_axis(x: Tensor, axis: int, length: Size, sampling: Sampling, scale: O
 
         return compute(shape, filtered)
 
-    def interpolate(*indices: Expr) -> Expr:
-        centre = source(indices[axis])
-        terms = [read(indices, tap).to(wide) * weight.to(wide) for tap, weight in sampling.taps(centre)]
+    first = _quick(lambda i: sampling.taps(source(i))[0][0], fraction, shape[axis])
+    count = len(sampling.taps(const(0, F64)))
+    tables = [compute([shape[axis]], lambda i, n=n: sampling.taps(source(i))[n][1].to(wide)) for n in range(count)]
+
+    def interpolate(*i: Expr) -> Expr:
+        terms = [read(i, first(i[axis]) + n).to(wide) * weights[i[axis]] for n, weights in enumerate(tables)]
         return sum(terms[1:], terms[0]).to(x.dtype)
 
     return compute(shape, interpolate)
+
+
+def _quick(pixel: Callable[[Expr], Expr], scale: float | None, length: Expr) -> Callable[[Expr], Expr]:
+    """The same pixels as indices: a pattern if the scale is a simple fraction, and else from a table."""
+    period, step = scale.as_integer_ratio() if scale and math.isfinite(scale) else (0, 0)
+    if 0 < max(period, step) <= _LONGEST_PATTERN:
+        pixels = [pixel(const(i)).value for i in range(2 * period)]
+        for shift in range(-3 * period, period + step):
+            if pixels == [(i * step + shift) // period for i in range(2 * period)]:
+                return lambda i: (i * step + shift) // period
+    table = stored_formula([length], lambda i: pixel(i).to(I64))
+    return lambda i: table[i].to(INDEX)

@@ -1,6 +1,7 @@
-"""Stable sorting. Every element finds its own source, so each step is as parallel as any other op.
+"""Stable sorting, as formulas in which every element finds its own source, so that each step is as parallel as any op.
 
-Short runs are ordered by counting what precedes each element, and then merged in pairs by binary search.
+Short runs are ordered by counting what precedes each element, and then merged in pairs by binary search. That does
+many more comparisons than a serial sort, so a target that has one uses it for plain keys.
 """
 
 import math
@@ -13,8 +14,8 @@ from tilecast.ir.expr.scalar import apply, bitcast, clamp, is_nan, maximum, mini
 from tilecast.ir.graph.recording import compute, require
 from tilecast.ir.graph.tensors import Compute, Tensor, inlined
 from tilecast.ops.control import loop
-from tilecast.ops.core import cast, elementwise, normalize_axis, settled
-from tilecast.ops.views import padded_element, swap_axes
+from tilecast.ops.core import cast, elementwise, has_row_kernels, normalize_axis, settled
+from tilecast.ops.views import narrow, padded_element, swap_axes
 from tilecast.support.dtypes import F64, I32, I64, INDEX, U32, U64
 
 _RUN = 128
@@ -22,6 +23,7 @@ _BLOCK = 8
 _LONGEST = 2**30
 _LONGEST_COUNTED = 32  # Rows this short are quickest by counting, which runs across many of them at once.
 _MOST_IN_ONE_PASS = 256  # Results of a top-k.
+_MOST_BY_INSERTION = 64  # The same, where a serial sort is the alternative.
 Order = Callable[[Sequence[Expr], Sequence[Expr]], Expr]  # Whether one tuple of keys comes strictly before another.
 
 
@@ -53,9 +55,12 @@ def sort(x: Tensor, axis: int, descending: bool = False, count: Size | None = No
     assert isinstance(ranks, Compute)
     wanted = settled(maximum(wanted, 0))
     is_last = axis == x.rank - 1
-    if count is not None and 0 < (wanted.value or 0) <= _MOST_IN_ONE_PASS and length.high > _LONGEST_COUNTED:
+    most = _MOST_BY_INSERTION if has_row_kernels.get() else _MOST_IN_ONE_PASS
+    if count is not None and 0 < (wanted.value or 0) <= most and length.high > _LONGEST_COUNTED:
         # Along any other axis the keys are stored, which transposes them.
         positions = _top_k(inlined(rows.shape, ranks.body) if is_last else ranks, wanted)
+    elif has_row_kernels.get() and length.high > _LONGEST_COUNTED:
+        positions = narrow(_serially(ranks, wanted), x.rank - 1, 0, wanted)
     else:
         positions = _least(ranks, wanted)
     return swap_axes(permuted(rows, positions), axis, -1), swap_axes(cast(positions, I64), axis, -1)
@@ -68,6 +73,16 @@ def _top_k(ranks: Tensor, count: Expr) -> Tensor:
     return compute(
         [*rows, count], lambda *i: reduction.bind(reduction.TOP_K, [ranks[[*i[:-1], j]], i[-1].to(I64)], [j])
     )
+
+
+def _serially(ranks: Tensor, count: Expr) -> Tensor:
+    _require_short(ranks.shape[-1])
+    j = fresh_axis(ranks.shape[-1])
+
+    def position(*i: Expr) -> Expr:
+        return reduction.bind(reduction.SORT, [ranks[[*i[:-1], j]], i[-1].to(I64), count.to(I64)], [j])
+
+    return compute(ranks.shape, position)
 
 
 def _require_short(length: Expr) -> None:

@@ -5,12 +5,25 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tilecast.errors import InputError
-from tilecast.ir.expr import ONE, ZERO, Expr, Operand, Size, as_index, complex_numbers, const, index, is_data_dependent
+from tilecast.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Operand,
+    Size,
+    as_index,
+    complex_numbers,
+    const,
+    index,
+    is_data_dependent,
+)
 from tilecast.ir.expr.printing import show_shape
 from tilecast.ir.expr.scalar import all_of, clamp, in_range, maximum, minimum, select
 from tilecast.ir.graph.recording import compute, require
-from tilecast.ir.graph.tensors import MOST_ELEMENTS, Tensor, check_rank
+from tilecast.ir.graph.tensors import MOST_ELEMENTS, Tensor, check_rank, stored_formula
 from tilecast.ops.core import as_value, broadcast_to, checked_shape, normalize_axis, require_rank, same_extent, settled
+from tilecast.support.dtypes import I64, INDEX
 
 _PARTS_JOINED = 16
 _LONGEST_PLAIN_STEP = 2**20
@@ -136,6 +149,9 @@ def slice_range(extent: Expr, start: Size | None, stop: Size | None, step: Size)
         return clamp(_from_end(position, extent), low, high)
 
     first, last = bound(start, select(forwards, low, high)), bound(stop, select(forwards, high, low))
+    skipped = 0 if start is None else as_index(start).value or 0
+    if forwards is TRUE and extent.value is None and 0 < skipped <= _LONGEST_PLAIN_STEP:
+        first = const(skipped)  # Past the end nothing is read. So x[1:] is known to be as long as x[:-1].
     length = index.ceildiv(select(forwards, last - first, first - last), abs(stride))
     return settled(first), settled(maximum(length, 0))
 
@@ -230,12 +246,7 @@ def pad(
             x = narrow(x, axis, maximum(-before, 0), maximum(kept, 0))
         widths = [(maximum(before, 0), after) for before, after in widths]
 
-    def source(position: Expr, extent: Expr, length: Expr) -> Expr:
-        if mode == "constant" or length is ZERO or index.within(position, extent):
-            return position
-        require((extent > 0) | length.eq(0), f"an empty dimension cannot be padded in mode '{mode}'")
-        if mode == "edge":
-            return clamp(position, 0, extent - 1)
+    def repeated(position: Expr, extent: Expr) -> Expr:
         if mode == "wrap":
             return position % extent
         if mode == "symmetric":
@@ -243,9 +254,21 @@ def pad(
         period = maximum(2 * extent - 2, 1)
         return clamp(minimum(position % period, period - position % period), 0, extent - 1)
 
+    def source(i: Expr, before: Size, extent: Expr, length: Expr) -> Expr:
+        position = i - before
+        if mode == "constant" or length is ZERO or index.within(position, extent):
+            return position
+        require((extent > 0) | length.eq(0), f"an empty dimension cannot be padded in mode '{mode}'")
+        if mode == "edge":
+            return clamp(position, 0, extent - 1)
+        outside = repeated(position, extent)
+        if extent.value is None:  # Vectors cannot divide by a size, so that is done once, for a table.
+            outside = stored_formula([length], lambda j: repeated(j - before, extent).to(I64))[i].to(INDEX)
+        # The test adds nothing to the meaning, but lets a kernel copy the inside plainly.
+        return select(in_range(position, extent), position, outside)
+
     def element(*indices: Expr) -> Expr:
-        positions = [i - before for i, (before, _) in zip(indices, widths, strict=True)]
-        sources = list(map(source, positions, x.shape, shape))
+        sources = list(map(source, indices, (before for before, _ in widths), x.shape, shape))
         return padded_element(x, sources, fill) if mode == "constant" else x[sources]
 
     return compute(shape, element)

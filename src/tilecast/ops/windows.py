@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilecast.errors import InputError
-from tilecast.ir.expr import ONE, Expr, Size, as_index, index, reduction
+from tilecast.ir.expr import ONE, ZERO, Expr, Size, as_index, index, reduction
 from tilecast.ir.expr.scalar import all_of, in_range, is_nan, maximum, minimum, select
 from tilecast.ir.graph.recording import compute, require
-from tilecast.ir.graph.tensors import Tensor
+from tilecast.ir.graph.tensors import Compute, Tensor, stored
 from tilecast.ops.core import cast, checked_shape, elementwise, require_rank, same_extent
 from tilecast.ops.formulas import divide, exp, log
 from tilecast.ops.reductions import mean, per_channel
@@ -89,6 +89,15 @@ def per_group(channels: Expr, groups: int) -> Expr:
     return channels // groups
 
 
+def _evenly_spaced(x: Tensor) -> Tensor:
+    """A view that reflects, repeats or shuffles is stored, since a convolution reads each element many times."""
+    if not isinstance(x, Compute) or not x.is_view or len(x.reads) != 1:
+        return x
+    offset = x.body.tensor.offset(x.body.indices) if x.body.op == "element" else ZERO
+    is_even = all(index.stride(offset, axis) is not None for axis in x.axes)
+    return x if is_even else stored(x.shape, x.body, x.locations)
+
+
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1) -> Tensor:
     """`weight` is [output channels, input channels of a group, *window]."""
     space = window_counts(x, windows)
@@ -96,6 +105,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequenc
     inputs = weight.shape[1]
     outputs = per_group(weight.shape[0], groups)
     same_extent(x.shape[1], inputs * groups, "the channels of the input and of the weights")
+    x = _evenly_spaced(x)
 
     def factors(outer: Sequence[Expr], inner: Sequence[Expr]) -> tuple[Expr, Expr]:
         n, group, output, *steps = outer

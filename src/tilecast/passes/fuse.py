@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from tilecast.ir.expr import ONE, TRUE, Expr, index
 from tilecast.ir.expr.patterns import axes_in, is_contraction
-from tilecast.ir.expr.reduction import axes_of, is_sealed, stands_alone
+from tilecast.ir.expr.reduction import axes_of, is_fourier, is_sealed, stands_alone
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.tensors import Compute, Tensor, inlined, stored
@@ -57,6 +57,8 @@ class _Facts:
         self.statistics: set[Tensor] = set()
         for tensor in graph.tensors:
             if not isinstance(tensor, Compute):
+                continue
+            if is_fourier(tensor.body):
                 continue
             if tensor.reductions:
                 (self.epilogues if is_contraction(tensor.reductions[0]) else self.statistics).add(tensor)
@@ -111,7 +113,7 @@ class _Group:
 
     def _absorb(self, member: Compute, formulas: list[Expr], rows: frozenset[Expr]) -> None:
         self.members[member] = None
-        for reduction in member.reductions:
+        for reduction in () if is_sealed(member.body) else member.reductions:
             if is_contraction(reduction):
                 self.contracted.update(axes_of(reduction))
             else:
@@ -122,7 +124,9 @@ class _Group:
             self.reads.setdefault(read.tensor, {})[read] = None
 
     def _accepts(self, producer: Compute, reads: list[Expr]) -> bool:
-        if producer.is_constant != self.root.is_constant or stands_alone(producer.body) or is_sealed(self.root.body):
+        if producer.is_constant != self.root.is_constant or stands_alone(producer.body):
+            return False
+        if is_sealed(self.root.body) and not self._is_signal(producer, reads):
             return False
         is_private = all(user in self.members for user in self.facts.users[producer])
         is_factor = any(read.free & self.contracted for read in reads)
@@ -138,6 +142,13 @@ class _Group:
         if producer.reductions:
             return self._is_row_statistic(producer, reads)
         return self._is_row_shaped(producer, reads) or self._affords_recomputing(producer, reads)
+
+    def _is_signal(self, producer: Compute, reads: list[Expr]) -> bool:
+        """Whether it is a map that a Fourier transform reads once, and not the table that all rows share."""
+        is_map = (
+            not producer.reductions and producer not in self.facts.epilogues and producer not in self.facts.statistics
+        )
+        return is_fourier(self.root.body) and is_map and all(axes_in(read) & self.axes for read in reads)
 
     def _is_reshuffle(self, producer: Compute, reads: list[Expr]) -> bool:
         """Whether each element of the root reads its own element of `producer`, by an index that tiles well."""

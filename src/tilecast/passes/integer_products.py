@@ -20,7 +20,7 @@ from tilecast.ir.graph import Graph
 from tilecast.ir.graph.recording import attributed_to, compute
 from tilecast.ir.graph.tensors import Compute, Tensor, inlined, positions_for
 from tilecast.passes.operands import Operands, from_padded_copy
-from tilecast.support.dtypes import F32, I8, I32, U8, DType
+from tilecast.support.dtypes import F32, I8, I16, I32, U8, DType
 
 LONGEST_SUM = 2**15  # Longer ones could overflow an i32.
 _GROUP = 4
@@ -86,6 +86,12 @@ class _Quantized:
     def stored_as(self, dtype: DType) -> "_Quantized":
         """The same numbers in the other signedness, if need be: integers and zero both move by 128."""
         source = self.integers.tensor
+        if dtype is I16:  # It has room to take off a zero that is the same everywhere, so no sum need make up for that.
+            zero = const(0, I32) if axes_in(self.zero) else self.zero
+            wide = compute(source.shape, lambda *i: (source[i].to(I32) - zero).to(I16))
+            return _Quantized(
+                wide[self.integers.indices], self.zero if axes_in(self.zero) else const(0, I32), self.scale
+            )
         if dtype is self.integers.dtype:
             shift = 0
         elif dtype is U8:
@@ -101,7 +107,7 @@ def is_dequantized(read: Expr) -> bool:
 
 
 def use_integer_products(graph: Graph, data_type: DType) -> Graph:
-    """`data_type` is the kind of byte that the chip multiplies with signed weights."""
+    """`data_type` is the integer type that the chip multiplies with signed weights."""
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         operands = _weighted_contraction(tensor, body)

@@ -8,7 +8,7 @@ and outputs are row-major, and so is what a top-k searches.
 from collections.abc import Sequence
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, fresh_axis, index
-from tilecast.ir.expr.patterns import anchor_of, axes_in, is_attention
+from tilecast.ir.expr.patterns import anchor_of, axes_in, is_attention, lookups_in
 from tilecast.ir.expr.reduction import bind, extent_of, is_sealed, is_top_k, operands_of
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import all_of, in_range
@@ -17,27 +17,39 @@ from tilecast.ir.graph.steps import Assignment, Collective
 from tilecast.ir.graph.tensors import Compute, Tensor, stored
 from tilecast.ir.nest import extents, flattened
 from tilecast.passes.operands import Operands, from_padded_copy
+from tilecast.support.dtypes import F32
 
 # A convolution reads its input in place if each tap is a contiguous run of at least this many channels.
 SHORTEST_RUN = 16
 FEWEST_PIXELS = 128  # For lanes that run along them; fewer leave lanes and cores idle.
-MOST_TAPS_ALONG_ROWS = 9  # Each tap of a depthwise window is then a masked, unaligned load.
+MOST_TERMS_ALONG_ROWS = 160  # Of a convolution that would otherwise be transposed, before and after.
+MOST_TAPS_ALONG_ROWS = 9  # Of a depthwise window, on a GPU or where rows are short.
 SMALLEST_TRANSPOSED = 2**18  # Multiply-adds.
 PIXEL_PIECE = 8  # Bytes.
 
 
-def choose_layouts(graph: Graph, pads_channels: bool) -> Graph:
-    """`pads_channels` is for targets that copy a convolution's input a pixel at a time, in aligned pieces."""
+def choose_layouts(graph: Graph, pads_channels: bool, lanes: int = 0) -> Graph:
+    """`pads_channels` is for targets that copy a convolution's input a pixel at a time, in aligned pieces.
+
+    With `lanes`, those of a CPU's vectors, a convolution with too few channels to fill them runs along its rows.
+    """
     handed_over = (x for step in graph.steps if isinstance(step, Assignment | Collective) for x in step.values)
     searched = (x for y in graph.tensors if isinstance(y, Compute) and is_top_k(y.body) for x in y.operands)
     outputs = {*graph.outputs, *handed_over, *searched}
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         anchor = anchor_of(body)
-        if tensor.is_constant or is_sealed(body) or (tensor in outputs and not _wants_channels_last(tensor, anchor)):
+        if tensor.is_constant or is_sealed(body):
+            return tensor.with_body(body)
+        if anchor is not None and (planar := _planar(tensor, anchor, lanes, tensor in outputs)) is not None:
+            return stored(tensor.shape, substitute(body, planar), tensor.locations)
+        if tensor in outputs and not _wants_channels_last(tensor, anchor):
             return tensor.with_body(body)
         if anchor is None:
             layout = _order_of(tensor, _largest_read(body))
+            if lanes and not tensor.reductions:
+                channels = _convolved_channels(tensor, graph, lanes)
+                layout.sort(key=channels.__contains__)
         elif is_attention(anchor):
             layout = _attention_order(tensor, anchor)
         else:
@@ -52,6 +64,64 @@ def choose_layouts(graph: Graph, pads_channels: bool) -> Graph:
         return stored(tensor.shape, body, tensor.locations, layout)
 
     return graph.rewrite(rule)
+
+
+def _runs_along_rows(tensor: Compute, operands: Operands, lanes: int, is_output: bool = False) -> bool:
+    """Whether lanes do better along a convolution's rows than across its channels."""
+    row = tensor.axes[-1] if tensor.rank else ZERO
+    if not lanes or not operands.has_weights or not operands.sliding or operands.data.dtype is not F32:
+        return False
+    step = index.stride(sum(operands.data.indices, ZERO), row)
+    if step is None or step.value not in (1, 2) or row in operands.weight.free or estimate(row.extent) < lanes:
+        return False
+    outputs = estimate(index.product(axis.extent for axis in tensor.axes if axis in operands.weight.free))
+    inputs = [axis for axis in operands.summed if axis in operands.data.indices]
+    is_planar = _lies_along(operands.data, row)
+    if operands.is_depthwise(tensor):  # That covers a single channel of results.
+        return (is_planar and is_output) or (outputs == 1 and bool(inputs) and estimate(inputs[0].extent) < lanes)
+    terms = estimate(index.product(extents(operands.summed)))
+    return 2 * outputs <= lanes or (is_planar and is_output and terms <= MOST_TERMS_ALONG_ROWS)
+
+
+def _lies_along(read: Expr, axis: Expr) -> bool:
+    """Whether the dimension that the axis moves in is stored innermost."""
+    return index.stride(_offset(read), axis) is index.stride(sum(read.indices, ZERO), axis)
+
+
+def _planar(tensor: Compute, anchor: Expr, lanes: int, is_output: bool) -> dict[Expr, Expr] | None:
+    """If a convolution is to run along its rows, what to put in place of the read of its data."""
+    if is_attention(anchor) or not _runs_along_rows(tensor, operands := Operands.of(anchor), lanes, is_output):
+        return None
+    along = [d for d, position in enumerate(operands.data.indices) if tensor.axes[-1] in position.free]
+    if _lies_along(operands.data, tensor.axes[-1]):
+        return {}
+    copied = from_padded_copy(operands.data, 0, tensor.locations[:1], along)
+    return None if copied is None else {operands.data: copied}
+
+
+def _convolved_channels(tensor: Compute, graph: Graph, lanes: int) -> list[int]:
+    """The dimensions that a convolution of the tensor wants innermost, and would otherwise copy it for."""
+    for user in graph.users[tensor]:
+        anchor = anchor_of(user.body) if isinstance(user, Compute) else None
+        if not isinstance(user, Compute) or anchor is None or is_attention(anchor):
+            continue
+        operands = Operands.of(anchor)
+        if operands.data.tensor is tensor and operands.has_weights and operands.sliding:
+            channels = _channel_dimensions(user, operands)
+            is_wide = estimate(index.product(tensor.shape[d] for d in channels)) >= SHORTEST_RUN
+            return channels if is_wide and not _runs_along_rows(user, operands, lanes) else []
+    return []
+
+
+def _channel_axes(tensor: Compute, operands: Operands) -> Sequence[Expr]:
+    is_depthwise = operands.is_depthwise(tensor)
+    return [axis for axis in tensor.axes if axis in operands.weight.free] if is_depthwise else operands.summed
+
+
+def _channel_dimensions(tensor: Compute, operands: Operands) -> list[int]:
+    """Of a convolution's data."""
+    channels = set(_channel_axes(tensor, operands))
+    return [d for d, i in enumerate(operands.data.indices) if i.free & channels and d not in operands.sliding]
 
 
 def _wants_channels_last(output: Compute, anchor: Expr | None) -> bool:
@@ -126,8 +196,11 @@ def _average_stride(read: Expr, axis: Expr) -> float:
 def _order_of(tensor: Compute, read: Expr | None) -> list[int]:
     """The dimensions of `tensor` in the order in which `read` finds them. Those that it lacks stay in place."""
     order = list(range(tensor.rank))
-    if read is None or any(position.reads_memory for position in read.args):
+    lookups = [] if read is None else lookups_in(read)
+    if read is None or read.mask.reads_memory or any(len(axes_in(lookup)) != 1 for lookup in lookups):
         return order
+    # A table of positions along one axis, as resizing has, counts as that axis.
+    read = substitute(read, {lookup: next(iter(axes_in(lookup))) for lookup in lookups})
     moving = [d for d in order if tensor.axes[d] in read.free]
     for place, d in zip(moving, sorted(moving, key=lambda d: -_average_stride(read, tensor.axes[d])), strict=True):
         order[place] = d
@@ -149,9 +222,7 @@ def _weights_innermost(tensor: Compute, operands: Operands) -> tuple[list[int], 
     if is_depthwise and estimate(index.product(extents(own))) < SHORTEST_RUN:
         return _order_of(tensor, data), data
     layout = sorted(range(tensor.rank), key=lambda d: tensor.axes[d] in own)
-    channels = own if is_depthwise else operands.summed
-    if _reads_in_place(operands, channels):
+    if _reads_in_place(operands, _channel_axes(tensor, operands)):
         return layout, data
-    innermost = [d for d, i in enumerate(data.indices) if i.free & set(channels) and d not in operands.sliding]
-    copied = from_padded_copy(data, 0, tensor.locations[:1], innermost)
+    copied = from_padded_copy(data, 0, tensor.locations[:1], _channel_dimensions(tensor, operands))
     return layout, data if copied is None else copied

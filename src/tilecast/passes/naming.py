@@ -15,7 +15,16 @@ from tilecast.ir.expr.patterns import (
     stored_type,
     without_casts,
 )
-from tilecast.ir.expr.reduction import axes_of, extent_of, is_scatter, is_top_k, is_walk, operands_of, reducer_of
+from tilecast.ir.expr.reduction import (
+    axes_of,
+    extent_of,
+    is_fourier,
+    is_scatter,
+    is_top_k,
+    is_walk,
+    operands_of,
+    reducer_of,
+)
 from tilecast.ir.expr.rewrite import cost, estimate, find, postorder, walk
 from tilecast.ir.graph.tensors import Compute
 from tilecast.ir.nest import extents, nest_of, split_axes, stride_of
@@ -66,6 +75,8 @@ def _arithmetic(value: Expr) -> Expr:
 def _category(tensor: Compute, axes: Sequence[Expr], reductions: Sequence[Expr]) -> str:
     if tensor.body.op == "scan":
         return "scan"
+    if is_fourier(tensor.body):
+        return "fourier"
     if is_top_k(tensor.body) or find(tensor.body, "in_order"):
         return "sort"
     if any(axes_in(reduction) == set(axes) or not tensor.dtype.is_float for reduction in reductions):

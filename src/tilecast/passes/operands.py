@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilecast.ir.expr import ONE, TRUE, Expr, Operand, index
+from tilecast.ir.expr import ONE, Expr, Operand, const, index
 from tilecast.ir.expr.patterns import Roles, axes_in, factors, without_casts
 from tilecast.ir.expr.reduction import axes_of
-from tilecast.ir.expr.scalar import all_of, in_range
+from tilecast.ir.expr.scalar import all_of, conjuncts, in_range, select
 from tilecast.ir.graph.tensors import Compute, Location, Tensor, positions_for, stored
 from tilecast.ir.nest import split_axes
-from tilecast.ops.views import padded_element
+from tilecast.ops.core import as_value
+from tilecast.support.dtypes import INDEX
 
 FEWEST_WEIGHTS = 2**10  # Of a matrix that is worth a form of its own.
 
@@ -59,10 +60,28 @@ def from_padded_copy(
     *indices, mask = read.args
     ends = [(index.extreme(i, -1), index.extreme(i, 1)) for i in indices]
     spans = [(low, high - low + 1) for low, high in ends if low is not None and high is not None]
-    if len(spans) < source.rank or mask not in (TRUE, all_of(map(in_range, indices, source.shape))):
+    if len(spans) < source.rank:
         return None
     shape = [length for _, length in spans]
     positions = [i + low for i, (low, _) in zip(positions_for(shape), spans, strict=True)]
+    tests = [_in_terms_of(test, indices, positions) for test in conjuncts(mask)]
+    if any(test is None for test in tests):
+        return None
+    inside = all_of(test for test in tests if test is not None)
+    element = source.element(positions, inside & all_of(map(in_range, positions, source.shape)))
+    filler = as_value(fill, source.dtype)
     layout = sorted(range(source.rank), key=innermost.__contains__)
-    copy = stored(shape, padded_element(source, positions, fill), locations, layout)
+    copy = stored(
+        shape, element if filler is const(0, source.dtype) else select(inside, element, filler), locations, layout
+    )
     return copy[[i - low for i, (low, _) in zip(indices, spans, strict=True)]]
+
+
+def _in_terms_of(test: Expr, indices: Sequence[Expr], positions: Sequence[Expr]) -> Expr | None:
+    """The same test of `positions`, if it compares one of the `indices` with a size."""
+    if test.op == "lt" and test.args[0].dtype is INDEX:
+        for old, new in zip(indices, positions, strict=True):
+            for sign in (1, -1):
+                if index.is_size(rest := test.args[0] - sign * old):
+                    return sign * new + rest < 0
+    return None

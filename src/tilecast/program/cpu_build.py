@@ -11,7 +11,7 @@ from tilecast.codegen.link.linker import link
 from tilecast.codegen.llvm import workers
 from tilecast.codegen.llvm.cpu import machine, to_llvm
 from tilecast.codegen.llvm.objects import cached_object
-from tilecast.ir.expr import Expr
+from tilecast.ir.expr import ONE, Expr
 from tilecast.ir.expr.rewrite import find
 from tilecast.ir.expr.scalar import load, select
 from tilecast.ir.kernel import ZEROS, ZEROS_BYTES, Builder, Function, symbol
@@ -28,7 +28,7 @@ from tilecast.program.run import WORK_BETWEEN_POLLS, RunWriter, spend
 from tilecast.runtime.abi import Call
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.machine import allocate
-from tilecast.support.dtypes import POINTER
+from tilecast.support.dtypes import INDEX, POINTER
 from tilecast.targets.cpu import Cpu, any_cpu
 
 # A word in each kernel's object. Only generating the kernel tells its value, and the cache skips that.
@@ -96,8 +96,19 @@ class _Run(RunWriter):
         tasks, threads = map(host.now, (kernel.tasks, select(kernel.is_worth_sharing, THREADS, 1)))
         work = symbol(self._names[kernel]), arguments, tasks, threads
         code.call(load(CALL, Call.LAUNCH, POINTER), CALL, self.numbers[dispatch], *work)
+        if self.loops:
+            self._count_turn(code, self.numbers[dispatch])
         if self.loops or kernel.work.high > WORK_BETWEEN_POLLS // 256:
             spend(code, host.now(kernel.work))
+
+    def _count_turn(self, code: Builder, number: int) -> None:
+        trace = load(CALL, Call.TRACE, POINTER)
+        start, end = (
+            load(trace, 4 * number + n, INDEX) * 10**9 + load(trace, 4 * number + n + 1, INDEX) for n in (0, 2)
+        )
+        with code.when(load(CALL, Call.TRACE, INDEX).ne(0)):
+            for word, addend in enumerate((end - start, ONE), 4 * len(self.numbers) + 2 * number):
+                code.store(trace, word, load(trace, word, INDEX) + addend)
 
     def read(self, code: Builder, value: Expr) -> Expr:
         pointers = {read.tensor: self.host.pointer(read.tensor) for read in find(value, "element")}

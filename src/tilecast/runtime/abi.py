@@ -32,7 +32,9 @@ class Call(IntEnum):
     WEIGHTS = 3
     WORKSPACE = 4
     SCRATCH = 5  # The calling thread's.
-    TRACE = 6  # Null, or room for each dispatch's start and end, as two timespecs.
+    # Null, or room for each dispatch's start and end, as two timespecs. After all those, one in a loop adds up its
+    # nanoseconds and its turns, in two words for each dispatch.
+    TRACE = 6
     STATE = 7
     # Each growable buffer's address and capacity, then the data-dependent sizes. They start as 0, and outlast a call.
     LOCALS = 8

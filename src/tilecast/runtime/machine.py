@@ -24,10 +24,9 @@ _LLVM_SPELLINGS = {"SSE42": "sse4.2", "FMA3": "fma"}
 
 @cache
 def cpu_features() -> frozenset[str]:
-    """What both the CPU and the operating system support, in LLVM's spelling. On x86, NumPy has asked them already."""
-    if (announced := system.announced_features(HOST_ARCHITECTURE)) is not None:
-        return announced
-    return frozenset(_LLVM_SPELLINGS.get(name, name.lower()) for name, present in __cpu_features__.items() if present)
+    """What both the CPU and the operating system support, in LLVM's spelling. On x86, NumPy has asked for most."""
+    found = (name for name, present in __cpu_features__.items() if present and HOST_ARCHITECTURE == "x86_64")
+    return system.announced_features(HOST_ARCHITECTURE).union(_LLVM_SPELLINGS.get(x, x.lower()) for x in found)
 
 
 def require_runnable(manifest: Manifest) -> None:

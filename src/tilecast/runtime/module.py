@@ -229,7 +229,7 @@ class Module:
         ]
 
     def profile(self, tensors: Sequence[Any], runs: int = 10) -> Profile:
-        """Time each dispatch over several calls, after one to warm up. One in a loop is timed in its last turn."""
+        """Time each dispatch over several calls, after one to warm up. One in a loop counts all its turns."""
         return self._executor.profile(tensors, runs)
 
 

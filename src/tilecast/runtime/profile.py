@@ -19,7 +19,7 @@ class Span:
     sources: list[dict[str, str]]
     flops: int
     bytes: int
-    nanoseconds: NDArray[np.int64]  # Its start and end in each run.
+    nanoseconds: NDArray[np.int64]  # Its start and end in each run. In a loop, its turns are as if side by side.
     bank_conflicts: int | None = None  # The cycles that they cost in one run, if the emulator counted them.
 
     @classmethod
@@ -28,9 +28,10 @@ class Span:
         entry: DispatchEntry,
         derived_sizes: Sequence[int],
         stamps: NDArray[np.int64],
+        turns: int = 1,
         conflicts: int | None = None,
     ) -> "Span":
-        flops, moved = (resolved(count, derived_sizes) for count in (entry.flops, entry.bytes))
+        flops, moved = (turns * resolved(count, derived_sizes) for count in (entry.flops, entry.bytes))
         return cls(entry.name, entry.sources, flops, moved, stamps, conflicts)
 
     @property

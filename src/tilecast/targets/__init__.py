@@ -31,6 +31,10 @@ class Target(Protocol):
     def records_launches(self) -> bool:
         """Whether the first call with each shape costs more than the later ones."""
 
+    @property
+    def has_row_kernels(self) -> bool:
+        """Whether it has kernels in which one thread sorts whole rows, or takes their Fourier transforms."""
+
 
 TARGETS: dict[str, Target] = {**CPUS, **GPUS, **PRODUCTS}
 

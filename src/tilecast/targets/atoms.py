@@ -1,8 +1,8 @@
 """Atoms: instructions that add A[m, k] times B[n, k] to C[m, n]. These are the CPUs'; `matrix_atoms` has the GPUs'."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tilecast.support.dtypes import BF16, F32, I8, I32, U8, DType
+from tilecast.support.dtypes import BF16, F32, I8, I16, I32, U8, DType
 from tilecast.targets.cpu import Cpu
 
 
@@ -14,6 +14,7 @@ class Atom:
     operands: tuple[DType, DType]
     total: DType
     intrinsic: str
+    adds: bool = field(default=True, kw_only=True)  # If not, it takes no C, and a second instruction adds to that.
 
     @property
     def depth(self) -> int:
@@ -28,6 +29,11 @@ class Atom:
 CPU_ATOMS = (
     Atom("vdpbf16ps", "avx512bf16", (1, 16, 2), (BF16, BF16), F32, "x86.avx512bf16.dpbf16ps.512"),
     Atom("vpdpbusd", "avx512vnni", (1, 16, 4), (U8, I8), I32, "x86.avx512.vpdpbusd.512"),
+    Atom("vpdpbusd", "avxvnni", (1, 8, 4), (U8, I8), I32, "x86.avx512.vpdpbusd.256"),
+    # Bytes are widened to 16 bits for these. `vpmaddubsw` takes them as they are, but its sums saturate.
+    # AVX-512 has a port less, and is then quicker in f32.
+    Atom("vpmaddwd", "avx2", (1, 8, 2), (I16, I8), I32, "x86.avx2.pmadd.wd", adds=False),
+    Atom("pmaddwd", "sse4.2", (1, 4, 2), (I16, I8), I32, "x86.sse2.pmadd.wd", adds=False),
     Atom("bfdot", "bf16", (1, 4, 2), (BF16, BF16), F32, "aarch64.neon.bfdot"),
     Atom("smmla", "i8mm", (2, 2, 8), (I8, I8), I32, "aarch64.neon.smmla"),
     Atom("sdot", "dotprod", (1, 4, 4), (I8, I8), I32, "aarch64.neon.sdot"),
@@ -37,4 +43,5 @@ CPU_ATOMS = (
 def cpu_atoms(cpu: Cpu, a: DType, b: DType, total: DType) -> list[Atom]:
     """The instructions for operands of these types, in either order."""
     fitting = (atom for atom in CPU_ATOMS if set(atom.operands) == {a, b} and atom.total is total)
-    return [atom for atom in fitting if atom.feature in cpu.features]
+    full = (atom for atom in fitting if atom.shape[0] * atom.shape[1] == cpu.lanes(total))
+    return [atom for atom in full if atom.feature in cpu.features]

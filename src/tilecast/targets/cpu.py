@@ -25,6 +25,7 @@ class Cpu:
     backend = "cpu"
     widens_weights = True
     records_launches = False
+    has_row_kernels = True
 
     @property
     def host(self) -> "Cpu":
@@ -42,6 +43,7 @@ class Cpu:
 
 _SSE4 = Cpu("x86-64-v2", ("sse4.2", "popcnt"), 16, 16)
 _AVX2 = Cpu("x86-64-v3", (*_SSE4.features, "avx2", "fma", "f16c", "bmi", "bmi2"), 32, 16)
+_AVX2_VNNI = replace(_AVX2, name="x86-64-v3-vnni", features=(*_AVX2.features, "avxvnni"), tuning="alderlake")
 _AVX512 = Cpu(
     "x86-64-v4", (*_AVX2.features, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 64, 32, l2_bytes=1024 * KIB
 )
@@ -59,7 +61,11 @@ def _chips(level: Cpu, names: str, *extra: str, l1: int = 32, l2: int) -> list[C
     return [replace(chip, name=name) for name in names.split()]
 
 
-_LEVELS = {X86_64: (_SSE4, _AVX2, _AVX512), AARCH64: (_NEON, _NEON_DOT, _NEON_BF16, _NEON_I8MM), RISCV64: (_RVV,)}
+_LEVELS = {
+    X86_64: (_SSE4, _AVX2, _AVX2_VNNI, _AVX512),
+    AARCH64: (_NEON, _NEON_DOT, _NEON_BF16, _NEON_I8MM),
+    RISCV64: (_RVV,),
+}
 _HOST_LEVELS = _LEVELS[ARCHITECTURES[HOST_ARCHITECTURE]]
 OLDEST_CPU = _HOST_LEVELS[0]  # Of this machine's architecture.
 CPUS = {
@@ -68,7 +74,7 @@ CPUS = {
         *_LEVELS[X86_64],
         *_chips(_SSE4, "nehalem westmere sandybridge ivybridge", l2=256),
         *_chips(_AVX2, "haswell broadwell skylake", l2=256),
-        *_chips(_AVX2, "alderlake raptorlake meteorlake arrowlake lunarlake", l2=1280),
+        *_chips(_AVX2_VNNI, "alderlake raptorlake meteorlake arrowlake lunarlake", l2=1280),
         *_chips(_AVX2, "znver1 znver2 znver3", l2=512),
         *_chips(_AVX512, "skylake-avx512", l2=1024),
         *_chips(_AVX512, "cascadelake cooperlake", "avx512vnni", l2=1024),

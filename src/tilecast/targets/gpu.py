@@ -26,6 +26,7 @@ class Gpu:
     host = OLDEST_CPU
     widens_weights = False
     records_launches = True
+    has_row_kernels = False
 
     def has(self, feature: str) -> bool:
         return feature in self.features

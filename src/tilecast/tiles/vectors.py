@@ -25,6 +25,10 @@ def evaluate(value: Expr, bindings: Mapping[Expr, Size], mask: Expr = TRUE) -> E
     return masked(substitute(value, bindings), mask, lane_of(mask))
 
 
+def in_first_lane(position: Expr) -> Expr:
+    return substitute(position, {v: ZERO for v in position.free if v.op == "lane"})
+
+
 def block_length(extent: Size, block: Expr, length: Size) -> Expr:
     """The length of one of the blocks that cover `extent`: only the last can be short."""
     return minimum(length, extent - block * length)
@@ -52,8 +56,12 @@ def vector_steps(code: Builder, count: Size, width: int, unroll: int = 1, start:
     if rest.value:
         yield [Step(tail + first + lanes, first + lanes < rest) for first in range(0, rest.value, width)]
     elif rest.value is None:
-        with code.loop(index.ceildiv(rest, width)) as n:
-            yield [Step(tail + n * width + lanes, n * width + lanes < rest)]
+        if unroll > 1:
+            with code.loop(rest // width) as n:
+                yield [Step(tail + n * width + lanes)]
+        if width > 1:  # As a branch, its mask can be worked out once for many rows.
+            with code.when(count % width > 0):
+                yield [Step(start + count // width * width + lanes, lanes < count % width)]
 
 
 def prefetch(code: Builder, read: Expr, along: Expr, count: int) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from tilecast.codegen.llvm.statements import Statements
-from tilecast.codegen.llvm.text import Value, constant, integers, memory_type, register_type, vector_type
+from tilecast.codegen.llvm.text import Value, integers, memory_type, register_type, vector_type
 from tilecast.codegen.llvm.workers import Machine
 from tilecast.codegen.lower import lower
 from tilecast.codegen.lower.legal import Legal
 from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.expr.scalar import all_of, conjuncts
 from tilecast.ir.kernel import ZEROS, Function, effects, width_of
 from tilecast.ir.kernel.effects import Effect
 from tilecast.support.dtypes import BOOL, F16, F32, F64, I32, U64, DType
@@ -26,7 +27,6 @@ _EFFECTS: dict[type[Effect], str] = {
     effects.AtomicExchange: "atomicrmw xchg {0}, {1} seq_cst",
 }
 _CONVERTING_F16 = {"f16c", "neon"}
-_WIDEST_STRIDED_LOAD = 4
 _AVX2_BYTES = 32
 
 
@@ -121,10 +121,17 @@ class _Emitter(Statements):
         if node.op != "dot":
             return super()._emit(node)
         total, *words = (self.value(arg, width_of(node)) for arg in node.args)
-        element = "bfloat" if node.dtype.is_float else "i8"
-        count = total.width * 4 // node.attr.operands[0].bytes
-        parts = [self.out.pure(element, count, f"bitcast {word} to {vector_type(element, count)}") for word in words]
-        return self.out.intrinsic(node.attr.intrinsic, total, *parts)
+        element = "bfloat" if node.dtype.is_float else memory_type(node.attr.operands[0])
+        parts = []
+        for word, dtype in zip(words, node.attr.operands, strict=True):
+            count = total.width * 4 // node.attr.operands[0].bytes
+            own = element if node.dtype.is_float else memory_type(dtype)
+            terms = self.out.pure(own, count, f"bitcast {word} to {vector_type(own, count)}")
+            parts.append(self.out.convert("sext", terms, element))
+        if node.attr.adds:
+            return self.out.intrinsic(node.attr.intrinsic, total, *parts)
+        call = f"call {total.type} @llvm.{node.attr.intrinsic}({parts[0]}, {parts[1]})"
+        return self.out.binary("add", total, self.out.pure(total.element, total.width, call))
 
     def _spread(self, address: Value, step: int | None, width: int, dtype: DType) -> Value:
         if step is None:
@@ -153,27 +160,8 @@ class _Emitter(Statements):
         element = memory_type(node.dtype)
         address, step = self._access(pointer, offset, node.dtype)
         align = f"align {node.dtype.bytes}"
-        if not width or (step == 1 and (mask is TRUE or (pointer.volatile and not width_of(mask)))):
-            if mask is not TRUE:
-                address = out.select(self.value(mask), address, self.value(ZEROS))
-            invariant = "" if pointer.volatile else ", !invariant.load !{}"
-            loaded = out.effect(element, width, f"load {vector_type(element, width)}, {address}, {align}{invariant}")
-        elif step is not None and 1 <= step <= _WIDEST_STRIDED_LOAD:
-            lanes = self._lane_mask(mask, width, step * node.dtype.bytes)
-            wanted = (
-                lanes
-                if step == 1
-                else out.shuffle(
-                    lanes, constant(False, BOOL, width), [width if n % step else n // step for n in range(width * step)]
-                )
-            )
-            whole = vector_type(element, width * step)
-            run = out.effect(
-                element,
-                width * step,
-                f"call {whole} @llvm.masked.load(ptr {align} {address.name}, {wanted}, {whole} zeroinitializer)",
-            )
-            loaded = run if step == 1 else out.shuffle(run, run, range(0, width * step, step))
+        if not width or step == 1:
+            loaded = self._load_run(node, address, width)
         else:
             each = self._spread(address, step, width, node.dtype)
             whole = vector_type(element, width)
@@ -181,6 +169,23 @@ class _Emitter(Statements):
             arguments = f"{each.type} {align} {each.name}, {lanes}, {whole} zeroinitializer"
             loaded = out.effect(element, width, f"call {whole} @llvm.masked.gather({arguments})")
         return out.binary("icmp ne", loaded, Value("i8", width, "zeroinitializer")) if node.dtype is BOOL else loaded
+
+    def _load_run(self, node: Expr, address: Value, width: int) -> Value:
+        """What no lane wants is read from the zeros. Beside an absent page, a masked load takes hundreds of cycles."""
+        out = self.out
+        element = memory_type(node.dtype)
+        whole = vector_type(element, width)
+        align = f"align {node.dtype.bytes}"
+        of_all = all_of(part for part in conjuncts(node.mask) if not width_of(part))
+        of_each = all_of(part for part in conjuncts(node.mask) if width_of(part))
+        if of_all is not TRUE:
+            address = out.select(self.value(of_all), address, self.value(ZEROS))
+        if of_each is TRUE:
+            invariant = "" if node.pointer.volatile else ", !invariant.load !{}"
+            return out.effect(element, width, f"load {whole}, {address}, {align}{invariant}")
+        lanes = self._lane_mask(of_each, width, node.dtype.bytes)
+        arguments = f"ptr {align} {address.name}, {lanes}, {whole} zeroinitializer"
+        return out.effect(element, width, f"call {whole} @llvm.masked.load({arguments})")
 
     def _store(self, pointer: Expr, offset: Expr, value: Expr, mask: Expr) -> None:
         out = self.out

@@ -1,12 +1,17 @@
 """The expressions that a machine lacks, in terms of simpler ones."""
 
+import itertools
 import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
 
 from tilecast.codegen.lower.legal import Legal
-from tilecast.ir.expr import Expr, const, lane_of, maths, narrow_floats
+from tilecast.ir.expr import FALSE, TRUE, Expr, const, lane, lane_of, maths, narrow_floats
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import apply, load, select
-from tilecast.ir.kernel import lane_stride, rearranged, width_of
+from tilecast.ir.expr.scalar import all_of, apply, conjuncts, load, select
+from tilecast.ir.kernel import lane_stride, rearranged, shuffle, width_of
+from tilecast.ir.kernel.runs import Run, runs_of
 from tilecast.support.dtypes import BOOL, F32
 
 
@@ -29,7 +34,31 @@ def expanded(node: Expr, legal: Legal) -> Expr | None:
         case "load" if not legal.has_masked_vectors and not is_one_access(node.offset, node.mask):
             places = ((in_lane(node.offset, n), in_lane(node.mask, n)) for n in range(width_of(node)))
             return rearranged([load(node.pointer, offset, node.dtype, mask) for offset, mask in places])
+        case "load" if width_of(node.offset) and lane_stride(node.offset) != 1 and (runs := runs_of(node.offset)):
+            return _from_runs(node, runs)
     return None
+
+
+def _from_runs(read: Expr, runs: Sequence[Run]) -> Expr:
+    """A few plain loads and shuffles, which are many times quicker than a gather."""
+    width = width_of(read)
+    of_all = all_of(part for part in conjuncts(read.mask) if not width_of(part))
+    of_each = all_of(part for part in conjuncts(read.mask) if width_of(part))
+    value = const(0, read.dtype)
+    for run in runs:
+        is_wanted = lane(width) < run.length if of_each is TRUE else _wanted_of(run, of_each)
+        vector = load(read.pointer, run.start + lane(width), read.dtype, of_all & is_wanted)
+        value = shuffle(value, vector, [width + run.places[n] if n in run.places else n for n in range(width)])
+    shares_elements = any(len(set(run.places.values())) < len(run.places) for run in runs)
+    return select(of_each, value, 0) if shares_elements else value
+
+
+def _wanted_of(run: Run, mask: Expr) -> Expr:
+    """The elements that any real lane takes."""
+    width = width_of(mask)
+    takers = [[n for n, own in run.places.items() if own == place] for place in range(width)]
+    patterns = itertools.zip_longest(*takers, fillvalue=width)
+    return reduce(operator.or_, (shuffle(mask, FALSE, pattern) for pattern in patterns))
 
 
 def is_one_access(offset: Expr, mask: Expr) -> bool:

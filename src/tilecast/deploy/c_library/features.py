@@ -37,6 +37,7 @@ _FEATURES = {
     "avx512vl": _Bit(7, 0, _EBX, 31, _ZMM),
     "avx512vnni": _Bit(7, 0, _ECX, 11, _ZMM),
     "avx512fp16": _Bit(7, 0, _EDX, 23, _ZMM),
+    "avxvnni": _Bit(7, 1, _EAX, 4, _YMM),
     "avx512bf16": _Bit(7, 1, _EAX, 5, _ZMM),
 }
 

@@ -104,7 +104,7 @@ def _resampled(
     """Values are rounded once, after the last axis."""
     lengths = _lengths(x, axes, scales, sizes)
     keeps_shape = all_of(new.eq(x.shape[axis]) for new, axis in zip(lengths, axes, strict=True))
-    if any(isinstance(scale, float) and not 1 <= scale < 2 for scale in scales):  # Then only an empty tensor does.
+    if not all(1 <= (ops.as_value(scale, F32).value or 1) < 2 for scale in scales):  # Then only an empty tensor does.
         keeps_shape = FALSE
     is_nearest = sampling.mode == "nearest"
     wide = F64 if x.dtype.is_integer and x.dtype.bits > 16 else F32
@@ -113,6 +113,8 @@ def _resampled(
         own = replace(sampling, precision=F32 if is_nearest else F64, region=regions[n] if regions else None)
         # ONNX Runtime copies a tensor whose shape stays, whatever its scales are; with antialiasing, an axis too.
         is_copied = lengths[n].eq(x.shape[axis]) if sampling.antialias else keeps_shape
+        if scales and (ops.as_value(scales[n], F32).value or 1) >= 1.5:  # Then it is one pixel, and stays anyway.
+            is_copied = FALSE
         scale = f.select(is_copied, 1, ops.as_value(scales[n], F32)) if scales else None
         y = ops.resize_axis(y, axis, lengths[n], own, scale)
     if is_nearest or x.dtype.is_float:

@@ -9,7 +9,7 @@ from tilecast.frontends.program import Converters
 from tilecast.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, index, is_data_dependent
 from tilecast.ir.expr.rewrite import find
 from tilecast.ir.expr.scalar import all_of, clamp, maximum, select
-from tilecast.ir.graph.recording import require
+from tilecast.ir.graph.recording import compute, require
 from tilecast.ir.graph.tensors import Tensor
 from tilecast.ops.control import RanksDiffer
 
@@ -29,9 +29,14 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0, *, is_output: bool) -
         return ops.reshape(x, extents)
     copying = [select(extent.eq(0), old, extent) for extent, old in zip(extents, x.shape, strict=False)]
     copying += extents[x.rank :]
-    if is_output and any(extent.value == -1 for extent in extents):  # No op comes later.
-        return ops.reshape(x, copying)
     plain = [copied if extent.value == 0 else extent for extent, copied in zip(extents, copying, strict=True)]
+    if is_output and any(extent.value == -1 for extent in extents):  # No op comes later.
+        exact = ops.reshape(x, copying)
+        doubtful = (new for new, copied in zip(plain, copying, strict=True) if new is not copied)
+        if any(index.exact_quotient(x.size, new) is None for new in doubtful):
+            return exact
+        regrouped = ops.reshape(x, plain)  # Its shape differs only where there are no elements.
+        return compute(exact.shape, lambda *i: regrouped[i])
     fits = _fits(plain, x) is TRUE
     chosen = [new if fits or _regroups(new, x) else copied for new, copied in zip(plain, copying, strict=True)]
     is_unambiguous = all_of(map(Expr.eq, chosen, copying)) | ~_fits(copying, x)

@@ -307,9 +307,10 @@ def is_nonnegative(x: Expr) -> bool:
     if x.low >= 0 or x.high < 0:
         return x.low >= 0
     for monomial, coefficient in terms(x).items():
-        if len(monomial) == 1 and monomial[0].op == ("min" if coefficient < 0 else "max"):
+        if len(monomial) == 1 and monomial[0].op in ("min", "max"):
             rest = sub(x, mul(const(coefficient), monomial[0]))
-            if any(add(rest, mul(const(coefficient), arg)).low >= 0 for arg in monomial[0].args):
+            enough = any if (monomial[0].op == "min") == (coefficient < 0) else all
+            if enough(add(rest, mul(const(coefficient), arg)).low >= 0 for arg in monomial[0].args):
                 return True
     if is_size(x):
         return _survives_rounding(x)
@@ -358,6 +359,8 @@ def _atom_extreme(atom: Expr, direction: int) -> Expr | None:
                 return sub(extent, ONE)
             case Expr("floordiv", (x, divisor)) if is_size(divisor) and (top := extreme(x, 1)) is not None:
                 return floordiv(top, divisor)
+    elif atom.op == "floordiv" and is_size(atom.args[1]) and (bottom := extreme(atom.args[0], -1)) is not None:
+        return floordiv(bottom, atom.args[1])
     end = atom.high if direction > 0 else atom.low
     return None if math.isinf(end) else const(end)
 
@@ -370,6 +373,8 @@ def is_size(x: Expr) -> bool:
             return True
         case "poly" | "floordiv" | "mod" | "min" | "max":
             return all(v.op == "size" for v in x.free) and all(map(is_size, x.args))
+        case "select":
+            return not x.reads_memory and all(v.op == "size" for v in x.free) and all(map(is_size, x.args[1:]))
     return False
 
 

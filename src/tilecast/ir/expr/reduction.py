@@ -53,6 +53,14 @@ SCATTERS: dict[str, Callable[[Expr, Expr], Expr]] = {
 # Its operands are an integer key and a place, from 0 on. It gives the position of the key that a stable sort would put
 # in that place. No formula does that quickly, so it has kernels of its own. It may only be the whole body of a tensor.
 TOP_K = "position_of_least"
+# The same with a place for every key, and a third operand: how many places, from the first on, will be read.
+SORT = "position_in_order"
+
+# One part of one element of a Fourier transform. Its operands are which part and which frequency, the two parts of the
+# root of unity exp(-2πi j / n), and those of the signal at j. The length has no large prime factor, and if it is
+# dynamic none but 2, 3 and 5. It may only be the whole body of a tensor.
+FOURIER = "fourier"
+LONGEST_FOURIER = 2**13
 
 # These reduce a term over the places where walks end, such as the leaves of a forest. They bind three axes: the walks,
 # the most steps that one takes, and a place. Their operands are a walk's first place, the place that follows a place,
@@ -124,7 +132,15 @@ def is_scatter(body: Expr) -> bool:
 
 
 def is_top_k(body: Expr) -> bool:
-    return body.op == "reduce" and reducer_of(body) == TOP_K
+    return body.op == "reduce" and reducer_of(body) in (TOP_K, SORT)
+
+
+def is_sort(body: Expr) -> bool:
+    return body.op == "reduce" and reducer_of(body) == SORT
+
+
+def is_fourier(body: Expr) -> bool:
+    return body.op == "reduce" and reducer_of(body) == FOURIER
 
 
 def is_walk(body: Expr) -> bool:
@@ -137,8 +153,8 @@ def stands_alone(body: Expr) -> bool:
 
 
 def is_sealed(body: Expr) -> bool:
-    """Whether nothing can be fused into it either: a scatter, top-k, walk, encoded weight or further result."""
-    return body.op in ("decoded", "result") or is_scatter(body) or is_top_k(body) or is_walk(body)
+    """Whether it has a kernel of its own, or is an encoded weight or a further result. Passes leave it as it is."""
+    return body.op in ("decoded", "result") or any(test(body) for test in (is_scatter, is_top_k, is_fourier, is_walk))
 
 
 def scan(reducer: str, term: Expr, axis: Expr) -> Expr:

@@ -1,11 +1,16 @@
 """Walking and rebuilding expressions. Nothing here recurses, so depth is no concern."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tilecast.ir.expr import FALSE, TRUE, VARIABLES, Expr, Size, as_index, const, index, intern, scalar
+from tilecast.support.dtypes import INDEX
 
 # Stands in for every dynamic dimension wherever a heuristic needs a number.
 TYPICAL_SIZE = 128
+# And for what has no bound but would then come to next to nothing, such as the frames of 128 samples.
+TYPICAL_COUNT = 16
+_FEWEST_TYPICAL = 4
 
 _READS = ("element", "load")
 
@@ -121,6 +126,15 @@ def estimate(size: Size) -> int:
 
 @index.remembered
 def _estimate(size: Expr) -> int:
-    if size.op != "const":
-        size = substitute(size, {v: int(min(max(TYPICAL_SIZE, v.low), v.high)) for v in size.free})
-    return TYPICAL_SIZE if size.value is None else int(size.value)
+    if size.op in ("poly", "floordiv", "mod", "min", "max", "select"):
+        typical = rebuild(size, [const(_estimate(x)) if x.dtype is INDEX else _when_typical(x) for x in size.args])
+    else:
+        typical = _when_typical(size)
+    if typical.value is None:
+        return TYPICAL_SIZE
+    is_count = size.op in ("floordiv", "max") and size.high == math.inf
+    return TYPICAL_COUNT if is_count and typical.value < _FEWEST_TYPICAL else int(typical.value)
+
+
+def _when_typical(value: Expr) -> Expr:
+    return substitute(value, {v: int(min(max(TYPICAL_SIZE, v.low), v.high)) for v in value.free})

@@ -271,6 +271,13 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(operator.and_, conditions, TRUE)
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that `all_of` would make it of."""
+    if condition.op == "and":
+        return [part for arg in condition.args for part in conjuncts(arg)]
+    return [] if condition is TRUE else [condition]
+
+
 def in_range(position: Expr, extent: Size) -> Expr:
     return (position >= 0) & (position < extent)
 

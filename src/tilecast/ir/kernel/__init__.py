@@ -103,6 +103,8 @@ def symbol(name: str) -> Expr:
 
 def shuffle(a: Expr, b: Expr, pattern: Sequence[int]) -> Expr:
     """Lane i takes element `pattern[i]` of `a` followed by `b`."""
+    if not width_of(a, b) and a is b:
+        return a
     return intern("shuffle", a.dtype, (a, b), tuple(pattern))
 
 

@@ -12,6 +12,7 @@ from tilecast.kernels.base import Kernel
 from tilecast.runtime.abi import SCRATCH_BYTES
 from tilecast.support.dtypes import INDEX, POINTER, DType
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.vectors import in_first_lane
 
 # The number of threads is a size like any other, so that it can shape tasks. It never changes a result.
 THREADS = size("#threads", 1)
@@ -22,6 +23,13 @@ SMALLEST_SHARED_WORK = 2**17
 _ARGUMENTS = variable("arguments", POINTER)
 _TASK = variable("task", INDEX)
 _SCRATCH = variable("scratch", POINTER, mutable=True)
+
+
+def result_so_far(code: Builder) -> Expr:
+    """A pointer through which a kernel can read back what it has stored."""
+    pointer = variable("result_so_far", POINTER, mutable=True)
+    code.assign(pointer, RESULT)
+    return pointer
 
 
 class CpuKernel(Kernel):
@@ -50,15 +58,9 @@ class CpuKernel(Kernel):
         """`weight`, reading nothing past the last column. What is laid out has room for that, and needs no mask."""
         if not self.nest.laid_out:
             return masked(weight, is_real)
-        is_any_real = substitute(is_real, {v: ZERO for v in is_real.free if v.op == "lane"})
+        is_any_real = in_first_lane(is_real)
         unpadded = (read for read in find(weight, "load") if read.pointer not in self.nest.laid_out)
         return substitute(weight, {x: masked(x, is_real if width_of(x) else is_any_real) for x in unpadded})
-
-    def result_so_far(self, code: Builder) -> Expr:
-        """A pointer through which the kernel can read back what it has stored."""
-        pointer = variable("result_so_far", POINTER, mutable=True)
-        code.assign(pointer, RESULT)
-        return pointer
 
     def function(self, name: str) -> Function:
         code = Builder()

@@ -250,7 +250,7 @@ class GemmKernel(CpuKernel):
                     for line in range(lines):
                         code.emit(effects.Prefetch(advance(ahead, step * pace + line * CACHE_LINE, I8)))
                 numbers = [substitute(left, {self.depth: k}) for left in lefts]
-                registers.multiply_add(numbers, [vector.to(self.left.dtype) for vector in vectors])
+                registers.multiply_add(numbers, [x if self.product.atom else x.to(self.left.dtype) for x in vectors])
         has_sums = block.first_tap + block.start > 0
         for row, vector, total in registers:
             place = row * s.tile_columns + columns[vector]

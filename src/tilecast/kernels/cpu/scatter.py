@@ -11,7 +11,7 @@ from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import advance, clamp, in_range, load, maximum, select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, flattened, merge_axes
-from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.kernels.cpu.base import THREADS, CpuKernel, result_so_far
 from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.vectors import block_length, evaluate, nested_loops, vector_steps
@@ -69,7 +69,7 @@ class ScatterKernel(CpuKernel):
         count = code.let(block_length(self.nest.size, task, self.length))
         copied = 0 if self.nest.is_in_place else code.let(select(self.nest.in_place_if, 0, count))
         self._copy(code, first, copied)
-        result = self.result_so_far(code)
+        result = result_so_far(code)
         combine = SCATTERS[reducer_of(self.nest.value)]
 
         def apply(at: dict[Expr, Expr], array: Expr, position: Expr, mask: Expr = TRUE) -> None:

@@ -13,7 +13,7 @@ from tilecast.ir.expr.rewrite import substitute
 from tilecast.ir.expr.scalar import clamp, load
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
-from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.kernels.cpu.base import THREADS, CpuKernel, result_so_far
 from tilecast.kernels.walks import Walks
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.vectors import Step, block_length, evaluate, vector_steps
@@ -51,7 +51,7 @@ class WalkKernel(CpuKernel):
         *chosen, block = map(code.bounded, index.unravel(task, self.counts), self.counts)
         first_row = code.let(block * self.block)
         length = code.let(block_length(self.rows, block, self.block))
-        so_far = self.result_so_far(code)
+        so_far = result_so_far(code)
 
         def rows() -> Iterator[dict[Expr, Expr]]:
             with code.loop(length) as n:

@@ -79,9 +79,13 @@ class CpuExecutor(Executor):
 
     def profile(self, tensors: Sequence[Any], runs: int) -> Profile:
         entries = self._manifest.dispatches
-        stamps = np.zeros((runs + 1, len(entries), 2, 2), np.int64)
-        for one_run in stamps:
-            self.results(tensors, address_of(one_run))
-        nanoseconds = stamps[1:, ..., 0] * 10**9 + stamps[1:, ..., 1]
+        traces = np.zeros((runs + 1, 6 * len(entries)), np.int64)
+        for trace in traces:
+            self.results(tensors, address_of(trace))
+        timespecs, in_loops = np.split(traces[1:], [4 * len(entries)], 1)
+        stamps = timespecs.reshape(runs, len(entries), 2, 2) @ [10**9, 1]
+        totals, turns = np.moveaxis(in_loops.reshape(runs, len(entries), 2), -1, 0)
+        stamps[..., 0] = np.where(turns, stamps[..., 1] - totals, stamps[..., 0])
         derived_sizes = self._host.plan(bind_sizes(self._manifest, list(map(to_numpy, tensors, self._names))))
-        return Profile([Span.of(entry, derived_sizes, nanoseconds[:, n]) for n, entry in enumerate(entries)])
+        counts = turns.max(0, initial=1).tolist()
+        return Profile([Span.of(entry, derived_sizes, stamps[:, n], counts[n]) for n, entry in enumerate(entries)])

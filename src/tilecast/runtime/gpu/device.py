@@ -41,6 +41,7 @@ class Launch(NamedTuple):
 class Measurement(NamedTuple):
     seconds: float
     bank_conflicts: int | None = None  # The cycles that they cost, where the device can tell.
+    turns: int = 1
 
 
 class Owned:

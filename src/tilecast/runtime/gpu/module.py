@@ -149,7 +149,7 @@ class GpuExecutor(Executor):
         stamps = np.stack([ends - durations, ends], -1)
         derived_sizes = calls[0][1].derived_sizes
         spans = (
-            Span.of(entry, derived_sizes, stamps[:, n], each.bank_conflicts)
+            Span.of(entry, derived_sizes, stamps[:, n], each.turns, each.bank_conflicts)
             for n, (entry, each) in enumerate(zip(self._manifest.dispatches, measured[0], strict=True))
         )
         return Profile(list(spans))

@@ -237,7 +237,8 @@ class Program:
         bases = self._bases(queue, plan, inputs, outputs)
         recording = queue.recordings.get(plan)
         if "run" in self._host.entries:
-            return self._follow_host(queue, plan, bases, lambda _, launch: self.device.launch(launch, queue.stream))
+            launch = partial(self.device.launch, stream=queue.stream)
+            return self._follow_host(queue, plan, bases, lambda _, parts: list(map(launch, parts)))
         if recording is None:
             recording = queue.recordings[plan] = self._record(plan, bases)
         elif bases != recording.bases:
@@ -257,7 +258,7 @@ class Program:
         return None
 
     def _follow_host(
-        self, queue: Queue, plan: Plan, bases: Sequence[int], start: Callable[[int, Launch], None]
+        self, queue: Queue, plan: Plan, bases: Sequence[int], start: Callable[[int, Sequence[Launch]], object]
     ) -> None:
         """Let the host program say what to launch, one dispatch at a time."""
         device = self.device
@@ -269,8 +270,7 @@ class Program:
             return memory, memory.handle
 
         def launch(number: int) -> None:
-            for each in self._launches_of(number, context.derived_sizes, bases):
-                start(number, each)
+            start(number, self._launches_of(number, context.derived_sizes, bases))
 
         def fetch(address: int) -> int:
             return int(_downloaded(device, stream, np.empty(1, np.int64), address)[0])
@@ -305,23 +305,24 @@ class Program:
     def measure(self, queue: Queue, plan: Plan, inputs: Sequence[int], outputs: Sequence[int]) -> list[Measurement]:
         """Run a call a dispatch at a time."""
         bases = self._bases(queue, plan, inputs, outputs)
-        measured = [Measurement(0)] * len(self._launches)
+        measured = [Measurement(0, turns=0)] * len(self._launches)
 
-        def start(number: int, launch: Launch) -> None:
-            # Measuring may repeat a launch, which an update in place would not survive.
-            is_repeatable = not self._manifest.dispatches[number].schedule.get("is_in_place")
-            if is_repeatable:
-                part = self.device.measure(launch, queue.stream)
-                measured[number] = part._replace(seconds=measured[number].seconds + part.seconds)
-            else:
-                self.device.launch(launch, queue.stream)
+        def start(number: int, launches: Sequence[Launch]) -> None:
+            so_far = measured[number]
+            for launch in launches:
+                # Measuring may repeat a launch, which an update in place would not survive.
+                if self._manifest.dispatches[number].schedule.get("is_in_place"):
+                    self.device.launch(launch, queue.stream)
+                else:
+                    part = self.device.measure(launch, queue.stream)
+                    so_far = part._replace(seconds=so_far.seconds + part.seconds)
+            measured[number] = so_far._replace(turns=measured[number].turns + 1)
 
         if "run" in self._host.entries:
             self._follow_host(queue, plan, bases, start)
             return measured
         for number in range(len(self._launches)):
-            for launch in self._launches_of(number, plan.derived_sizes, bases):
-                start(number, launch)
+            start(number, self._launches_of(number, plan.derived_sizes, bases))
         return measured
 
 

@@ -15,8 +15,8 @@ _HOSTS = {("linux", "x86_64"): "linux", ("linux", "aarch64"): "linux"}
 
 
 class System(Protocol):
-    def announced_features(self, architecture: str) -> frozenset[str] | None:
-        """The CPU's, in LLVM's spelling. None where a program asks the CPU itself."""
+    def announced_features(self, architecture: str) -> frozenset[str]:
+        """The CPU's, in LLVM's spelling. On x86, only those that NumPy does not find."""
 
     def cpu_identity(self) -> str:
         """Text that is the same on all machines with this model of CPU, and differs on others."""

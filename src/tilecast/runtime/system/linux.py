@@ -24,6 +24,7 @@ ANNOUNCED_FEATURES = {
     "aarch64": {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)},
     "riscv64": {"v": (_HWCAP, 21)},
 }
+_X86_FLAGS = {"avxvnni": "avx_vnni"}  # Those that NumPy does not ask for.
 POOL_FUNCTIONS = {Pool.YIELD: "sched_yield", Pool.WAIT: "sem_wait", Pool.WAKE: "sem_post"}
 
 
@@ -32,17 +33,22 @@ def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def announced_features(architecture: str) -> frozenset[str] | None:
+def announced_features(architecture: str) -> frozenset[str]:
     if (announced := ANNOUNCED_FEATURES.get(architecture)) is None:
-        return None
+        return frozenset(name for name, flag in _X86_FLAGS.items() if re.search(rf" {flag}\b", _cpu_description()))
     return frozenset(name for name, (entry, bit) in announced.items() if libc().getauxval(entry) >> bit & 1)
 
 
 @cache
-def cpu_identity() -> str:
+def _cpu_description() -> str:
     with suppress(OSError):
-        return " ".join(sorted(set(_CPU_MODEL.findall(CPUINFO.read_text()))))
+        return CPUINFO.read_text()
     return ""
+
+
+@cache
+def cpu_identity() -> str:
+    return " ".join(sorted(set(_CPU_MODEL.findall(_cpu_description()))))
 
 
 def usable_cores() -> float:

@@ -57,4 +57,5 @@ def _with_atoms(cpu: Cpu, number: Expr, vector: Expr, depth: Expr) -> Iterator[P
         terms = (substitute(right, {depth: step * atom.depth + n}) for n in range(atom.depth))
         packed = reduce(operator.or_, (bitcast(x, unsigned(bits)).to(word) << n * bits for n, x in enumerate(terms)))
         is_swapped = left.dtype is not atom.operands[0]
-        yield Product(load(left.pointer, start + step, word, left.mask), packed, step, atom, is_swapped)
+        words = load(left.pointer, start + step, unsigned(atom.depth * left.dtype.bits), left.mask)
+        yield Product(words, packed, step, atom, is_swapped)

@@ -15,6 +15,7 @@ from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.expr.scalar import minimum, multiply_add
 from tilecast.ir.kernel import Builder, rearranged, width_of, words
 from tilecast.support.dtypes import DType
+from tilecast.targets.atoms import Atom
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product
 
@@ -50,15 +51,17 @@ def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
 
 
 def ranked_shapes(
-    cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int, atom_rows: int = 1
+    cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int, atom: Atom | None = None
 ) -> list[TileShape]:
     """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`."""
+    atom_rows = atom.shape[0] if atom else 1
+    is_pair = atom is not None and not atom.adds  # It takes a register more, and an instruction to widen each vector.
 
     def total(shape: TileShape) -> float:
         panels: float = math.ceil(estimate(columns) / (shape.vectors * width))
         if as_index(columns).value is None:  # On average, half of the last panel is wasted.
             panels = estimate(columns) / (shape.vectors * width) + 0.5
-        full = _cycles(shape.rows, shape.vectors, cpu)
+        full = _cycles(shape.rows, shape.vectors, cpu) + is_pair * shape.vectors / (2 * MULTIPLY_ADDS)
         cycles = 0.0
         for height in heights:
             tiles, rest = divmod(estimate(height), shape.rows)
@@ -70,7 +73,7 @@ def ranked_shapes(
     tallest = int(min(most_rows, max(as_index(height).high for height in heights)))
     row_counts = range(atom_rows, max(tallest, 1) + atom_rows, atom_rows)
     shapes = [TileShape(rows, vectors, atom_rows) for vectors in range(1, 9) for rows in row_counts]
-    return sorted((s for s in shapes if s.registers <= cpu.registers), key=total)
+    return sorted((s for s in shapes if s.registers + is_pair <= cpu.registers), key=total)
 
 
 def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator[list[Expr]]:
