@@ -5,7 +5,9 @@ from functools import partial
 
 from tilecast.backends.settings import Settings
 from tilecast.passes.attention import fuse_attention
+from tilecast.passes.faint_weights import drop_faint_weights
 from tilecast.passes.fuse import fuse
+from tilecast.passes.hoist_products import hoist_products
 from tilecast.passes.integer_products import quantize_products, use_float_products, use_integer_products
 from tilecast.passes.join_results import join_results
 from tilecast.passes.keep_encoded import keep_encoded
@@ -27,10 +29,14 @@ DEEPEST_HEAD = 1024
 
 
 def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
+    yield drop_faint_weights
+    yield hoist_products
+    atoms = {dtype: found[0] for dtype in (U8, I8, I16) if (found := cpu_atoms(cpu, dtype, I8, I32))}
+    saturates = U8 in atoms and bool(atoms[U8].then)
     if settings.precision == "int8":
-        yield quantize_products
-    if data_type := next((dtype for dtype in (U8, I8, I16) if cpu_atoms(cpu, dtype, I8, I32)), None):
-        yield partial(use_integer_products, data_type=data_type)
+        yield partial(quantize_products, bounds_pairs=saturates)
+    if atoms:
+        yield partial(use_integer_products, data_type=next(iter(atoms)), may_widen=saturates and I16 in atoms)
     else:
         yield use_float_products
     yield simplify

@@ -13,7 +13,7 @@ from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.expr.scalar import maximum, select
 from tilecast.ir.graph.recording import current_recording, literally
 from tilecast.ir.graph.steps import Assignment, End, Leave, Repeat, Requirement, Step, When
-from tilecast.ir.graph.tensors import Complex, Compute, State, Tensor, Variable, next_serial, planes
+from tilecast.ir.graph.tensors import Complex, Compute, State, Tensor, Variable, next_serial, planes, positions_for
 from tilecast.ops.core import elementwise, evaluated, full, read_size
 from tilecast.ops.indexing import overwrite
 from tilecast.ops.views import narrow, pad, reshape, unsqueeze
@@ -207,6 +207,8 @@ def loop(
             following = [*body(*own), *_held(states, current.states)]
             further = [state for state in _changed(before, current.states) if state not in states]
         changed = _differences(carried, following, "the values that a loop takes and gives")
+        if any(unchanged := list(map(_is_passed_on, own, following))):
+            return _loop_around(initial, unchanged, goes_on, body)
         widened = [list(map(max, *rows)) for rows in zip(varying, changed, strict=True)]
         if widened == varying and not further:
             break
@@ -217,6 +219,30 @@ def loop(
     start = Assignment(TRUE, **_pairs(carried, first, varying))
     current.steps += [start, Repeat(TRUE, _captured(steps, first_serial), start.targets), *steps, End()]
     return _keep_states(states, results)
+
+
+def _is_passed_on(taken: Value, given: Value) -> bool:
+    if isinstance(taken, Expr) or isinstance(given, Expr):
+        return False
+    return taken.shape == given.shape and taken[positions_for(taken.shape)] is given[positions_for(taken.shape)]
+
+
+def _loop_around(
+    initial: Sequence[Value],
+    unchanged: Sequence[bool],
+    goes_on: Callable[..., Tensor | Expr],
+    body: Callable[..., Sequence[Value]],
+) -> list[Value]:
+    """A loop that reads the unchanged values from outside. TensorFlow's carry their weights, which would hide them."""
+
+    def changing(values: Sequence[Value]) -> list[Value]:
+        return [x for x, stays in zip(values, unchanged, strict=True) if not stays]
+
+    def whole(values: Sequence[Value]) -> list[Value]:
+        rest = iter(values)
+        return [x if stays else next(rest) for x, stays in zip(initial, unchanged, strict=True)]
+
+    return whole(loop(changing(initial), lambda *x: goes_on(*whole(x)), lambda *x: changing(body(*whole(x)))))
 
 
 def scan(

@@ -44,7 +44,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     elif any((is_data_dependent(extent) or extent.op == "select") and extent.low < 0 for extent in extents):
         rest = index.product(select(extent.eq(-1), 1, extent) for extent in extents)
         extents = [select(extent.eq(-1), x.size // maximum(rest, 1), extent) for extent in extents]
-    target = checked_shape(extents)
+    target = tuple(extent if extent in x.shape else checked_shape([extent])[0] for extent in extents)
     blanks = [show_shape(["{}"] * rank) for rank in (x.rank, len(target))]
     fits = x.size.eq(index.product(target))
     require(fits, f"shape {blanks[0]} cannot be reshaped to {blanks[1]}", *x.shape, *map(as_index, shape))

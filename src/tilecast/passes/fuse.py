@@ -21,6 +21,7 @@ from tilecast.ir.nest import extents, split_axes
 
 LARGEST_GROUP = 96
 MOST_READS_OF_ONE_TENSOR = 8
+FEWEST_LANES = 8
 MOST_DIVISIONS = 32  # In the indices of a read. Past that a copy is quicker, both to run and to compile.
 # Instructions for each element that are better recomputed than stored. Rows may afford one exp.
 RECOMPUTE_BUDGET = 6
@@ -158,6 +159,9 @@ class _Group:
         if _count(self.axes) > estimate(producer.size) or _is_gather(read):
             return False
         axes, read = split_axes([axis for axis in self.root.axes if axis in self.axes], read)
+        stays_planar = None in self.facts.users[self.root] or _count(self.root.axes[1:2]) < FEWEST_LANES
+        if stays_planar and axes and axes[-1] not in self.axes and axes[-1].extent.high < FEWEST_LANES:
+            return False  # Its results would be stored one by one.
         slopes = [[index.stride(position, axis) for position in read.indices if axis in position.free] for axis in axes]
         return all(len(slope) == 1 and slope[0] is not None for slope in slopes)
 

@@ -15,15 +15,18 @@ from tilecast import ops
 from tilecast.ir.expr import ONE, TRUE, Expr, const, reduction
 from tilecast.ir.expr.patterns import axes_in, is_contraction, without_casts
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import select
+from tilecast.ir.expr.scalar import maximum, minimum, select
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.recording import attributed_to, compute
-from tilecast.ir.graph.tensors import Compute, Tensor, inlined, positions_for
+from tilecast.ir.graph.tensors import Compute, Constant, Tensor, inlined, positions_for
+from tilecast.ops.views import replaced
 from tilecast.passes.operands import Operands, from_padded_copy
 from tilecast.support.dtypes import F32, I8, I16, I32, U8, DType
 
 LONGEST_SUM = 2**15  # Longer ones could overflow an i32.
 _GROUP = 4
+SAMPLES = 4096
+MOST_LARGE_PAIRS = 0.005
 
 
 def _weighted_contraction(tensor: Compute, body: Expr) -> Operands | None:
@@ -33,12 +36,28 @@ def _weighted_contraction(tensor: Compute, body: Expr) -> Operands | None:
     return operands if reduction.extent_of(body).high <= LONGEST_SUM else None
 
 
-def quantize_products(graph: Graph) -> Graph:
-    """Round weights to 8 bits with a scale for each channel, and data with one for each row or image."""
+def quantize_products(graph: Graph, bounds_pairs: bool = False) -> Graph:
+    """Round weights to 8 bits with a scale for each channel, and data with one for each row or image.
 
-    def rounded(read: Expr, dimensions: list[int], zero: Tensor) -> Expr:
+    With `bounds_pairs`, two neighbours along the sum fit 8 bits together too, so that `vpmaddubsw` never saturates.
+    """
+
+    def sizes(source: Tensor, read: Expr, channel: Expr) -> Tensor:
+        if not (bounds_pairs and source.is_constant and channel in read.indices):
+            return ops.elementwise(abs, source)
+        along = read.indices.index(channel)
+
+        def size(*i: Expr) -> Expr:
+            partner = minimum(i[along] + 1 - 2 * (i[along] % 2), source.shape[along] - 1)
+            return maximum(abs(source[i]), abs(source[i] + source[replaced(i, along, partner)]))
+
+        return compute(source.shape, size)
+
+    def rounded(read: Expr, operands: Operands, zero: Tensor) -> Expr:
         source = ops.cast(read.tensor, F32)
-        peak = ops.reduce("max", ops.elementwise(abs, source), dimensions, keepdims=True)
+        peak = ops.reduce(
+            "max", sizes(source, read, operands.summed[0]), operands.summed_dimensions(read), keepdims=True
+        )
         scale = ops.elementwise(lambda top: select(top.eq(0), 1, top / 127), peak)
         return ops.dequantize(ops.quantize(source, scale, zero), scale, zero).element(read.indices, read.mask)
 
@@ -48,7 +67,7 @@ def quantize_products(graph: Graph) -> Graph:
             return tensor.with_body(body)
         with attributed_to(tensor.locations):
             data, weight = (
-                rounded(read, operands.summed_dimensions(read), ops.full([], zero, dtype))
+                rounded(read, operands, ops.full([], zero, dtype))
                 for read, zero, dtype in ((operands.data, 128, U8), (operands.weight, 0, I8))
             )
         return tensor.with_body(reduction.bind("sum", [data * weight], operands.summed))
@@ -106,13 +125,16 @@ def is_dequantized(read: Expr) -> bool:
     return _Quantized.of(read, ()) is not None
 
 
-def use_integer_products(graph: Graph, data_type: DType) -> Graph:
-    """`data_type` is the integer type that the chip multiplies with signed weights."""
+def use_integer_products(graph: Graph, data_type: DType, may_widen: bool = False) -> Graph:
+    """`data_type` is the integer type that the chip multiplies with signed weights.
+
+    With `may_widen`, that is slow for weights of which many pairs exceed 8 bits, and i16 then takes its place.
+    """
 
     def rule(tensor: Compute, body: Expr) -> Tensor:
         operands = _weighted_contraction(tensor, body)
         with attributed_to(tensor.locations):
-            integer = None if operands is None else _in_integers(tensor, operands, data_type)
+            integer = None if operands is None else _in_integers(tensor, operands, data_type, may_widen)
         return tensor.with_body(body if integer is None else integer)
 
     return graph.rewrite(rule) if _has_bytes(graph) else graph
@@ -153,10 +175,20 @@ def _has_bytes(graph: Graph) -> bool:
     return any(tensor.dtype in (I8, U8) for tensor in graph.tensors)
 
 
-def _in_integers(tensor: Compute, operands: Operands, data_type: DType) -> Expr | None:
+def _has_many_large_pairs(codes: Tensor) -> bool:
+    """As with a scale for each channel. Any two are as good a sample as two neighbours."""
+    if not isinstance(codes, Constant) or codes.names:
+        return False
+    pairs = codes.sample(SAMPLES).astype(int).reshape(2, -1) - (128 if codes.dtype is U8 else 0)
+    return bool((abs(pairs.sum(0)) > 128).mean() > MOST_LARGE_PAIRS)
+
+
+def _in_integers(tensor: Compute, operands: Operands, data_type: DType, may_widen: bool) -> Expr | None:
     data, weight = (_Quantized.of(read, operands.summed) for read in (operands.data, operands.weight))
     if data is None or weight is None or operands.weight.mask is not TRUE:
         return None
+    if may_widen and _has_many_large_pairs(weight.integers.tensor):
+        data_type = I16
     data, weight = data.stored_as(data_type), weight.stored_as(I8)
     a: Expr | None = data.integers.tensor.element(data.integers.indices, operands.data.mask)
     if a is not None and operands.data.mask is not TRUE and data.zero.value != 0:  # Padding stands for a real 0.

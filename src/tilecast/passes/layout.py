@@ -221,7 +221,8 @@ def _weights_innermost(tensor: Compute, operands: Operands) -> tuple[list[int], 
     is_depthwise = operands.is_depthwise(tensor)
     if is_depthwise and estimate(index.product(extents(own))) < SHORTEST_RUN:
         return _order_of(tensor, data), data
-    layout = sorted(range(tensor.rank), key=lambda d: tensor.axes[d] in own)
+    shared = [axis for axis in own if axis in data.free]  # Groups, and the pixels of a transposed convolution.
+    layout = sorted(range(tensor.rank), key=lambda d: (tensor.axes[d] in own) * (2 - (tensor.axes[d] in shared)))
     if _reads_in_place(operands, _channel_axes(tensor, operands)):
         return layout, data
     copied = from_padded_copy(data, 0, tensor.locations[:1], _channel_dimensions(tensor, operands))

@@ -58,15 +58,13 @@ def checked_threads(threads: int | None) -> int:
     return threads
 
 
-_addressof = ctypes.addressof
-_view_of = (ctypes.c_char * 0).from_buffer
+# NumPy's C interface fixes that an array's first field points to its data. To ask for that takes ten times as long.
+_MEMORY = (ctypes.c_int64 * 2**54).from_address(object.__basicsize__)
 
 
-def address_of(memory: Any) -> int:
-    try:
-        return _addressof(_view_of(memory))  # Several times quicker than asking NumPy.
-    except (TypeError, ValueError):  # It is read-only, or its type has no buffer format.
-        return int(memory.ctypes.data)
+def address_of(array: NDArray[Any]) -> int:
+    address: int = _MEMORY[id(array) >> 3]
+    return address
 
 
 def bytes_at(address: int, size: int) -> Bytes:

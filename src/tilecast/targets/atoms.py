@@ -15,6 +15,8 @@ class Atom:
     total: DType
     intrinsic: str
     adds: bool = field(default=True, kw_only=True)  # If not, it takes no C, and a second instruction adds to that.
+    # If so, it sums pairs of terms in 16 bits that saturate, and this intrinsic then sums those pairs.
+    then: str = field(default="", kw_only=True)
 
     @property
     def depth(self) -> int:
@@ -24,14 +26,16 @@ class Atom:
         return self.name
 
 
+_BYTES_512 = "x86.avx512.pmaddubs.w.512"
 # An intrinsic takes C, A and B, each row-major in one register. Where m is 1, A's row fills its register in copies.
 # Of those that fit, the first is the default.
 CPU_ATOMS = (
     Atom("vdpbf16ps", "avx512bf16", (1, 16, 2), (BF16, BF16), F32, "x86.avx512bf16.dpbf16ps.512"),
     Atom("vpdpbusd", "avx512vnni", (1, 16, 4), (U8, I8), I32, "x86.avx512.vpdpbusd.512"),
     Atom("vpdpbusd", "avxvnni", (1, 8, 4), (U8, I8), I32, "x86.avx512.vpdpbusd.256"),
-    # Bytes are widened to 16 bits for these. `vpmaddubsw` takes them as they are, but its sums saturate.
-    # AVX-512 has a port less, and is then quicker in f32.
+    Atom("vpmaddubsw", "avx512bw", (1, 16, 4), (U8, I8), I32, _BYTES_512, adds=False, then="x86.avx512.pmaddw.d.512"),
+    Atom("vpmaddubsw", "avx2", (1, 8, 4), (U8, I8), I32, "x86.avx2.pmadd.ub.sw", adds=False, then="x86.avx2.pmadd.wd"),
+    # Bytes are widened to 16 bits for these.
     Atom("vpmaddwd", "avx2", (1, 8, 2), (I16, I8), I32, "x86.avx2.pmadd.wd", adds=False),
     Atom("pmaddwd", "sse4.2", (1, 4, 2), (I16, I8), I32, "x86.sse2.pmadd.wd", adds=False),
     Atom("bfdot", "bf16", (1, 4, 2), (BF16, BF16), F32, "aarch64.neon.bfdot"),
@@ -44,4 +48,4 @@ def cpu_atoms(cpu: Cpu, a: DType, b: DType, total: DType) -> list[Atom]:
     """The instructions for operands of these types, in either order."""
     fitting = (atom for atom in CPU_ATOMS if set(atom.operands) == {a, b} and atom.total is total)
     full = (atom for atom in fitting if atom.shape[0] * atom.shape[1] == cpu.lanes(total))
-    return [atom for atom in full if atom.feature in cpu.features]
+    return [atom for atom in full if atom.feature in cpu.features and atom.name not in cpu.slow_atoms]

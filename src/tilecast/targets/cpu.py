@@ -21,6 +21,9 @@ class Cpu:
     l2_bytes: int = 256 * KIB
     architecture: Architecture = X86_64
     tuning: str = ""  # The core whose timings LLVM schedules for, if LLVM does not know it by `name`.
+    slow_atoms: tuple[
+        str, ...
+    ] = ()  # Instructions that it has, but that are slower there than later ones in their table.
 
     backend = "cpu"
     widens_weights = True
@@ -75,7 +78,7 @@ CPUS = {
         *_chips(_SSE4, "nehalem westmere sandybridge ivybridge", l2=256),
         *_chips(_AVX2, "haswell broadwell skylake", l2=256),
         *_chips(_AVX2_VNNI, "alderlake raptorlake meteorlake arrowlake lunarlake", l2=1280),
-        *_chips(_AVX2, "znver1 znver2 znver3", l2=512),
+        *_chips(replace(_AVX2, slow_atoms=("vpmaddubsw",)), "znver1 znver2 znver3", l2=512),
         *_chips(_AVX512, "skylake-avx512", l2=1024),
         *_chips(_AVX512, "cascadelake cooperlake", "avx512vnni", l2=1024),
         *_chips(_AVX512, "icelake-client rocketlake", "avx512vnni", l1=48, l2=512),

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from tilecast.codegen.llvm.statements import Statements
-from tilecast.codegen.llvm.text import Value, integers, memory_type, register_type, vector_type
+from tilecast.codegen.llvm.text import Value, constant, integers, memory_type, register_type, vector_type
 from tilecast.codegen.llvm.workers import Machine
 from tilecast.codegen.lower import lower
 from tilecast.codegen.lower.legal import Legal
@@ -11,7 +11,7 @@ from tilecast.ir.expr import TRUE, Expr
 from tilecast.ir.expr.scalar import all_of, conjuncts
 from tilecast.ir.kernel import ZEROS, Function, effects, width_of
 from tilecast.ir.kernel.effects import Effect
-from tilecast.support.dtypes import BOOL, F16, F32, F64, I32, U64, DType
+from tilecast.support.dtypes import BOOL, F16, F32, F64, I16, I32, U64, DType
 from tilecast.targets.architectures import Architecture
 from tilecast.targets.cpu import Cpu
 
@@ -130,7 +130,12 @@ class _Emitter(Statements):
             parts.append(self.out.convert("sext", terms, element))
         if node.attr.adds:
             return self.out.intrinsic(node.attr.intrinsic, total, *parts)
-        call = f"call {total.type} @llvm.{node.attr.intrinsic}({parts[0]}, {parts[1]})"
+        intrinsic = node.attr.intrinsic
+        if node.attr.then:
+            count = 2 * total.width
+            call = f"call {vector_type('i16', count)} @llvm.{intrinsic}({parts[0]}, {parts[1]})"
+            parts = [self.out.pure("i16", count, call), constant(1, I16, count)]
+        call = f"call {total.type} @llvm.{node.attr.then or intrinsic}({parts[0]}, {parts[1]})"
         return self.out.binary("add", total, self.out.pure(total.element, total.width, call))
 
     def _spread(self, address: Value, step: int | None, width: int, dtype: DType) -> Value:

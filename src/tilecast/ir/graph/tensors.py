@@ -15,6 +15,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Final
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tilecast.errors import UnsupportedError
@@ -179,6 +180,10 @@ class Constant(Tensor):
         super().__init__(array.shape, dtypes.from_numpy_name(array.dtype.name), is_constant=True)
         self.array = array
         self.names = names
+
+    def sample(self, count: int) -> NDArray[Any]:
+        """Elements from places that are spread evenly, and are always the same."""
+        return self.array.flat[np.random.default_rng(0).integers(self.array.size, size=count)]
 
     @cached_property
     def _is_uniform(self) -> bool:

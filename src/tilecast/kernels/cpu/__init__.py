@@ -1,10 +1,9 @@
 """CPU kernels: for each kind of loop nest, a schedule and the code that follows it."""
 
-from tilecast.ir.expr import ONE
 from tilecast.ir.expr.patterns import FEWEST_QUERIES, anchor_of, is_attention, stored_type, without_casts
 from tilecast.ir.expr.reduction import is_fourier, is_scatter, is_sort, is_top_k, is_walk
 from tilecast.ir.expr.rewrite import estimate
-from tilecast.ir.nest import LoopNest, normalized, stride_of
+from tilecast.ir.nest import LoopNest, normalized
 from tilecast.kernels.attention import Attention
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.any_queries import AnyQueriesKernel, may_be_a_step
@@ -18,16 +17,14 @@ from tilecast.kernels.cpu.loops import LoopKernel
 from tilecast.kernels.cpu.matvec import MatvecKernel, most_rows
 from tilecast.kernels.cpu.scatter import ScatterKernel
 from tilecast.kernels.cpu.single_queries import SingleQueryKernel
+from tilecast.kernels.cpu.small_convolutions import is_small_convolution
 from tilecast.kernels.cpu.sort import SortKernel
 from tilecast.kernels.cpu.top_k import TopKKernel
 from tilecast.kernels.cpu.walks import WalkKernel
-from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 
 # A loop nest's innermost axis is split to undo a reshape only if that leaves about a vector.
 _SHORTEST_VECTOR_AXIS = 8
-FEW_CHANNELS = 8
-MOST_TERMS = 160
 
 
 def match_kernel(nest: LoopNest, cpu: Cpu, is_lossy: bool = False) -> CpuKernel:
@@ -52,25 +49,12 @@ def match_kernel(nest: LoopNest, cpu: Cpu, is_lossy: bool = False) -> CpuKernel:
             if estimate(attention.queries.extent) < FEWEST_QUERIES:
                 return SingleQueryKernel(split, cpu, attention)
             return (AnyQueriesKernel if may_be_a_step(attention) else AttentionKernel)(split, cpu, attention)
-        if (contraction := Contraction.of(split)) is not None and not _slides_along_rows(split, contraction):
+        if (contraction := Contraction.of(split)) is not None and not is_small_convolution(split, contraction, cpu):
             is_constant = without_casts(contraction.right).pointer in nest.constants
             if not is_constant and suits_dots(contraction, cpu):
                 return DotKernel(split, cpu, contraction)
             return GemmKernel(split, cpu, contraction)
     return LoopKernel(normalized(nest, _SHORTEST_VECTOR_AXIS), cpu)
-
-
-def _slides_along_rows(nest: LoopNest, c: Contraction) -> bool:
-    """Whether it is a small convolution over planes. To copy its windows would take longer than to multiply them."""
-    weights, data = map(without_casts, (c.left, c.right))
-    if weights.op != "load" or weights.pointer not in nest.constants or data.op != "load" or data.dtype is not F32:
-        return False
-    is_small = estimate(c.m.extent) <= FEW_CHANNELS or estimate(c.taps.extent * c.depth.extent) <= MOST_TERMS
-    return is_small and (
-        c.taps.extent is not ONE
-        or c.depth in data.mask.free
-        or (stride_of(data, c.depth) is ONE and stride_of(data, c.n) in (ONE, 2 * ONE))
-    )
 
 
 def _over_panels(nest: LoopNest, cpu: Cpu, c: Contraction, is_lossy: bool) -> CpuKernel:

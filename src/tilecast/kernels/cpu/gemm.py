@@ -13,12 +13,12 @@ Weights are packed in exactly this order, so each thread reads them as one strea
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, as_index, axis, index, lane
 from tilecast.ir.expr.patterns import stored_type, without_casts
-from tilecast.ir.expr.reduction import LONGEST_RUN, reduce_lanes
+from tilecast.ir.expr.reduction import LONGEST_RUN, bind, reduce_lanes
 from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.ir.kernel import ZEROS, Builder, effects
@@ -26,10 +26,11 @@ from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.kernels.cpu.gemm_schedule import GemmSchedule, gemm_schedules
-from tilecast.support.dtypes import I8
+from tilecast.support.dtypes import I8, I32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.products import Product, products
 from tilecast.tiles.cpu.registers import RegisterTile, tile_rows, unrolled_steps
+from tilecast.tiles.cpu.saturation import WHOLE, StepOrder
 from tilecast.tiles.cpu.transpose import for_each_vector
 from tilecast.tiles.totals import carried
 from tilecast.tiles.vectors import CACHE_LINE, Step, block_length, evaluate, prefetch, vector_steps
@@ -50,6 +51,7 @@ class _Block:
     taps: Expr
     start: Expr
     depth: Expr
+    order: StepOrder | None = None  # Of the steps, if not their own.
 
 
 def _lies_as_packed(c: Contraction, panel: int) -> bool:
@@ -83,10 +85,12 @@ class GemmKernel(CpuKernel):
         self.depth = self.product.depth
         self.left = self.product.number
         self.right = self.product.vector
+        self.may_saturate = FALSE if self.product.may_saturate is FALSE else TRUE
         c = self.c
         self.width = self.cpu.lanes(c.total.dtype)
         self.reads_in_place = not self.is_packed and c.m.extent.high <= s.tile_rows and is_streamed(self.right, c.n)
         self.panels = index.ceildiv(c.n.extent, s.tile_columns)
+        self.panel = axis("panel", self.panels)
         self.tiles = index.ceildiv(c.m.extent, s.tile_rows)
         self._divide_rows()
         self.tasks = c.batch.extent * self.groups * self.panels * self.parts
@@ -131,15 +135,17 @@ class GemmKernel(CpuKernel):
             axes = [a for a in (c.batch, c.m, c.taps, self.depth) if a in left.free]
             self.left = substitute(self.left, {left: self.pack(left, axes)})
         if self.is_packed:
-            self.panel = axis("panel", self.panels)
             self.column = axis("column", self.schedule.tile_columns)
             n = self.panel * self.column.extent + self.column
             axes = [*([c.batch] if c.batch in right.free else []), self.panel, c.taps, self.depth, self.column]
             in_panels = substitute(right, {c.n: n})
             self.right = in_panels if self.nest.laid_out else self.pack(masked(in_panels, n < c.n.extent), axes)
+            if self.product.may_saturate.op != "const":
+                in_any_column = masked(substitute(self.product.may_saturate, {c.n: n}), n < c.n.extent)
+                self.may_saturate = self.pack(bind("max", [in_any_column], [self.column]), axes[:-1])
 
     def values(self) -> Sequence[Expr]:
-        return [self.left, self.right, self.c.epilogue, self.c.taps.extent, self.depth.extent]
+        return [self.left, self.right, self.may_saturate, self.c.epilogue, self.c.taps.extent, self.depth.extent]
 
     def emit(self, code: Builder, task: Expr) -> None:
         c = self.c
@@ -167,6 +173,8 @@ class GemmKernel(CpuKernel):
                 start=depth_block * s.block_depth,
                 depth=block_length(self.depth.extent, depth_block, s.block_depth),
             )
+            if self.may_saturate is not FALSE:
+                block = replace(block, order=self._safe_steps_first(code, block))
             is_last = tap_block.eq(tap_blocks - 1) & depth_block.eq(depth_blocks - 1)
             if self.is_packed:
                 right = self._packed_block(block)
@@ -187,6 +195,14 @@ class GemmKernel(CpuKernel):
                         self._carry(code, tap_block * depth_blocks + depth_block, is_last, own, place)
                     with code.when(is_last):
                         self._epilogue(code, block, first_row, own)
+
+    def _safe_steps_first(self, code: Builder, block: _Block) -> StepOrder:
+        s = self.schedule
+        order = StepOrder(self.scratch(s.block_taps * (s.block_depth + 1), I32), block.depth)
+        with code.loop(block.taps) as tap:
+            at = {self.c.batch: block.batch, self.panel: block.panel, self.c.taps: block.first_tap + tap}
+            order.fill(code, tap, lambda k: substitute(self.may_saturate, at | {self.depth: block.start + k}))
+        return order
 
     def _is_wanted(self, code: Builder, block: _Block, first_row: Expr) -> Expr:
         """Whether any of a tile's results will be read."""
@@ -239,7 +255,8 @@ class GemmKernel(CpuKernel):
         with code.loop(block.taps) as tap:
             at = {c.batch: block.batch, c.taps: block.first_tap + tap, self.depth: block.start + self.depth}
             lefts = [self._left_run(code, at | {c.m: row}) for row in rows]
-            for k in unrolled_steps(code, block.depth, s.unroll):
+            in_order = ((k, k, WHOLE) for k in unrolled_steps(code, block.depth, s.unroll))
+            for turn, k, masks in in_order if block.order is None else block.order.steps(code, tap):
                 step = tap * block.depth + k
                 if right is None:
                     vectors = [self._right_at(block, tap, k, column) for column in columns]
@@ -248,9 +265,12 @@ class GemmKernel(CpuKernel):
                     vectors = [load(right, step * s.tile_columns + column, self.right.dtype) for column in columns]
                     ahead = advance(right, steps * (step_bytes + tile * pace), I8)
                     for line in range(lines):
-                        code.emit(effects.Prefetch(advance(ahead, step * pace + line * CACHE_LINE, I8)))
+                        code.emit(effects.Prefetch(advance(ahead, (step - k + turn) * pace + line * CACHE_LINE, I8)))
                 numbers = [substitute(left, {self.depth: k}) for left in lefts]
-                registers.multiply_add(numbers, [x if self.product.atom else x.to(self.left.dtype) for x in vectors])
+                if self.product.atom is None:
+                    vectors = [vector.to(self.left.dtype) for vector in vectors]
+                for mask in masks:
+                    registers.multiply_add(numbers, vectors if masks is WHOLE else [x & mask for x in vectors])
         has_sums = block.first_tap + block.start > 0
         for row, vector, total in registers:
             place = row * s.tile_columns + columns[vector]

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, axis, index, lane
+from tilecast.ir.expr import ONE, ZERO, Expr, axis, index, lane
 from tilecast.ir.expr.rewrite import cost, estimate, find, substitute
 from tilecast.ir.kernel.runs import runs_of
-from tilecast.ir.nest import LoopNest, extents, is_streamed, stride_of
+from tilecast.ir.nest import LoopNest, extents, is_streamed, stride_of, typical_stride
 from tilecast.kernels.rows import Reduction, Rows
 from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
@@ -29,6 +29,7 @@ HEAVY = 16  # From this on, latency hides behind the work.
 INDEPENDENT_ACCUMULATORS = 4  # Hides the latency of an addition.
 LONGEST_UNROLLED = 9
 MOST_UNROLLED_POINTS = 36
+LARGEST_GROUP = 12
 TRANSPOSED_BLOCK = 128
 WIDEST_INTERLEAVED = 4  # Up to this stride, shuffles beat a transposition.
 SAMPLE_COST = 2**10  # Scalar operations. A dynamic first axis with more at each point may well be a batch of one.
@@ -107,8 +108,10 @@ class LoopScheduler:
         axes = self.nest.axes
         plain = LoopSchedule(self.width, axes.index(across), vectors=INDEPENDENT_ACCUMULATORS)
         if (channels := self._channels(across)) is not None:
-            group = _even_group(channels.extent, self.cpu.registers // 4)
-            vectors = min((self.cpu.registers - 1) // (group + 1), INDEPENDENT_ACCUMULATORS)
+            most = min(math.ceil(across.extent.value / self.width), 4) if across.extent.value else 3
+            vectors = min(most, 3 if self.cpu.registers > 16 else 2)
+            group = _even_group(channels.extent, min((self.cpu.registers - 2) // vectors - 2, LARGEST_GROUP))
+            vectors = max(vectors, min((self.cpu.registers - 1) // (group + 1), most))
             return replace(plain, grouped=axes.index(channels), group=group, vectors=vectors)
         if (sliding := self._sliding(across)) is not None:
             group = _even_group(sliding[0].extent, self.cpu.registers // 4)
@@ -122,8 +125,14 @@ class LoopScheduler:
             own = ((r, self.best_axis(r)) for r in rows.reductions)
             return replace(rows, reductions=[replace(r.ending_in(a), term=packed(r.term, a)) for r, a in own])
         across = self.nest.axes[schedule.across]
-        if (sliding := self._sliding(across)) is not None and self._channels(across) is None:
-            rows = replace(rows, reductions=[rows.reductions[0].ending_in(sliding[1])])
+        if (window := self._window()) is not None:
+            data = [read for read in find(window.term, "load") if read.pointer not in self.nest.constants][:1]
+            order = sorted(window.axes, key=lambda a: [-typical_stride(read, a) for read in data])
+            window = replace(window, axes=tuple(order))
+            sliding = self._sliding(across)
+            if sliding is not None and schedule.vectors == 1 and schedule.grouped == self.nest.axes.index(sliding[0]):
+                window = window.ending_in(sliding[1])
+            rows = replace(rows, reductions=[window])
         return rows.map(lambda formula: packed(formula, across))
 
     def best_axis(self, reduction: Reduction) -> Expr:
@@ -159,7 +168,7 @@ class LoopScheduler:
         """For each element, when lanes run along this axis."""
         costs: list[float] = [self._load_cost(read, along) for read in find(value, "load")]
         if not is_stored and along in self.rows.outer and (channels := self._channels(along)) is not None:
-            costs = [each / min(channels.extent.value, self.cpu.registers // 4) for each in costs]
+            costs = [each / min(estimate(channels.extent), self.cpu.registers // 4) for each in costs]
         if is_stored and index.stride(self.nest.offset, along) is not ONE:
             costs.append(RUN_COST * self.nest.axes[-1].extent.value if self._can_interleave(along) else SCATTER_COST)
         extent = 1 if max(costs, default=0) > 1 and self._may_be_one_sample(along) else max(estimate(along.extent), 1)
@@ -223,10 +232,8 @@ class LoopScheduler:
         if (window := self._window()) is None:
             return None
         vectors = [read for read in find(window.term, "load") if across in read.free]
-        others = (a for a in reversed(self.rows.outer) if a in window.term.free and a.extent.op == "const")
-        numbers = [read for read in find(window.term, "load") if across not in read.free]
-        is_plain = vectors and all(read.mask is TRUE for read in numbers)
-        return next((a for a in others if is_plain and all(a not in read.free for read in vectors)), None)
+        others = (a for a in reversed(self.rows.outer) if a in window.term.free)
+        return next((a for a in others if vectors and all(a not in read.free for read in vectors)), None)
 
     def _sliding(self, across: Expr) -> tuple[Expr, Expr] | None:
         """An axis along which a window slides, as in pooling and depthwise convolution, and its taps along that."""

@@ -23,6 +23,7 @@ from tilecast.tiles.totals import Span
 from tilecast.tiles.vectors import Step, block_length, in_first_lane
 
 LONGEST_WRITTEN_OUT = 4
+EDGE_GROUP = 4
 
 Spans = dict[Expr, Span]
 
@@ -114,15 +115,17 @@ class LoopKernel(CpuKernel):
                     own = middle.start + code.bounded(number - middle.start, len(middle))
                     yield writer, points(own * length, length)
             return
-        # The last group overlaps the one before it.
+        # Where too few points are left, a group overlaps the one before it.
         first = code.let(clamp(extent - length, 0, number * length))
         is_plain = code.let(extent >= length if interior is None else interior.holds(first, first + length - 1))
         with code.when(is_plain):
             yield writer if interior is None else writer.within(interior), points(first, length)
-        if interior is not None:
-            with code.when(~is_plain & (extent >= length)):
-                yield writer, points(first, length)
-        with code.when(extent < length), code.loop(extent) as single:
+        fewer = min(length, EDGE_GROUP)
+        count = index.ceildiv(block_length(extent, number, length), fewer)
+        with code.when(~is_plain & (extent >= fewer)), code.loop(count) as part:
+            end = minimum(extent, number * length + minimum((part + 1) * fewer, length))
+            yield writer, points(code.let(maximum(end - fewer, 0)), fewer)
+        with code.when(extent < fewer), code.loop(extent) as single:
             yield writer, points(single, 1)
 
     def _vectors(self, writer: RowWriter, spans: Spans, across: Expr, together: list[Bindings]) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import struct
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -69,6 +70,8 @@ class Executable(HostCode):
             Call.WEIGHTS: address_of(archive.weights),
             Call.STATE: state,
         }
+        count = len(self.manifest.inputs) + len(self.manifest.outputs) + len(self.manifest.sizes)
+        self._pack_arguments = struct.Struct(f"{count}q").pack_into
         self._idle: list[_CpuContext] = []
 
     def run(self, arguments: Sequence[int], workspace_bytes: int, trace: int = 0) -> dict[int, Array] | None:
@@ -86,7 +89,7 @@ class Executable(HostCode):
             if self._pool.threads < self._threads:
                 self._pool.grow(self._threads)
             words = context.words
-            words[_ARGUMENTS : context.derived_at] = arguments
+            self._pack_arguments(words, 8 * _ARGUMENTS, *arguments)
             words[_TRACE] = trace
             words[_POLLS] = threading.get_ident() == _main_thread
             if self._sized_by_data:  # Their shapes need the derived sizes of both entries.

@@ -8,7 +8,7 @@ import numpy as np
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array, dense, to_numpy
 from tilecast.runtime.cpu.executable import Executable
-from tilecast.runtime.executor import Executor, Placement
+from tilecast.runtime.executor import Executor, Placement, Plan
 from tilecast.runtime.lazy import lazy
 from tilecast.runtime.machine import address_of
 from tilecast.runtime.memory import exhaustion
@@ -16,6 +16,9 @@ from tilecast.runtime.places import delivered, direct_places
 from tilecast.runtime.profile import Profile, Span
 from tilecast.runtime.signature import bind_sizes
 from tilecast.runtime.state import HostState
+
+_ARRAY = np.ndarray
+_DENSE = 0x101  # NumPy's flags for C order and for alignment.
 
 
 class CpuPlacement(Placement):
@@ -47,12 +50,16 @@ class CpuExecutor(Executor):
         super().__init__(archive, self._executable)
 
     def results(self, tensors: Sequence[Any], trace: int = 0, places: Sequence[Any] = ()) -> list[Array]:
-        self._check_arguments(tensors)
-        arrays = [x if type(x) is np.ndarray else to_numpy(x, self._names[n]) for n, x in enumerate(tensors)]
-        key = tuple([(x.shape, x.dtype) for x in arrays])
-        plan = self._plans.get(key) or self._make_plan(key, arrays)
+        if self._minds_memory or len(tensors) != len(self._names):
+            self._check_arguments(tensors)
+        # A small model takes less time than these lines do, so arrays that are ready as they are go through few.
+        operands = tensors
+        key = tuple(
+            [(x.shape, x.dtype) if type(x) is _ARRAY and x.flags.num & _DENSE == _DENSE else None for x in tensors]
+        )
         try:
-            operands = [x if x.flags.carray and x.dtype.isnative else dense(x) for x in arrays]
+            if (plan := self._plans.get(key)) is None:
+                operands, plan = self._prepared(tensors)
             if places:
                 direct = direct_places(self._manifest, plan.outputs, operands, places)
                 pairs = zip(direct, plan.outputs, strict=True)
@@ -61,7 +68,7 @@ class CpuExecutor(Executor):
                 results = [make(shape, dtype) for make, shape, dtype in plan.outputs]
         except (MemoryError, ValueError) as error:
             raise exhaustion(error) from None
-        arguments = [address_of(x) for x in operands + results] + plan.sizes
+        arguments = [*map(address_of, operands), *map(address_of, results), *plan.sizes]
         if self._state is None:
             from_data = self._executable.run(arguments, plan.workspace_bytes, trace)
         else:
@@ -72,6 +79,13 @@ class CpuExecutor(Executor):
         if self._minds_memory:
             self._write_back(tensors, results)
         return results
+
+    def _prepared(self, tensors: Sequence[Any]) -> tuple[Sequence[Array], Plan]:
+        """The inputs as generated code reads them, and the plan for their shapes."""
+        arrays = [x if type(x) is _ARRAY else to_numpy(x, self._names[n]) for n, x in enumerate(tensors)]
+        key = tuple([(x.shape, x.dtype if x.dtype.isnative else x.dtype.newbyteorder()) for x in arrays])
+        plan = self._plans.get(key) or self._make_plan(key, arrays)
+        return [x if x.flags.num & _DENSE == _DENSE and x.dtype.isnative else dense(x) for x in arrays], plan
 
     def results_in(self, tensors: Sequence[Any], places: Sequence[Any]) -> list[Any]:
         own = [y if type(y) is np.ndarray and y.flags.carray else None for y in places]

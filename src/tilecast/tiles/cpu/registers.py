@@ -55,7 +55,11 @@ def ranked_shapes(
 ) -> list[TileShape]:
     """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`."""
     atom_rows = atom.shape[0] if atom else 1
-    is_pair = atom is not None and not atom.adds  # It takes a register more, and an instruction to widen each vector.
+    is_pair = atom is not None and not atom.adds  # Each vector is then widened, or may make a step saturate.
+
+    def fits(shape: TileShape) -> bool:
+        """A pair takes a register for its product. Where steps come from a list, LLVM loads all their numbers at once."""
+        return shape.registers + is_pair + (shape.rows if atom and atom.then else 0) <= cpu.registers
 
     def total(shape: TileShape) -> float:
         panels: float = math.ceil(estimate(columns) / (shape.vectors * width))
@@ -73,7 +77,7 @@ def ranked_shapes(
     tallest = int(min(most_rows, max(as_index(height).high for height in heights)))
     row_counts = range(atom_rows, max(tallest, 1) + atom_rows, atom_rows)
     shapes = [TileShape(rows, vectors, atom_rows) for vectors in range(1, 9) for rows in row_counts]
-    return sorted((s for s in shapes if s.registers + is_pair <= cpu.registers), key=total)
+    return sorted(filter(fits, shapes), key=total)
 
 
 def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator[list[Expr]]:
