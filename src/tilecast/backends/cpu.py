@@ -34,7 +34,7 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     atoms = {dtype: found[0] for dtype in (U8, I8, I16) if (found := cpu_atoms(cpu, dtype, I8, I32))}
     saturates = U8 in atoms and bool(atoms[U8].then)
     if settings.precision == "int8":
-        yield partial(quantize_products, bounds_pairs=saturates)
+        yield partial(quantize_products, rotates=True, bounds_pairs=saturates)
     if atoms:
         yield partial(use_integer_products, data_type=next(iter(atoms)), may_widen=saturates and I16 in atoms)
     else:

@@ -21,6 +21,7 @@ from tilecast.ir.graph.recording import attributed_to, compute
 from tilecast.ir.graph.tensors import Compute, Constant, Tensor, inlined, positions_for
 from tilecast.ops.views import replaced
 from tilecast.passes.operands import Operands, from_padded_copy
+from tilecast.passes.rotation import rotated
 from tilecast.support.dtypes import F32, I8, I16, I32, U8, DType
 
 LONGEST_SUM = 2**15  # Longer ones could overflow an i32.
@@ -36,7 +37,7 @@ def _weighted_contraction(tensor: Compute, body: Expr) -> Operands | None:
     return operands if reduction.extent_of(body).high <= LONGEST_SUM else None
 
 
-def quantize_products(graph: Graph, bounds_pairs: bool = False) -> Graph:
+def quantize_products(graph: Graph, rotates: bool = False, bounds_pairs: bool = False) -> Graph:
     """Round weights to 8 bits with a scale for each channel, and data with one for each row or image.
 
     With `bounds_pairs`, two neighbours along the sum fit 8 bits together too, so that `vpmaddubsw` never saturates.
@@ -65,6 +66,7 @@ def quantize_products(graph: Graph, bounds_pairs: bool = False) -> Graph:
         operands = _weighted_contraction(tensor, body)
         if operands is None or body.dtype is not F32 or _Quantized.of(operands.weight, operands.summed):
             return tensor.with_body(body)
+        operands = rotated(tensor, operands) if rotates else operands
         with attributed_to(tensor.locations):
             data, weight = (
                 rounded(read, operands, ops.full([], zero, dtype))

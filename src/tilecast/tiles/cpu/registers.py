@@ -58,7 +58,7 @@ def ranked_shapes(
     is_pair = atom is not None and not atom.adds  # Each vector is then widened, or may make a step saturate.
 
     def fits(shape: TileShape) -> bool:
-        """A pair takes a register for its product. Where steps come from a list, LLVM loads all their numbers at once."""
+        """A pair takes a register for its product. For a listed step, LLVM loads all numbers at once."""
         return shape.registers + is_pair + (shape.rows if atom and atom.then else 0) <= cpu.registers
 
     def total(shape: TileShape) -> float:
