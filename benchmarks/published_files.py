@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from turns import figure, in_turns, summary
 
 import tilecast.onnxruntime
@@ -22,6 +23,12 @@ def session(engine, path, threads):
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     return engine.InferenceSession(path, options)
+
+
+def check(file, ours, theirs):
+    """Roughly. `make test-published` has the bounds."""
+    slack = 0.2 if file.has_quantised_activations else 1e-2
+    assert np.linalg.norm(ours - theirs) <= slack * np.linalg.norm(theirs), file.name
 
 
 def main():
@@ -41,6 +48,7 @@ def main():
         cells = [file.name]
         for make in file.feeds:
             feed = make()
+            check(file, *(each.run(None, feed)[0] for each in sessions))
             ours, theirs = in_turns([partial(each.run, None, feed) for each in sessions], given.threads)
             leads.append(theirs / ours)
             cells += [figure(ours * 1e3), figure(theirs * 1e3), f"{leads[-1]:.2f}x"]

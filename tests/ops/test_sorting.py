@@ -51,7 +51,7 @@ def check_top_k(x, count, axis=-1, **options):
 @pytest.mark.parametrize(("length", "count"), [(8, 2), (8, 0), (32, 8), (33, 1), (200, 200), (32000, 50), (5003, 300)])
 def test_top_k(length, count):
     module = check_top_k(with_ties(3, length), count)
-    assert len(module.dispatches) <= 3 or count > 256
+    assert len(module.dispatches) <= (3 if count <= 64 else 4)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.float16, torch.float64])
@@ -81,3 +81,19 @@ def test_dynamic_length():
 
 def test_on_gpus(gpu):
     check(lambda x: x.sort(stable=True), with_ties(2, 150), **gpu)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_rows_of_any_length_from_one_module(dtype):
+    """On each side of counting, of dropping keys early, and of each number of digits."""
+
+    def function(x):
+        return x.argsort(stable=True), x.topk(70)[0]
+
+    shapes = [({1: torch.export.Dim("n", min=70)},)]
+    module = tilecast.compile(Function(function), (with_ties(2, 99, dtype=dtype),), dynamic_shapes=shapes)
+    for length, scale in (70, 0), (71, 1), (639, 300), (640, 1e6), (5000, 1e15), (40001, 1e-3):
+        x = (randn(2, length).double() * scale).to(dtype)
+        for each in x, x.sort()[0], with_ties(2, length, dtype=dtype):
+            assert_same(module(fenced(each)), function(each))

@@ -32,10 +32,10 @@ def _passes(cpu: Cpu, settings: Settings) -> Iterator[Pass]:
     yield drop_faint_weights
     yield hoist_products
     atoms = {dtype: found[0] for dtype in (U8, I8, I16) if (found := cpu_atoms(cpu, dtype, I8, I32))}
-    saturates = U8 in atoms and bool(atoms[U8].then)
     if settings.precision == "int8":
-        yield partial(quantize_products, rotates=True, bounds_pairs=saturates)
+        yield partial(quantize_products, rotates=True)
     if atoms:
+        saturates = U8 in atoms and bool(atoms[U8].then)
         yield partial(use_integer_products, data_type=next(iter(atoms)), may_widen=saturates and I16 in atoms)
     else:
         yield use_float_products

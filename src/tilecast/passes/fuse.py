@@ -22,6 +22,7 @@ from tilecast.ir.nest import extents, split_axes
 LARGEST_GROUP = 96
 MOST_READS_OF_ONE_TENSOR = 8
 FEWEST_LANES = 8
+MOST_FUSED_GATHERS = 128
 MOST_DIVISIONS = 32  # In the indices of a read. Past that a copy is quicker, both to run and to compile.
 # Instructions for each element that are better recomputed than stored. Rows may afford one exp.
 RECOMPUTE_BUDGET = 6
@@ -53,6 +54,7 @@ class _Facts:
     def __init__(self, graph: Graph) -> None:
         self.users = graph.users
         self.position = {tensor: position for position, tensor in enumerate(graph.tensors)}
+        self.gathers = sum(isinstance(x, Compute) and any(map(_is_gather, x.reads)) for x in graph.tensors)
         # Tensors that elementwise steps alone lead to from a contraction, and from a plain reduction.
         self.epilogues: set[Tensor] = set()
         self.statistics: set[Tensor] = set()
@@ -186,6 +188,10 @@ class _Group:
         ]
         if sum(passes) >= estimate(producer.size) and all(any(map(_is_gather, x)) for x in (reads, producer.reads)):
             return False  # Chained gathers wait for each other's cache misses, and scatter ever more widely.
+        is_part = len(reads) == 1 and reads[0].mask is not TRUE and self.rows is None
+        if is_part and producer.body.op == "element" and _is_gather(producer.body):
+            # As a part of a concatenation it is not repeated. But each such part is code of its own.
+            return self.facts.gathers <= MOST_FUSED_GATHERS
         repeated = max(sum(passes) - estimate(producer.size), 0) / max(*passes, 1)
         waste = self.recomputed + repeated * max(cost(producer.body), 1)
         if waste > (RECOMPUTE_BUDGET if self.rows in (None, self.axes) else ROW_RECOMPUTE_BUDGET):

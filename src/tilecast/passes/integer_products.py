@@ -15,11 +15,10 @@ from tilecast import ops
 from tilecast.ir.expr import ONE, TRUE, Expr, const, reduction
 from tilecast.ir.expr.patterns import axes_in, is_contraction, without_casts
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import maximum, minimum, select
+from tilecast.ir.expr.scalar import select
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.recording import attributed_to, compute
 from tilecast.ir.graph.tensors import Compute, Constant, Tensor, inlined, positions_for
-from tilecast.ops.views import replaced
 from tilecast.passes.operands import Operands, from_padded_copy
 from tilecast.passes.rotation import rotated
 from tilecast.support.dtypes import F32, I8, I16, I32, U8, DType
@@ -37,28 +36,12 @@ def _weighted_contraction(tensor: Compute, body: Expr) -> Operands | None:
     return operands if reduction.extent_of(body).high <= LONGEST_SUM else None
 
 
-def quantize_products(graph: Graph, rotates: bool = False, bounds_pairs: bool = False) -> Graph:
-    """Round weights to 8 bits with a scale for each channel, and data with one for each row or image.
-
-    With `bounds_pairs`, two neighbours along the sum fit 8 bits together too, so that `vpmaddubsw` never saturates.
-    """
-
-    def sizes(source: Tensor, read: Expr, channel: Expr) -> Tensor:
-        if not (bounds_pairs and source.is_constant and channel in read.indices):
-            return ops.elementwise(abs, source)
-        along = read.indices.index(channel)
-
-        def size(*i: Expr) -> Expr:
-            partner = minimum(i[along] + 1 - 2 * (i[along] % 2), source.shape[along] - 1)
-            return maximum(abs(source[i]), abs(source[i] + source[replaced(i, along, partner)]))
-
-        return compute(source.shape, size)
+def quantize_products(graph: Graph, rotates: bool = False) -> Graph:
+    """Round weights to 8 bits with a scale for each channel, and data with one for each row or image."""
 
     def rounded(read: Expr, operands: Operands, zero: Tensor) -> Expr:
         source = ops.cast(read.tensor, F32)
-        peak = ops.reduce(
-            "max", sizes(source, read, operands.summed[0]), operands.summed_dimensions(read), keepdims=True
-        )
+        peak = ops.reduce("max", ops.elementwise(abs, source), operands.summed_dimensions(read), keepdims=True)
         scale = ops.elementwise(lambda top: select(top.eq(0), 1, top / 127), peak)
         return ops.dequantize(ops.quantize(source, scale, zero), scale, zero).element(read.indices, read.mask)
 
@@ -178,9 +161,9 @@ def _has_bytes(graph: Graph) -> bool:
 
 
 def _has_many_large_pairs(codes: Tensor) -> bool:
-    """As with a scale for each channel. Any two are as good a sample as two neighbours."""
+    """As with a scale for each channel, which `quantize_products` gives. Any two are as good a sample as neighbours."""
     if not isinstance(codes, Constant) or codes.names:
-        return False
+        return True
     pairs = codes.sample(SAMPLES).astype(int).reshape(2, -1) - (128 if codes.dtype is U8 else 0)
     return bool((abs(pairs.sum(0)) > 128).mean() > MOST_LARGE_PAIRS)
 

@@ -58,9 +58,11 @@ def _turned(product: Compute, read: Expr, scale: float, along: Expr, factors: Se
         return reduce(lambda x, n: select(targets[len(sources)].eq(n), results[n], x), range(1, len(terms)), results[0])
 
     turned = stored(shape, mixed([]) * scale, product.locations)
-    *at, k = positions_for([*extents(others), along.extent])
-    flat = stored([*extents(others), along.extent], turned[[*at, *index.unravel(k, parts)]], product.locations)
-    return flat[[*others, along]]
+    # Weights keep the order of their dimensions, which a tuning file's keys show.
+    axes = [along, *others] if read.tensor.is_constant and along is read.indices[0] else [*others, along]
+    at = dict(zip(axes, positions_for(extents(axes)), strict=True))
+    element = turned[[*map(at.__getitem__, others), *index.unravel(at[along], parts)]]
+    return stored(extents(axes), element, product.locations)[axes]
 
 
 def _small_rotation(x: Sequence[Expr]) -> list[Expr]:

@@ -32,3 +32,4 @@ class Backend:
     # Prints and links one function, given the blocks of weights and of state, and what to call after each kernel.
     build: "Callable[[Routine, Block, Block, Callable[[], None]], Build]"
     sparse_candidates: Callable[[LoopNest], Sequence[SparseCandidate]] = _none
+    generalises: bool = False  # Whether its launches heed a dispatch's `meanings`.

@@ -12,7 +12,7 @@ from tilecast.codegen.llvm import workers
 from tilecast.codegen.llvm.cpu import machine, to_llvm
 from tilecast.codegen.llvm.objects import cached_object
 from tilecast.ir.expr import ONE, Expr
-from tilecast.ir.expr.rewrite import find
+from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import load, select
 from tilecast.ir.kernel import ZEROS, ZEROS_BYTES, Builder, Function, symbol
 from tilecast.ir.nest import as_loads
@@ -77,7 +77,7 @@ class CpuBuild(Build):
 
 
 def cpu_backend(cpu: Cpu, passes: Sequence[Pass], is_lossy: bool = False) -> Backend:
-    return Backend(passes, lambda nest, _: match_kernel(nest, cpu, is_lossy), partial(CpuBuild, cpu))
+    return Backend(passes, lambda nest, _: match_kernel(nest, cpu, is_lossy), partial(CpuBuild, cpu), generalises=True)
 
 
 class _Run(RunWriter):
@@ -89,17 +89,21 @@ class _Run(RunWriter):
         host = self.host
         kernel = dispatch.kernel
         assert isinstance(kernel, CpuKernel)
+
+        def now(value: Expr) -> Expr:
+            return host.now(substitute(value, dispatch.meanings))
+
         arguments = code.allocate(8 * len(kernel.parameters))
         for n, parameter in enumerate(kernel.parameters):
             is_pointer = parameter.dtype is POINTER
-            code.store(arguments, n, host.pointer(dispatch.tensors[parameter]) if is_pointer else host.now(parameter))
-        tasks, threads = map(host.now, (kernel.tasks, select(kernel.is_worth_sharing, THREADS, 1)))
+            code.store(arguments, n, host.pointer(dispatch.tensors[parameter]) if is_pointer else now(parameter))
+        tasks, threads = map(now, (kernel.tasks, select(kernel.is_worth_sharing, THREADS, 1)))
         work = symbol(self._names[kernel]), arguments, tasks, threads
         code.call(load(CALL, Call.LAUNCH, POINTER), CALL, self.numbers[dispatch], *work)
         if self.loops:
             self._count_turn(code, self.numbers[dispatch])
         if self.loops or kernel.work.high > WORK_BETWEEN_POLLS // 256:
-            spend(code, host.now(kernel.work))
+            spend(code, now(kernel.work))
 
     def _count_turn(self, code: Builder, number: int) -> None:
         trace = load(CALL, Call.TRACE, POINTER)

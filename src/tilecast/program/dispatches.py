@@ -17,9 +17,12 @@ from tilecast.kernels.cpu import match_kernel
 from tilecast.kernels.gpu.sparsity import is_two_of_four, stays_two_of_four
 from tilecast.passes.naming import describe
 from tilecast.program.backend import Backend
+from tilecast.program.generalising import generalised
 from tilecast.program.timeline import timeline_of
 from tilecast.runtime.arrays import Array
 from tilecast.targets.cpu import Cpu
+
+MOST_SPECIAL_KERNELS = 32  # After so many, nests are generalised.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,7 @@ class Dispatch:
     flops: Expr
     locations: Sequence[Location] = ()
     declined: Sequence[str] = ()  # Why passes left its operations out of a faster form.
+    meanings: Mapping[Expr, Expr] = field(default_factory=dict)  # Of the kernel's sizes, if it is a general one.
 
     @property
     def result(self) -> Tensor:
@@ -74,6 +78,8 @@ class Dispatcher:
         self._host_kernel = cache(lambda nest: _scheduled(match_kernel(nest, host), choose))
         self._kernel = cache(lambda nest, sparse: _scheduled(backend.match(nest, sparse), choose))
         self._sparse_candidates = cache(backend.sparse_candidates)
+        self._generalises = backend.generalises
+        self._special: set[LoopNest] = set()
         self._constants: dict[tuple[object, ...], Tensor] = {}
         self._folded: dict[Tensor, Tensor] = {}
 
@@ -133,6 +139,11 @@ class Dispatcher:
         if lender is not None:
             has_its_memory = operand_pointer(tensor.operands.index(lender)).eq(RESULT)
             nest = replace(nest, in_place_if=has_its_memory & lender.size.eq(tensor.size))
+        meanings: dict[Expr, Expr] = {}
+        if len(self._special) < MOST_SPECIAL_KERNELS and not tensor.is_constant:
+            self._special.add(nest)
+        elif self._generalises and not tensor.is_constant and nest not in self._special:
+            nest, meanings = generalised(nest)
         declined: list[str] = []
         sparse = None if tensor.is_constant else self._sparse_read(nest, tensors, declined)
         kernel = self._host_kernel(nest) if tensor.is_constant else self._kernel(nest, sparse)
@@ -141,7 +152,7 @@ class Dispatcher:
         if sparse is not None:
             description = replace(description, category="sparse_matmul")
         used = _used(kernel, tensors)
-        return Dispatch(f"{name}_{description}", kernel, used, description.flops, tensor.locations, declined)
+        return Dispatch(f"{name}_{description}", kernel, used, description.flops, tensor.locations, declined, meanings)
 
     def _sparse_read(self, nest: LoopNest, tensors: Mapping[Expr, Tensor], declined: list[str]) -> Expr | None:
         for read, others, depth in self._sparse_candidates(nest):

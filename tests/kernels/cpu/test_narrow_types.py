@@ -12,6 +12,7 @@ from torch import nn
 
 import tilecast
 from tilecast.runtime.machine import cpu_features
+from tilecast.targets.cpu import CPUS
 
 
 @pytest.fixture(params=["x86-64-v2", "cpu"])
@@ -53,8 +54,9 @@ def test_operands_are_rounded_and_sums_are_not(seed, precision, dtype, target):
 def test_the_dot_product_instructions_are_used(tmp_path):
     net = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Flatten(2), nn.Linear(36, 64)).eval()
     x = randn(2, 16, 8, 8)
-    for precision, instruction in (("bf16", "vdpbf16ps"), ("int8", "vpdpbusd")):
-        module = tilecast.compile(net, (x,), precision=precision, target="znver4", dump=tmp_path)
+    cases = ("bf16", "znver4", "vdpbf16ps"), ("int8", "znver4", "vpdpbusd"), ("int8", "alderlake", "{vex}\tvpdpbusd")
+    for precision, chip, instruction in cases:
+        module = tilecast.compile(net, (x,), precision=precision, target=chip, dump=tmp_path)
         conv = next(dispatch.name for dispatch in module.dispatches if "_conv_" in dispatch.name)
         assert instruction in (tmp_path / f"{conv}.s").read_text()
 
@@ -117,6 +119,45 @@ def test_quantised_graphs_against_the_reference_evaluator(seed, target):
     x = 2 * rng.standard_normal(shape, np.float32)
     np.testing.assert_array_equal(module(x), *ReferenceEvaluator(model).run(None, {"x": x}))
     assert uses(module, "vpdpbusd") == (target == "cpu" and "avx512vnni" in cpu_features())
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("extremes", [0, 0.002, 0.5, 1])
+@pytest.mark.parametrize("chip", ["haswell", "znver2", "skylake-avx512"])
+def test_bytes_never_saturate(chip, extremes):
+    """Two products of 255 and -128 are past 16 bits. Few such weights take the one instruction, and many the other."""
+    if not cpu_features().issuperset(CPUS[chip].features):
+        pytest.skip(f"this CPU cannot run code for {chip}")
+    rng = np.random.default_rng(0)
+
+    def weights(*shape):
+        pairs = np.repeat(rng.random((shape[0], shape[1] // 2, *shape[2:])) < extremes / 2, 2, 1)
+        return np.where(pairs, rng.choice([-128, 127], shape), rng.integers(-20, 20, shape)).astype("i1")
+
+    model = onnx_model(
+        """(uint8[n, 2200] x, uint8[1, 16, 6, 7] image) => (int32[n, 37] y, int32[1, 21, 6, 7] z) {
+            y = MatMulInteger(x, w)
+            z = ConvInteger<pads = [1, 1, 1, 1]>(image, filters)
+        }""",
+        w=weights(37, 2200).T,
+        filters=weights(21, 16, 3, 3),
+    )
+    feed = {"x": rng.choice(np.uint8([255, 255, 3]), (11, 2200)), "image": np.full((1, 16, 6, 7), 255, "u1")}
+    module = tilecast.compile(model, target=chip)
+    for ours, exact in zip(module(**feed), ReferenceEvaluator(model).run(None, feed), strict=True):
+        np.testing.assert_array_equal(ours, exact)
+    assert uses(module, "vpmaddubsw") == (chip == "skylake-avx512" or (chip == "haswell" and extremes < 0.5))
+
+
+@pytest.mark.parametrize("depth", [384, 1024])
+def test_int8_copes_with_a_few_large_channels(depth):
+    """As a transformer has. With a plain scale for each row the error is over 10%."""
+    torch.manual_seed(0)
+    net = nn.Linear(depth, 64, bias=False).eval()
+    x = randn(20, depth)
+    x[:, 5] *= 60
+    net.weight.data[:, 5] /= 60
+    assert relative_error(tilecast.compile(net, (x,), precision="int8")(x), net(x).detach()) < 0.08
 
 
 def test_dynamic_quantisation_as_onnx_runtime_writes_it(target):

@@ -284,7 +284,7 @@ def as_index(value: Size) -> Expr:
     return value if isinstance(value, Expr) else const(value)
 
 
-def size(name: str, least: int = 0, greatest: float = math.inf) -> Expr:
+def size(name: str, least: float = 0, greatest: float = math.inf) -> Expr:
     return intern("size", INDEX, (), (name, least, greatest), (least, greatest))
 
 

@@ -22,7 +22,7 @@ from tilecast.ir.expr.reduction import LONGEST_RUN, bind, reduce_lanes
 from tilecast.ir.expr.rewrite import cost, estimate, find, masked, substitute
 from tilecast.ir.expr.scalar import advance, clamp, load, maximum, minimum, select
 from tilecast.ir.kernel import ZEROS, Builder, effects
-from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of
+from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of, typical_stride
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.kernels.cpu.gemm_schedule import GemmSchedule, gemm_schedules
@@ -37,6 +37,8 @@ from tilecast.tiles.vectors import CACHE_LINE, Step, block_length, evaluate, pre
 
 TASKS_PER_THREAD = 6  # Enough that stealing evens out a slow core.
 STEPS_AHEAD = 16  # Of the prefetches for an operand that is read where it lies.
+ROWS_AHEAD = 32
+FAR = 256  # Elements.
 LONGEST_UNROLLED_EPILOGUE = 64  # Instructions for one vector.
 
 
@@ -252,6 +254,9 @@ class GemmKernel(CpuKernel):
         step_bytes = s.tile_columns * self.right.dtype.bytes
         lines = math.ceil(step_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch
         pace = code.let(minimum(index.ceildiv(step_bytes, block.tiles), lines * CACHE_LINE))
+        # Each step then reads another page, as of an image in planes, which the hardware does not foresee.
+        read = without_casts(self.left)
+        lies_across = read.op == "load" and typical_stride(read, self.depth) >= FAR
         with code.loop(block.taps) as tap:
             at = {c.batch: block.batch, c.taps: block.first_tap + tap, self.depth: block.start + self.depth}
             lefts = [self._left_run(code, at | {c.m: row}) for row in rows]
@@ -266,6 +271,9 @@ class GemmKernel(CpuKernel):
                     ahead = advance(right, steps * (step_bytes + tile * pace), I8)
                     for line in range(lines):
                         code.emit(effects.Prefetch(advance(ahead, (step - k + turn) * pace + line * CACHE_LINE, I8)))
+                if lies_across:
+                    later = {c.m: rows[0] + ROWS_AHEAD + c.m, self.depth: block.start + k}
+                    prefetch(code, substitute(read, at | later), c.m, 1)
                 numbers = [substitute(left, {self.depth: k}) for left in lefts]
                 if self.product.atom is None:
                     vectors = [vector.to(self.left.dtype) for vector in vectors]

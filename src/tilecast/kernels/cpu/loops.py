@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilecast.ir.expr import ONE, ZERO, Expr, const, index
+from tilecast.ir.expr import ONE, ZERO, Expr, const, index, lane
 from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.reduction import unrolled
 from tilecast.ir.expr.rewrite import estimate, find, substitute
@@ -20,7 +20,7 @@ from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.transpose import AHEAD, for_each_vector
 from tilecast.tiles.totals import Span
-from tilecast.tiles.vectors import Step, block_length, in_first_lane
+from tilecast.tiles.vectors import Step, block_length, in_first_lane, vector_steps
 
 LONGEST_WRITTEN_OUT = 4
 EDGE_GROUP = 4
@@ -143,8 +143,15 @@ class LoopKernel(CpuKernel):
 
         for piece in pieces_of(writer.rows.formulas, across, in_addresses=True):
             own = writer.within(piece)
-            interior = interior_of(own.rows.formulas, across, own.rows.taps) if unroll > 1 else None
-            for steps in own.steps(piece, spans[across], unroll):
+            interior = interior_of(own.rows.formulas, across, own.rows.taps)
+            part = piece.part_of(spans[across])
+            if unroll == 1 and interior is not None:
+                # Its loads have masks anyway, so the last vector needs no code of its own.
+                with own.code.loop(index.ceildiv(part.length, self.width)) as n:
+                    done = n * self.width + lane(self.width)
+                    emit(own, [Step(part.start + done, done < part.length)])
+                continue
+            for steps in vector_steps(own.code, part.length, self.width, unroll, part.start):
                 if interior is None or len(steps) < unroll:
                     emit(own, steps)
                     continue

@@ -108,13 +108,14 @@ def _tests(formulas: Sequence[Expr], axis: Expr, in_addresses: bool, fixed: Coll
             continue
         a, b = node.args
         if_less, otherwise = {"lt": (TRUE, FALSE), "min": (a, b), "max": (b, a)}[node.op]
-        if (crossing := _crossing(a - b, axis)) is None:
+        if (crossing := _crossing(a if b is ZERO else a - b, axis)) is None:
             continue
         cut, rises = crossing
         if not cut.reads_memory and all(v.op == "size" or v in fixed for v in cut.free):
             yield _Test(node, cut, if_less, otherwise) if rises else _Test(node, cut, otherwise, if_less)
 
 
+@index.remembered
 def _crossing(position: Expr, axis: Expr) -> tuple[Expr, bool] | None:
     """Where along the axis an index changes its sign, and whether it is negative before that."""
     moving = [monomial for monomial in index.terms(position) if any(axis in atom.free for atom in monomial)]

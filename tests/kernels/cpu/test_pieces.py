@@ -1,0 +1,90 @@
+"""Formulas that the general kernel cuts into pieces, groups or runs, at sizes on every side of the cuts."""
+
+import functools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import as_module, assert_same, fenced, randn
+
+import tilecast
+from tilecast.runtime.machine import cpu_features
+
+weights = functools.cache(randn)  # Made once, and not while a function is traced.
+
+
+def wide(x):
+    """With 20 channels, stored last."""
+    return F.conv2d(x, weights(20, 3, 1, 1))
+
+
+def moves(x):
+    return (
+        torch.cat([x[..., 1:], x.flip(3), x * 2, x[..., :3]], 3),
+        torch.cat([x, wide(x)], 1).exp(),
+        torch.cat([x, x + 1], 3).softmax(3),
+        x.roll((2, 3), (2, 3)),
+        torch.stack([x, -x, x * x], -1),
+        x[..., ::3].transpose(2, 3) + 1,
+        (x > 0).repeat_interleave(3, 3),
+    )
+
+
+def pads(x):
+    return [
+        F.pad(y, (3, 2, 1, 2), mode) for mode in ("constant", "reflect", "replicate", "circular") for y in (x, wide(x))
+    ]
+
+
+def resizes(x):
+    factors = {"nearest": (2, 1.5, 0.5, 1.7), "nearest-exact": (3,), "bilinear": (2, 0.75, 1.3), "bicubic": (2,)}
+    return [F.interpolate(x, scale_factor=factor, mode=mode) for mode in factors for factor in factors[mode]]
+
+
+def pools(x):
+    x = torch.where(x > 3, torch.nan, x)
+    return [
+        pool(y, *window)
+        for y in (x, wide(x))
+        for pool, window in [(F.max_pool2d, (2,)), (F.max_pool2d, (3, 2, 1)), (F.avg_pool2d, (5, 1, 2))]
+    ]
+
+
+def convolutions(x):
+    return (
+        F.conv2d(x, weights(3, 1, 5, 5), padding=2, groups=3),
+        F.conv2d(x, weights(3, 1, 3, 3), stride=2, padding=3, dilation=3, groups=3),
+        F.conv2d(x, weights(11, 3, 3, 3), stride=2, padding=1),
+        F.conv2d(F.conv2d(wide(x), weights(20, 1, 3, 3), padding=1, groups=20), weights(5, 20, 3, 3), padding=1),
+        F.conv2d(F.conv2d(wide(x), weights(16, 20, 3, 3), padding=1), weights(1, 16, 3, 3), padding=1),
+        F.conv_transpose2d(wide(x), weights(20, 2, 2, 2), stride=2),
+        F.conv1d(F.pad(x.flatten(2), (4, 4), "reflect"), weights(18, 3, 12), stride=3, padding=2),
+    )
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("target", ["cpu", "x86-64-v3", "x86-64-v2"])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("function", [moves, pads, resizes, pools, convolutions])
+def test_beside_pytorch(function, is_dynamic, target):
+    if target == "x86-64-v3" and "avx2" not in cpu_features():
+        pytest.skip("this CPU lacks AVX2")
+    rng = random.Random(f"{function.__name__} {target}")
+    example = randn(2, 3, rng.randrange(9, 40), rng.randrange(17, 90))
+    function(example)
+    free = torch.export.Dim.AUTO
+    shapes = [({2: free, 3: free},)] if is_dynamic else None
+    module = tilecast.compile(as_module(function), (example,), dynamic_shapes=shapes, target=target)
+    others = [(6, 6), (7, 16), (13, 33), (25, 129), (8, 300)] if is_dynamic else []
+    for x in [example, *(randn(2, 3, *sides) for sides in others)]:
+        assert_same(module(fenced(x)), function(x), 1e-4 if function is resizes else None)
+
+
+def test_nan_in_the_other_factor_counts_beside_padding():
+    def function(x, y):
+        return (F.pad(x, (0, 0, 2, 2)) * y).sum(0)
+
+    x, y = randn(20, 40), randn(24, 40)
+    y[0, 3] = torch.nan
+    assert_same(tilecast.compile(as_module(function), (x, y))(x, y), function(x, y))
