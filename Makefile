@@ -12,7 +12,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 ROCM ?= build/rocm
 
 .PHONY: demo test programs bytecode lint test-pretrained test-published test-slow test-floors test-onnx test-opinfo test-iree \
-	test-architectures digests bench bench-first-answer bench-generation gpu-report record-instructions
+	test-architectures digests bench bench-blocks bench-published bench-first-answer bench-generation gpu-report record-instructions
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/make_model.py build/demo
@@ -93,6 +93,12 @@ record-instructions:
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-blocks: $(VENV)/.dev
+	$(BIN)/python benchmarks/block_table.py $(ARGS)
+
+bench-published: $(VENV)/.dev
+	$(BIN)/python benchmarks/published_files.py $(ARGS)
 
 bench-first-answer: bytecode build/applications
 	$(BIN)/python benchmarks/first_answer.py $(ARGS)

@@ -9,12 +9,9 @@ import random
 import torch
 from torch import nn
 from torch.nn import functional as F
+from turns import log_uniform
 
 ELEMENTS = {"small": (2**11, 2**14), "large": (2**18, 2**21)}  # Of a typical input.
-
-
-def log_uniform(rng, low, high, multiple=1):
-    return max(round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple), 1) * multiple
 
 
 class Free(int):

@@ -2,10 +2,11 @@
 
 import argparse
 import os
+from functools import partial
 
 import numpy as np
 import onnx.parser
-from sweep import median_time
+from turns import in_turns
 
 import tilecast
 from tilecast.runtime.machine import available_cores
@@ -141,7 +142,7 @@ def compare(nodes, inputs, constants, threads):
     assert ours.shape == theirs.shape and (
         "Random" in nodes or np.abs(ours - theirs).max() <= 1e-3 * np.abs(theirs).max()
     )
-    return np.min([[median_time(run, inputs, 0.03) for run in runs] for _ in range(9)], axis=0) * 1e6, module
+    return np.array(in_turns([partial(run, inputs) for run in runs], threads, 9, 0.03)) * 1e6, module
 
 
 def main():

@@ -1,29 +1,20 @@
-"""Time single operations of seeded random shapes beside ONNX Runtime and OpenVINO, and plot the ratios.
-
-The engines take turns within one process. They spin for a while after each call, so each turn ends with a pause.
-A time is the least of five turns' medians, since a turn is shorter than the machine's slow spells.
-"""
+"""Time single operations of seeded random shapes beside ONNX Runtime and OpenVINO, and plot the ratios."""
 
 import argparse
-import math
 import os
 import random
 import statistics
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 from engines import run_onnxruntime, run_openvino
+from turns import in_turns, log_uniform
 
 import tilecast
-
-
-def log_uniform(rng, low, high, multiple=1):
-    return max(round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple), 1) * multiple
-
 
 # Each kind gives a description, the input's shape, the nodes from x to y, and the constants or their shapes.
 
@@ -77,18 +68,6 @@ def write_model(path, shape, nodes, constants, numbers):
     onnx.save(model, path)
 
 
-def median_time(run, x, seconds):
-    run(x)
-    times = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run(x)
-        times.append(time.perf_counter() - start)
-    time.sleep(0.04)
-    return statistics.median(times)
-
-
 def compare(kind, seed, threads):
     name, shape, nodes, constants = KINDS[kind](random.Random(f"{kind} {seed}"))
     numbers = np.random.default_rng(seed)
@@ -99,8 +78,7 @@ def compare(kind, seed, threads):
         runs += [engine(Path(folder), threads)[0] for engine in (run_onnxruntime, run_openvino)]
     expected = runs[1](x)
     assert np.abs(runs[0](x) - expected).max() <= 1e-4 * np.abs(expected).max(), name
-    rounds = [[median_time(run, x, 0.015) for run in runs] for _ in range(5)]
-    ours, *rivals = np.min(rounds, axis=0) * 1e6
+    ours, *rivals = np.array(in_turns([partial(run, x) for run in runs], threads)) * 1e6
     ratio = min(rivals) / ours
     print(f"{kind:12} {seed:3} {name:40} {ours:9.1f} {rivals[0]:9.1f} {rivals[1]:9.1f} {ratio:6.2f}x", flush=True)
     return ratio

@@ -1,10 +1,14 @@
-"""Timing rivals within one process."""
+"""Drawing sizes, and timing rivals in turns within one process."""
 
 import math
 import statistics
 import time
 
 SPIN_SECONDS = 0.04  # For which an engine's threads stay busy after a call.
+
+
+def log_uniform(rng, low, high, multiple=1):
+    return max(round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple), 1) * multiple
 
 
 def median_time(run, seconds):

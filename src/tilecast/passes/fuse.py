@@ -183,8 +183,16 @@ class _Group:
         return is_parallel and self._is_row_shaped(producer, reads)
 
     def _affords_recomputing(self, producer: Compute, reads: list[Expr]) -> bool:
+        def points(read: Expr) -> Iterable[Expr]:
+            """Both sides of a choice are computed together, as are the parts of a complex number."""
+            return (
+                axis
+                for axis in self.axes
+                if axis in read.free or axis is not self.root.axes[-1] or axis.extent.value != 2
+            )
+
         passes = [
-            _count((self.rows or frozenset()) | axes_in(r) if axes_in(r) - self.axes else self.axes) for r in reads
+            _count((self.rows or frozenset()) | axes_in(r) if axes_in(r) - self.axes else points(r)) for r in reads
         ]
         if sum(passes) >= estimate(producer.size) and all(any(map(_is_gather, x)) for x in (reads, producer.reads)):
             return False  # Chained gathers wait for each other's cache misses, and scatter ever more widely.

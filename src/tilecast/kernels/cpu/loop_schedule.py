@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, index, lane
+from tilecast.ir.expr.patterns import lookups_in
 from tilecast.ir.expr.rewrite import cost, estimate, find, substitute
 from tilecast.ir.kernel.runs import runs_of
 from tilecast.ir.nest import LoopNest, extents, is_streamed, stride_of, typical_stride
@@ -23,6 +24,7 @@ GATHER_COST = 16
 ACROSS_LANES_COST = 8
 SCATTER_COST = 64
 SCAN_COST = 12
+SCALAR_GATHER_GAIN = 3  # For each element.
 RUN_COST = 2  # A load and a shuffle.
 LIGHT = 8  # Below this, a loop's own overhead shows.
 HEAVY = 16  # From this on, latency hides behind the work.
@@ -96,6 +98,9 @@ class LoopScheduler:
         interleaves = self._can_interleave(across)
         unrolled = axes[-1:] if interleaves else self._selecting_axes(across) or self._interleaved_operand_axes(across)
         is_light = cost(self.rows.value) < LIGHT and not unrolled
+        gathers = sum(any(across in x.free for x in lookups_in(read)) for read in find(self.rows.value, "load"))
+        if cost(self.rows.value) < SCALAR_GATHER_GAIN * gathers and not unrolled:
+            return LoopSchedule(1, axes.index(across))  # Few CPUs gather faster than they load one by one.
         return LoopSchedule(
             self.width,
             axes.index(across),
@@ -107,6 +112,8 @@ class LoopScheduler:
     def _for_reductions(self, across: Expr) -> LoopSchedule:
         axes = self.nest.axes
         plain = LoopSchedule(self.width, axes.index(across), vectors=INDEPENDENT_ACCUMULATORS)
+        if self.rows.is_scan:  # Each pass over the rows misses the TLB for every one, so passes are few.
+            return replace(plain, vectors=self.cpu.registers // 2)
         if (channels := self._channels(across)) is not None:
             most = min(math.ceil(across.extent.value / self.width), 4) if across.extent.value else 3
             vectors = min(most, 3 if self.cpu.registers > 16 else 2)

@@ -33,9 +33,9 @@ class LoopKernel(CpuKernel):
 
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         super().__init__(nest, cpu)
-        self.width = cpu.lanes(F32)
         self.scheduler = LoopScheduler(nest, Rows.of(_without_short_reduction(nest)), cpu, self.is_worth_packing)
         self.schedule, self.reasons = s, _ = self.scheduler.choose()
+        self.width = cpu.lanes(F32) if s.across is None else s.lanes
         self.across, self.grouped = (None if n is None else nest.axes[n] for n in (s.across, s.grouped))
         self.unrolled = [nest.axes[position] for position in s.unrolled]
         self.rows = self.scheduler.arranged(s, self.with_packed_constants)
