@@ -32,6 +32,7 @@ INDEPENDENT_ACCUMULATORS = 4  # Hides the latency of an addition.
 LONGEST_UNROLLED = 9
 MOST_UNROLLED_POINTS = 36
 LARGEST_GROUP = 12
+USUAL_VECTORS = 3  # Of a register tile.
 TRANSPOSED_BLOCK = 128
 WIDEST_INTERLEAVED = 4  # Up to this stride, shuffles beat a transposition.
 SAMPLE_COST = 2**10  # Scalar operations. A dynamic first axis with more at each point may well be a batch of one.
@@ -115,15 +116,20 @@ class LoopScheduler:
         if self.rows.is_scan:  # Each pass over the rows misses the TLB for every one, so passes are few.
             return replace(plain, vectors=self.cpu.registers // 2)
         if (channels := self._channels(across)) is not None:
-            most = min(math.ceil(across.extent.value / self.width), 4) if across.extent.value else 3
-            vectors = min(most, 3 if self.cpu.registers > 16 else 2)
-            group = _even_group(channels.extent, min((self.cpu.registers - 2) // vectors - 2, LARGEST_GROUP))
-            vectors = max(vectors, min((self.cpu.registers - 1) // (group + 1), most))
+            group, vectors = self._register_tile(channels, across)
             return replace(plain, grouped=axes.index(channels), group=group, vectors=vectors)
         if (sliding := self._sliding(across)) is not None:
             group = _even_group(sliding[0].extent, self.cpu.registers // 4)
             return replace(plain, grouped=axes.index(sliding[0]), group=group, vectors=1)
         return plain
+
+    def _register_tile(self, grouped: Expr, across: Expr) -> tuple[int, int]:
+        """Its points and its vectors. Beside the sums, a step holds its vectors and a number."""
+        registers = self.cpu.registers
+        needed = math.ceil(across.extent.value / self.width) if across.extent.value else USUAL_VECTORS
+        fewest = min(needed, USUAL_VECTORS if registers > 16 else 2)
+        group = _even_group(grouped.extent, min((registers - 2) // fewest - 2, LARGEST_GROUP))
+        return group, max(fewest, min((registers - 1) // (group + 1), needed, INDEPENDENT_ACCUMULATORS))
 
     def arranged(self, schedule: LoopSchedule, packed: Callable[[Expr, Expr], Expr]) -> Rows:
         """The rows, with their constants `packed` along the lanes, and their reductions' axes in the best order."""
@@ -187,14 +193,9 @@ class LoopScheduler:
         return estimate(self.rows.row_cost * index.product(extents(self.rows.outer[1:]))) >= SAMPLE_COST
 
     def _can_interleave(self, across: Expr) -> bool:
-        *_, before, last = None, None, *self.nest.axes
-        return (
-            self.rows.is_map
-            and across is before
-            and last is not None
-            and last.extent.high <= WIDEST_INTERLEAVED
-            and last.extent.op == "const"
-        )
+        axes = self.nest.axes
+        is_second_last = len(axes) > 1 and across is axes[-2]
+        return self.rows.is_map and is_second_last and (axes[-1].extent.value or math.inf) <= WIDEST_INTERLEAVED
 
     def _row_instructions(self, across: Expr | None) -> float:
         rows = self.rows
@@ -235,7 +236,7 @@ class LoopScheduler:
         return rows.reductions[0] if len(rows.reductions) == 1 and not rows.inner else None
 
     def _channels(self, across: Expr) -> Expr | None:
-        """An axis along which only numbers change that are broadcast, as a convolution's weights do."""
+        """An axis whose points share all their vector loads, as the channels of a convolution over planes do."""
         if (window := self._window()) is None:
             return None
         vectors = [read for read in find(window.term, "load") if across in read.free]

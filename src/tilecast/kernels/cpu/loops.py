@@ -104,7 +104,7 @@ class LoopKernel(CpuKernel):
             return [{along: first + n} for n in range(count)]
 
         interior = interior_of(writer.rows.formulas, along, writer.rows.taps)
-        if extent.value is not None:
+        if extent.value:
             last = (extent.value - 1) // length
             middle = range(int(interior is not None), last + (interior is None and extent.value % length == 0))
             for end in sorted({0, last}.difference(middle)):
