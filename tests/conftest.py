@@ -17,13 +17,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONP
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a sampled test's cases, a seeded third is quick. The others are slow."""
+    """Of a sampled test's cases, a seeded quarter is quick. The others are slow."""
     cases = defaultdict(list)
     for item in items:
         if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("gpu", "slow"))):
             cases[item.nodeid.partition("[")[0]].append(item)
     for test, own in cases.items():
-        for item in random.Random(test).sample(own, len(own) - math.ceil(len(own) / 3)):
+        for item in random.Random(test).sample(own, len(own) - math.ceil(len(own) / 4)):
             item.add_marker(pytest.mark.slow)
 
 
