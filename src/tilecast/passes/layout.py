@@ -5,7 +5,7 @@ convolutions channels-last. Everything else follows the order of its largest ope
 and outputs are row-major, and so is what a top-k searches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tilecast.ir.expr import ONE, TRUE, ZERO, Expr, fresh_axis, index
 from tilecast.ir.expr.patterns import anchor_of, axes_in, is_attention, lookups_in
@@ -45,6 +45,9 @@ def choose_layouts(graph: Graph, pads_channels: bool, lanes: int = 0) -> Graph:
             return stored(tensor.shape, substitute(body, planar), tensor.locations)
         if tensor in outputs and not _wants_channels_last(tensor, anchor):
             return tensor.with_body(body)
+        is_pointwise = anchor is not None and not is_attention(anchor) and not Operands.of(anchor).sliding
+        if lanes and is_pointwise and all(_interleaves(user, tensor, outputs) for user in graph.users[tensor]):
+            return tensor.with_body(body)
         if anchor is None:
             layout = _order_of(tensor, _largest_read(body))
             if lanes and not tensor.reductions:
@@ -64,6 +67,16 @@ def choose_layouts(graph: Graph, pads_channels: bool, lanes: int = 0) -> Graph:
         return stored(tensor.shape, body, tensor.locations, layout)
 
     return graph.rewrite(rule)
+
+
+def _interleaves(user: Tensor | None, tensor: Tensor, outputs: Collection[Tensor]) -> bool:
+    """Whether it is a result whose rows are woven from the tensor's alone, which had better lie in planes too."""
+    if not isinstance(user, Compute) or user not in outputs or user.reductions or not user.rank:
+        return False
+    if any(operand is not tensor and not operand.is_constant for operand in user.operands):
+        return False
+    ends = (read.indices[-1] for read in user.reads if read.tensor is tensor and read.indices)
+    return any(axes_in(end) == {user.axes[-1]} and index.stride(end, user.axes[-1]) is None for end in ends)
 
 
 def _runs_along_rows(tensor: Compute, operands: Operands, lanes: int, is_output: bool = False) -> bool:

@@ -39,6 +39,8 @@ FEWEST_CHANNELS = 48
 # In the time of one multiply-add: transforming one element, and fetching one weight from memory.
 TRANSFORM_COST = 24
 WEIGHT_COST = 18
+STREAMED_COST = 120  # Of transforming an element that then goes to memory and back.
+MOST_CACHED = 2**23  # Elements.
 LEAST_GAIN = 1.2
 MOST_ZEROS = 0.1  # Of the weights. One tap in nine is more.
 
@@ -92,7 +94,8 @@ class _Convolution:
         images = math.prod(1 if axis.extent.value is None else axis.extent.value for axis in self.batch)
         tiles = images * math.prod(math.ceil(estimate(axis.extent) / (tile or 1)) for axis in self.space)
         products = (tile + 2) ** 2 if tile else 9
-        transforms = tiles * (inputs + outputs) * TRANSFORM_COST if tile else 0
+        is_cached = tiles * products * (inputs + outputs) <= MOST_CACHED
+        transforms = tiles * (inputs + outputs) * (TRANSFORM_COST if is_cached else STREAMED_COST) if tile else 0
         return products * (inputs * outputs * max(tiles, WEIGHT_COST) + transforms)
 
 
