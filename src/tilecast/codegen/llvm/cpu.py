@@ -8,8 +8,7 @@ from tilecast.codegen.llvm.workers import Machine
 from tilecast.codegen.lower import lower
 from tilecast.codegen.lower.legal import Legal
 from tilecast.ir.expr import TRUE, Expr
-from tilecast.ir.expr.scalar import all_of, conjuncts
-from tilecast.ir.kernel import ZEROS, Function, effects, width_of
+from tilecast.ir.kernel import ZEROS, Function, effects, split_mask, width_of
 from tilecast.ir.kernel.effects import Effect
 from tilecast.support.dtypes import BOOL, F16, F32, F64, I16, I32, U64, DType
 from tilecast.targets.architectures import Architecture
@@ -181,8 +180,7 @@ class _Emitter(Statements):
         element = memory_type(node.dtype)
         whole = vector_type(element, width)
         align = f"align {node.dtype.bytes}"
-        of_all = all_of(part for part in conjuncts(node.mask) if not width_of(part))
-        of_each = all_of(part for part in conjuncts(node.mask) if width_of(part))
+        of_all, of_each = split_mask(node.mask)
         if of_all is not TRUE:
             address = out.select(self.value(of_all), address, self.value(ZEROS))
         if of_each is TRUE:

@@ -9,8 +9,8 @@ from functools import reduce
 from tilecast.codegen.lower.legal import Legal
 from tilecast.ir.expr import FALSE, TRUE, Expr, const, lane, lane_of, maths, narrow_floats
 from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import all_of, apply, conjuncts, load, select
-from tilecast.ir.kernel import lane_stride, rearranged, shuffle, width_of
+from tilecast.ir.expr.scalar import apply, load, select
+from tilecast.ir.kernel import lane_stride, rearranged, shuffle, split_mask, width_of
 from tilecast.ir.kernel.runs import Run, runs_of
 from tilecast.support.dtypes import BOOL, F32
 
@@ -42,8 +42,7 @@ def expanded(node: Expr, legal: Legal) -> Expr | None:
 def _from_runs(read: Expr, runs: Sequence[Run]) -> Expr:
     """A few plain loads and shuffles, which are many times quicker than a gather."""
     width = width_of(read)
-    of_all = all_of(part for part in conjuncts(read.mask) if not width_of(part))
-    of_each = all_of(part for part in conjuncts(read.mask) if width_of(part))
+    of_all, of_each = split_mask(read.mask)
     value = const(0, read.dtype)
     for run in runs:
         is_wanted = lane(width) < run.length if of_each is TRUE else _wanted_of(run, of_each)

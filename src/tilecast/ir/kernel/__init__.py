@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Size, as_index, axis, index, intern, lane, lane_of, variable
+from tilecast.ir.expr.scalar import all_of, conjuncts
 from tilecast.ir.kernel.effects import Allocate, Call, Effect
 from tilecast.support.dtypes import POINTER, U32, DType
 
@@ -112,6 +113,12 @@ def width_of(*expressions: Expr) -> int:
     """The number of lanes, or 0 for scalars."""
     lanes = lane_of(*expressions)
     return 0 if lanes is None else int(lanes.extent.value)
+
+
+def split_mask(mask: Expr) -> tuple[Expr, Expr]:
+    """Its tests that hold for all lanes or none, and those that differ from lane to lane."""
+    tests = conjuncts(mask)
+    return all_of(test for test in tests if not width_of(test)), all_of(filter(width_of, tests))
 
 
 def lane_stride(position: Expr) -> int | None:
