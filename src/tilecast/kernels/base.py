@@ -75,6 +75,11 @@ class Kernel(ABC):
         return f"{self.nest} {self.nest.value.order} {[p.attr for p in self.parameters]} {self.schedule} {self.target}"
 
     @property
+    def tuned_value(self) -> Expr:
+        """The nest's value, without what its entry in a tuning file does not depend on."""
+        return self.nest.value
+
+    @property
     def explanation(self) -> list[str]:
         is_tuned = self.candidates and self.schedule != self.candidates[0]
         measured = "`tilecast tune` measured this schedule to be faster than the default"

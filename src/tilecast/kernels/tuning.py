@@ -20,7 +20,7 @@ from tilecast.kernels.base import Kernel
 def tuning_key(kernel: Kernel) -> str:
     """Version 1 digests the printed nest, so `test_stored_tuning` also holds the printer to its spelling."""
     axes = tuple(map(_in_version_1, kernel.nest.axes))
-    nest = replace(kernel.nest, axes=axes, value=transform(kernel.nest.value, _in_version_1))
+    nest = replace(kernel.nest, axes=axes, value=transform(kernel.tuned_value, _in_version_1))
     return xxhash.xxh3_128_hexdigest(f"{kernel.target.name} {nest}".encode())
 
 

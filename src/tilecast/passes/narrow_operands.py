@@ -110,10 +110,12 @@ def for_vector_units(cpu: Cpu, tensor: Compute, anchor: Expr, rounding: DType | 
     if operands.weight.tensor.is_encoded:  # It is decoded to f32.
         atoms = []
     if is_attention(anchor):
-        is_native = any((extent_of(product) % atom.depth).value == 0 for atom in atoms)
-        broadcast = [*(() if is_native else steps), without_casts(operands_of(anchor)[1])]
+        values = [without_casts(operands_of(anchor)[1])]
+        if any((extent_of(product) % atom.group).value == 0 for atom in atoms):
+            return steps | _rounded(values, rounding)
+        broadcast = [*steps, *values]
     else:
-        is_native = any(operands.sums_in_groups(tensor, atom.depth) for atom in atoms)
+        is_native = any(operands.sums_in_groups(tensor, atom.group) for atom in atoms)
         broadcast = [operands.data] if operands.has_weights and not is_native else []
     for read in broadcast if estimate(tensor.size * extent_of(anchor)) >= SMALLEST_WIDENED else ():
         reuse = estimate(index.product(axis.extent for axis in tensor.axes if axis not in read.free))

@@ -25,10 +25,12 @@ from tilecast.program.dispatches import Dispatch
 from tilecast.program.host import CALL, HostProgram
 from tilecast.program.pool import pool_functions
 from tilecast.program.run import WORK_BETWEEN_POLLS, RunWriter, spend
-from tilecast.runtime.abi import Call
+from tilecast.program.tile_check import tile_check
+from tilecast.runtime.abi import AMX, Call
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.machine import allocate
 from tilecast.support.dtypes import INDEX, POINTER
+from tilecast.targets.atoms import Atom
 from tilecast.targets.cpu import Cpu, any_cpu
 
 # A word in each kernel's object. Only generating the kernel tells its value, and the cache skips that.
@@ -52,7 +54,13 @@ class CpuBuild(Build):
         return lambda: [wait()]
 
     def _host_functions(self) -> list[Function]:
-        return [self.host.plan(), *_Run(self.host, self.kernel_names).functions(self.routine.outputs)]
+        checks = [tile_check(self._tile_atoms)] if self._tile_atoms else []
+        return [self.host.plan(), *_Run(self.host, self.kernel_names).functions(self.routine.outputs), *checks]
+
+    @property
+    def _tile_atoms(self) -> list[Atom]:
+        kernels = (kernel for kernel in self.kernel_names if isinstance(kernel, CpuKernel))
+        return list(dict.fromkeys(kernel.tile_atom for kernel in kernels if kernel.tile_atom))
 
     def finish(self) -> Archive:
         architecture = self.cpu.architecture
@@ -68,7 +76,7 @@ class CpuBuild(Build):
         scratch = [struct.unpack_from("<Q", image.code, entries.pop(f"{name}.scratch"))[0] for name in kernels]
         manifest = replace(
             self.manifest,
-            features=self.target.features,
+            features=tuple(x for x in self.target.features if self._tile_atoms or x not in AMX),
             entries=entries,
             pool_entries=pool.symbols,
             scratch_bytes=max(scratch, default=0),

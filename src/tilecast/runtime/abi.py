@@ -80,3 +80,9 @@ class Worker(IntEnum):
     THREAD = 6  # Its pthread_t, where that is kept.
     SEMAPHORE = 8  # And the words after it. Only the system knows what they hold.
     WORDS = 16
+
+
+AMX = ("amx-tile", "amx-bf16", "amx-int8")  # A function needs these features only if it has the following entry.
+TILE_CHECK = "check_tiles"  # It gives 0 if a small product comes out right.
+WRONG_TILES = "AMX gives a wrong product on this CPU; compile the model for the target x86-64-v4-bf16"
+ENTRIES = ("plan", "run", TILE_CHECK)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from tilecast.errors import DeviceError
+from tilecast.runtime.abi import ENTRIES, TILE_CHECK, WRONG_TILES
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.arrays import Array, allocator_for
 from tilecast.runtime.context import Context, Entry, Record
@@ -19,10 +21,10 @@ class HostCode:
         require_runnable(manifest)
         self._code = map_code(archive.code)
         self.entries = {
-            name: Entry(address_of(self._code) + manifest.entries[name])
-            for name in ("plan", "run")
-            if name in manifest.entries
+            name: Entry(address_of(self._code) + manifest.entries[name]) for name in ENTRIES if name in manifest.entries
         }
+        if TILE_CHECK in self.entries and self.entries[TILE_CHECK](0):
+            raise DeviceError(WRONG_TILES)
         self._sized_by_data = [
             (n, entry, entry.growable) for n, entry in enumerate(manifest.outputs) if entry.growable is not None
         ]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from tilecast.runtime.abi import AMX
 from tilecast.runtime.machine import cpu_features
 from tilecast.runtime.system import HOST_ARCHITECTURE, system
 from tilecast.support.cache import entry_path, read_entry, write_entry
@@ -50,6 +51,10 @@ _AVX2_VNNI = replace(_AVX2, name="x86-64-v3-vnni", features=(*_AVX2.features, "a
 _AVX512 = Cpu(
     "x86-64-v4", (*_AVX2.features, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 64, 32, l2_bytes=1024 * KIB
 )
+_AVX512_BF16 = replace(
+    _AVX512, name="x86-64-v4-bf16", features=(*_AVX512.features, "avx512vnni", "avx512bf16"), tuning="cooperlake"
+)
+_AMX = replace(_AVX512_BF16, name="x86-64-v4-amx", features=(*_AVX512_BF16.features, *AMX), tuning="sapphirerapids")
 # Of its 32 registers, two stay free: LLVM loads the numbers of several rows ahead, and a fuller tile spills.
 _NEON = Cpu("aarch64", ("neon",), 16, 30, l2_bytes=512 * KIB, architecture=AARCH64, tuning="generic")
 _NEON_DOT = replace(_NEON, name="aarch64-dotprod", features=(*_NEON.features, "dotprod"))
@@ -65,7 +70,7 @@ def _chips(level: Cpu, names: str, *extra: str, l1: int = 32, l2: int) -> list[C
 
 
 _LEVELS = {
-    X86_64: (_SSE4, _AVX2, _AVX2_VNNI, _AVX512),
+    X86_64: (_SSE4, _AVX2, _AVX2_VNNI, _AVX512, _AVX512_BF16, _AMX),
     AARCH64: (_NEON, _NEON_DOT, _NEON_BF16, _NEON_I8MM),
     RISCV64: (_RVV,),
 }
@@ -83,17 +88,9 @@ CPUS = {
         *_chips(_AVX512, "cascadelake cooperlake", "avx512vnni", l2=1024),
         *_chips(_AVX512, "icelake-client rocketlake", "avx512vnni", l1=48, l2=512),
         *_chips(_AVX512, "icelake-server tigerlake", "avx512vnni", l1=48, l2=1280),
-        *_chips(
-            _AVX512,
-            "sapphirerapids emeraldrapids graniterapids",
-            "avx512vnni",
-            "avx512bf16",
-            "avx512fp16",
-            l1=48,
-            l2=2048,
-        ),
-        *_chips(_AVX512, "znver4", "avx512vnni", "avx512bf16", l2=1024),
-        *_chips(_AVX512, "znver5", "avx512vnni", "avx512bf16", l1=48, l2=1024),
+        *_chips(_AMX, "sapphirerapids emeraldrapids graniterapids", "avx512fp16", l1=48, l2=2048),
+        *_chips(_AVX512_BF16, "znver4", l2=1024),
+        *_chips(_AVX512_BF16, "znver5", l1=48, l2=1024),
         *_LEVELS[AARCH64],
         *_chips(_NEON, "cortex-a72", l2=512),
         *_chips(_NEON_DOT, "cortex-a76 cortex-a78", l1=64, l2=512),

@@ -118,7 +118,7 @@ def test_quantised_graphs_against_the_reference_evaluator(seed, target):
     module = tilecast.compile(model, target=target)
     x = 2 * rng.standard_normal(shape, np.float32)
     np.testing.assert_array_equal(module(x), *ReferenceEvaluator(model).run(None, {"x": x}))
-    assert uses(module, "vpdpbusd") == (target == "cpu" and "avx512vnni" in cpu_features())
+    assert uses(module, "dpbusd") == (target == "cpu" and "avx512vnni" in cpu_features())
 
 
 @pytest.mark.sampled

@@ -93,6 +93,23 @@ def test_products_use_their_instruction_and_keep_their_sums_in_registers(target,
     assert not re.search(r"\bq\d+, \[(sp|x29)|\bvl1r", innermost)
 
 
+def test_attention_takes_both_products_in_bf16():
+    def attend(q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def inputs(length):
+        return [randn(1, 2, length, 20).bfloat16() for _ in range(3)]
+
+    dynamic = [{2: torch.export.Dim("n")}] * 3
+    module = tilecast.compile(as_module(attend), inputs(9), dynamic_shapes=(tuple(dynamic),), target="aarch64-bf16")
+    assert "bfdot takes both products" in module.dispatches[-1].reasons
+    for length in 1, 8, 301:
+        args = inputs(length)
+        exact = attend(*(x.double() for x in args))
+        (result,) = EMULATED[module.target].call(module, [x.view(torch.int16) for x in args], [exact.shape], [length])
+        assert relative_error(result.astype("d"), exact) < 2**-8
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("target", "rows", "depth", "instruction"),

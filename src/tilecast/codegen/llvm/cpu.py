@@ -108,6 +108,13 @@ class _Emitter(Statements):
                 call = f'call {{{types}}} asm sideeffect "{spelling}", "{constraints}"({", ".join(map(str, args))})'
                 whole = out.effect(f"{{{types}}}", 0, call)
                 return [out.pure(part, 0, f"extractvalue {whole}, {n}") for n, part in enumerate(types.split(", "))]
+            case effects.LoadTile():
+                return self._on_tiles("x86.tileloadd64.internal", args)
+            case effects.MultiplyTiles(atom):
+                return self._on_tiles(atom.intrinsic, [Value("i16", 0, "64"), *args])
+            case effects.StoreTile():
+                out.line(f"call void @llvm.x86.tilestored64.internal({self._with_tiles(args)})")
+                return []
             case effects.Call():
                 instruction = f"call i64 {args[0].name}({', '.join(map(str, args[1:]))})"
             case _:
@@ -116,9 +123,21 @@ class _Emitter(Statements):
             out.line(instruction)
         return [out.effect(register_type(result.dtype), 0, instruction) for result in results]
 
+    def _with_tiles(self, args: Sequence[Value]) -> str:
+        """The arguments of one of AMX's intrinsics, after its rows and their bytes. LLVM allots the tiles."""
+        cast = "call x86_amx @llvm.x86.cast.vector.to.tile({})"
+        own = [self.out.effect("x86_amx", 0, cast.format(x)) if x.width else x for x in args]
+        return ", ".join(["i16 16", "i16 64", *map(str, own)])
+
+    def _on_tiles(self, intrinsic: str, args: Sequence[Value]) -> list[Value]:
+        tile = self.out.effect("x86_amx", 0, f"call x86_amx @llvm.{intrinsic}({self._with_tiles(args)})")
+        words = vector_type("i32", effects.TILE_WORDS)
+        return [self.out.effect("i32", effects.TILE_WORDS, f"call {words} @llvm.x86.cast.tile.to.vector({tile})")]
+
     def _emit(self, node: Expr) -> Value:
-        if node.op != "dot":
-            return super()._emit(node)
+        return self._dot(node) if node.op == "dot" else super()._emit(node)
+
+    def _dot(self, node: Expr) -> Value:
         total, *words = (self.value(arg, width_of(node)) for arg in node.args)
         element = "bfloat" if node.dtype.is_float else memory_type(node.attr.operands[0])
         parts = []

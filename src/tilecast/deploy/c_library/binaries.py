@@ -24,7 +24,7 @@ from tilecast.codegen.link.relocations import ABSOLUTE
 from tilecast.deploy.c_library.entries import Entries
 from tilecast.errors import UnsupportedError
 from tilecast.runtime import elf
-from tilecast.runtime.abi import ALIGNMENT
+from tilecast.runtime.abi import ALIGNMENT, ENTRIES
 from tilecast.runtime.archive import Archive
 from tilecast.runtime.elf import ALLOCATED, DATA, EXECUTABLE, FUNCTION, GLOBAL, WRITABLE, Elf, Symbol
 
@@ -45,9 +45,10 @@ class Parts:
     def model_entries(self) -> dict[str, int]:
         """The offsets in the module's code that the entries call."""
         return {
-            self.entries.linked(f"{entry}{number}"): function.manifest.entries[entry]
+            self.entries.linked(f"{entry}{number}"): offset
             for number, function in enumerate(self.entries.interface.functions)
-            for entry in ("plan", "run")
+            for entry, offset in function.manifest.entries.items()
+            if entry in ENTRIES
         }
 
     @property

@@ -17,12 +17,12 @@ from tilecast.codegen.llvm.cpu import DATA_SUFFIX, to_llvm
 from tilecast.deploy.c_library.features import x86_features
 from tilecast.deploy.c_library.interface import Buffer, EntryFunction, Interface, Status
 from tilecast.deploy.c_library.messages import Messages, message_functions
-from tilecast.ir.expr import ZERO, Expr, Size, as_index, const, index, lane, variable
+from tilecast.ir.expr import TRUE, ZERO, Expr, Size, as_index, const, index, lane, variable
 from tilecast.ir.expr.scalar import advance, load
 from tilecast.ir.graph.recording import literally
 from tilecast.ir.kernel import Builder, Function, effects, symbol
 from tilecast.program.run import LARGEST_TENSOR
-from tilecast.runtime.abi import ALIGNMENT, FAILED, UNSEEDED_STATE, Call
+from tilecast.runtime.abi import ALIGNMENT, FAILED, TILE_CHECK, UNSEEDED_STATE, WRONG_TILES, Call
 from tilecast.runtime.manifest import Derived, Dimension, Quantity
 from tilecast.support import dtypes
 from tilecast.support.dtypes import F64, INDEX, POINTER, U8, U64
@@ -133,6 +133,10 @@ class Entries(ABC):
         """Whether a CPU that is not an x86 has each feature, as far as there is a way to tell."""
         return {}
 
+    def _is_denied_tiles(self, code: Builder) -> Expr:
+        """Ask the system for the use of AMX."""
+        return TRUE
+
     def _choose_seed(self, code: Builder, seed: Expr) -> None:
         """Without a system to ask for entropy, all that sets an instance apart is its address."""
         code.store(seed, 0, address(code, seed))
@@ -188,10 +192,15 @@ class Entries(ABC):
         code = Builder()
         manifest = self.interface.manifest
         present = x86_features(code) if self.interface.architecture is X86_64 else self._other_features(code)
-        for feature in manifest.features if present else ():
+        for feature in self.interface.features if present else ():
             with code.when(~present[feature]):
                 message = f"the model was compiled for {manifest.target}, and this CPU lacks {feature}"
                 self.fail(code, Status.UNSUPPORTED_CPU, message)
+        for slots in (slots for slots in self.slots if TILE_CHECK in slots.function.manifest.entries):
+            with code.when(self._is_denied_tiles(code)):
+                self.fail(code, Status.UNSUPPORTED_CPU, "the model uses AMX, which this system does not permit")
+            with code.when(code.call(symbol(self.linked(f"{TILE_CHECK}{slots.number}"))).ne(0)):
+                self.fail(code, Status.UNSUPPORTED_CPU, WRONG_TILES)
         return Function("check_cpu", (MODEL,), code.body)
 
     def _error(self) -> Function:

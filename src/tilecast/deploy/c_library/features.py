@@ -10,6 +10,7 @@ _EAX, _EBX, _ECX, _EDX = range(4)
 # The bits of XCR0 that say that the operating system saves these registers.
 _YMM = 0x06
 _ZMM = 0xE6
+_TILES = 0x60000
 _CPUID = ("cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}")
 _XGETBV = ("xgetbv", "={ax},={dx},{cx}")
 
@@ -37,6 +38,9 @@ _FEATURES = {
     "avx512vl": _Bit(7, 0, _EBX, 31, _ZMM),
     "avx512vnni": _Bit(7, 0, _ECX, 11, _ZMM),
     "avx512fp16": _Bit(7, 0, _EDX, 23, _ZMM),
+    "amx-bf16": _Bit(7, 0, _EDX, 22, _TILES),
+    "amx-tile": _Bit(7, 0, _EDX, 24, _TILES),
+    "amx-int8": _Bit(7, 0, _EDX, 25, _TILES),
     "avxvnni": _Bit(7, 1, _EAX, 4, _YMM),
     "avx512bf16": _Bit(7, 1, _EAX, 5, _ZMM),
 }

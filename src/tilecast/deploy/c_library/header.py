@@ -100,7 +100,7 @@ def header(interface: Interface, static_bytes: int | None) -> str:
     guard = f"TILECAST_{interface.prefix.upper()}_H"
     introduction = (
         f"The model in {interface.path.name}, compiled by Tilecast for {manifest.target}. It needs a CPU with: "
-        f"{', '.join(manifest.features)}. Tensors are dense, in row-major order, and aligned as their C type is. "
+        f"{', '.join(interface.features)}. Tensors are dense, in row-major order, and aligned as their C type is. "
         "All their memory is the caller's, and one that is written must overlap no other."
     )
     statuses = (f"    {p.upper()}_{status.name} = {status}, {_comment(text)}" for status, text in _MEANINGS.items())

@@ -15,7 +15,7 @@ from tilecast.program.run import LARGEST_TENSOR
 from tilecast.runtime.abi import ALIGNMENT, FAILED, MOST_THREADS, Call, Pool, Worker
 from tilecast.runtime.machine import HUGE_PAGE
 from tilecast.runtime.system import cgroups
-from tilecast.runtime.system.linux import ANNOUNCED_FEATURES, POOL_FUNCTIONS
+from tilecast.runtime.system.linux import ANNOUNCED_FEATURES, POOL_FUNCTIONS, TILE_REQUEST
 from tilecast.support.dtypes import I32, INDEX, POINTER, U8
 
 _MADV_HUGEPAGE = 14
@@ -46,6 +46,9 @@ class HostedEntries(Entries):
         return {
             name: (self._libc(code, "getauxval", entry) // 2**bit % 2).eq(1) for name, (entry, bit) in announced.items()
         }
+
+    def _is_denied_tiles(self, code: Builder) -> Expr:
+        return self._libc(code, "syscall", *TILE_REQUEST).ne(0)
 
     @contextmanager
     def _turn(self, code: Builder) -> Iterator[None]:

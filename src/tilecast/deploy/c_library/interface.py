@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tilecast.errors import UnsupportedError
 from tilecast.runtime import structure
-from tilecast.runtime.abi import UNSEEDED_STATE
+from tilecast.runtime.abi import TILE_CHECK, UNSEEDED_STATE
 from tilecast.runtime.manifest import Dimension, Input, Manifest, Output, Quantity
 from tilecast.runtime.signature import TensorSpec
 from tilecast.runtime.system import HOST_ARCHITECTURE
@@ -86,6 +86,7 @@ class Interface:
         self.path = path
         self.prefix = _identifier(path.stem, "model")
         self.architecture = ARCHITECTURES[manifest.architecture]
+        self.features = list(dict.fromkeys(feature for each in manifest.functions for feature in each.features))
         self.draws_numbers = any(entry.name == UNSEEDED_STATE for entry in manifest.state)
         manifests = manifest.functions
         if obstacle := next(filter(None, map(self._obstacle, manifests)), None):
@@ -110,6 +111,8 @@ class Interface:
                 return f"only running {function} tells the shape of '{entry.name}', so a caller cannot make room"
         if self.is_freestanding and manifest.growable_count:
             return f"{function} has loops, branches or sizes read from data, which need an allocator"
+        if self.is_freestanding and TILE_CHECK in manifest.entries:
+            return f"{function} uses AMX, which needs a system's permission; compile it for x86-64-v4-bf16"
         if self.architecture is X86_64 and X86_64.name != HOST_ARCHITECTURE:  # llvmlite assembles only natively.
             return "the check of an x86 CPU's features can only be compiled on x86"
         return None

@@ -1,7 +1,7 @@
 """Whatever must happen exactly where it stands: calls, atomic accesses, barriers, copies and matrix instructions.
 
 Each is declared here once. Its fields of type `Expr` or `Size`, and tuples of them, are its operands; the others are
-known at compile time. Its base class says which chips have it. Names follow NVIDIA's and AMD's manuals.
+known at compile time. Its base class says which chips have it. Names follow the makers' manuals.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ from tilecast.ir.expr import Expr, Size, as_index
 from tilecast.support.dtypes import INDEX, POINTER, U32, DType
 
 if TYPE_CHECKING:
+    from tilecast.targets.atoms import Atom
     from tilecast.targets.matrix_atoms import MatrixAtom, MatrixDescriptor
 
+TILE_WORDS = 256  # A tile of AMX is a vector of so many lanes.
 _OPERAND_TYPES = ("Expr", "Size", "tuple[Expr, ...]", "tuple[Size, ...]")
 
 
@@ -114,6 +116,28 @@ class Instruction(OnCpus, frozen=True):
     spelling: str
     constraints: str
     inputs: tuple[Expr, ...]
+
+
+class LoadTile(OnCpus, frozen=True):
+    pointer: Expr
+    stride_bytes: Size
+
+    @property
+    def result(self) -> tuple[DType, int]:
+        return U32, TILE_WORDS
+
+
+class StoreTile(OnCpus, frozen=True):
+    pointer: Expr
+    stride_bytes: Size
+    tile: Expr
+
+
+class MultiplyTiles(OnCpus, frozen=True):
+    atom: Atom
+    c: Expr
+    a: Expr
+    b: Expr
 
 
 class ThreadId(OnGpus, frozen=True):

@@ -5,7 +5,8 @@ from tilecast.ir.expr.scalar import select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import LoopNest
 from tilecast.kernels.attention import Attention
-from tilecast.kernels.cpu.attention import AttentionKernel, AttentionSchedule
+from tilecast.kernels.cpu.attention import AttentionKernel
+from tilecast.kernels.cpu.attention_products import AttentionSchedule
 from tilecast.kernels.cpu.single_queries import SingleQueryKernel
 from tilecast.targets.cpu import Cpu
 

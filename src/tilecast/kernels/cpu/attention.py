@@ -13,21 +13,22 @@ from functools import reduce
 
 from tilecast.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, index, lane
 from tilecast.ir.expr.maths import attention_weight
-from tilecast.ir.expr.patterns import lookups_in, without_casts
-from tilecast.ir.expr.reduction import (
-    reduce_lanes,
-)
+from tilecast.ir.expr.patterns import is_attention, without_casts
+from tilecast.ir.expr.reduction import operands_of, reduce_lanes
 from tilecast.ir.expr.rewrite import find, masked, substitute
-from tilecast.ir.expr.scalar import all_of, load, maximum, multiply_add, select
+from tilecast.ir.expr.scalar import all_of, bitcast, load, maximum, multiply_add, select
 from tilecast.ir.kernel import Builder
 from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of
 from tilecast.kernels.attention import AVERAGE, DOT, LOG_SUM_EXP, Attention, log_sum_exp
+from tilecast.kernels.cpu.attention_products import AttentionSchedule, BlockProducts
 from tilecast.kernels.cpu.base import CpuKernel
-from tilecast.support.dtypes import F32, DType
+from tilecast.support.dtypes import BF16, F32, U32, DType
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.cpu import amx
 from tilecast.tiles.cpu.products import products
-from tilecast.tiles.cpu.registers import RegisterTile, TileShape, ranked_shapes, tile_rows, unrolled_steps
-from tilecast.tiles.cpu.transpose import Source, for_each_vector
+from tilecast.tiles.cpu.registers import TileShape, ranked_shapes
+from tilecast.tiles.cpu.scratch import Matrix
+from tilecast.tiles.cpu.transpose import for_each_vector
 from tilecast.tiles.vectors import Step, block_length, evaluate, prefetch, vector_steps
 
 Bindings = dict[Expr, Expr]
@@ -35,35 +36,6 @@ Bindings = dict[Expr, Expr]
 # Masks add -inf or the least float. A score below the first number has no weight beside one above the second.
 MASKED_SCORE = -1e30
 LIVE_SCORE = -1e29
-LARGEST_GATHERED = 2**18  # Bytes of a block. A larger copy would leave the cache, and might not fit a thread's scratch.
-
-
-@dataclass(frozen=True)
-class AttentionSchedule:
-    tile_rows: int
-    block_queries: int
-    block_keys: int
-    unroll: int
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A scratch array with a column for each of the task's queries."""
-
-    pointer: Expr
-    length: int
-    dtype: DType
-
-    def get(self, row: Expr, column: Expr, mask: Expr = TRUE) -> Expr:
-        return load(self.pointer, row * self.length + column, self.dtype, mask)
-
-    def put(self, code: Builder, row: Expr, column: Expr, value: Expr) -> None:
-        code.store(self.pointer, row * self.length + column, value)
-
-    def fill(self, code: Builder, width: int, rows: Expr, source: Source) -> None:
-        for_each_vector(
-            code, width, rows, self.length, source, lambda row, step, v: self.put(code, row, step.position, v)
-        )
 
 
 @dataclass(frozen=True)
@@ -74,8 +46,8 @@ class _Block:
     first_query: Expr
     first: Expr
     count: Expr
-    scores: _Rows
-    staged: dict[Expr, _Rows]  # Masks and biases, transposed.
+    scores: Matrix
+    staged: dict[Expr, Matrix]  # Masks and biases, transposed.
 
 
 def _is_masked(score: Expr) -> Expr:
@@ -88,6 +60,12 @@ def _is_masked(score: Expr) -> Expr:
         case Expr("add", (a, b)):
             return _is_masked(a) | _is_masked(b)
     return FALSE
+
+
+def _in_bf16(low: Expr, high: Expr) -> Expr:
+    """Two weights in one word. Ties go up, and a NaN may be lost: it is in the row's total as well."""
+    low, high = (bitcast(x, U32) + 0x8000 for x in (low, high))
+    return low >> 16 | high & 0xFFFF0000
 
 
 class AttentionKernel(CpuKernel):
@@ -103,13 +81,20 @@ class AttentionKernel(CpuKernel):
         self.value = attention.value
         self.width = cpu.lanes(F32)
         self.key_row = attention.key, attention.depth
-        self.dot = products(cpu, attention.key, attention.query, attention.depth)[0]
+        sizes = self.keys.extent, self.queries.extent
+        self.dot = products(cpu, attention.key, attention.query, attention.depth, sizes)[0]
+        self.tile_atom = self.dot.atom if self.dot.in_tiles else None
+        # Weights are rounded as the values are, where an instruction takes them so and the result is rounded too.
+        is_narrow = without_casts(self.value).dtype is nest.value.dtype is BF16
+        self.weighing = self.dot.atom if is_narrow else None
         self.score = self.with_packed_constants(attention.score, self.queries)
         self.is_masked = _is_masked(self.score)
 
         shapes = ranked_shapes(cpu, self.width, [self.keys.extent, self.column.extent], self.queries.extent, 8)
-        sizes = (cpu.l1_bytes // 3, cpu.l1_bytes // 6, cpu.l1_bytes)
-        self.candidates = [self._blocked(shape, size) for size in sizes for shape in shapes[:3]]
+        if self.tile_atom:
+            shapes = [shape for shape in shapes if shape.vectors * self.width % amx.SIDE == 0]
+        budgets = cpu.l1_bytes // 3, cpu.l1_bytes // 6, cpu.l1_bytes
+        self.candidates = [self._blocked(shape, size) for size in budgets for shape in shapes[:3]]
 
     def adopt(self, schedule: AttentionSchedule) -> None:
         self.schedule = s = schedule
@@ -119,20 +104,32 @@ class AttentionKernel(CpuKernel):
         self.work = self.tasks * s.block_queries * self.keys.extent * (self.key_row[1].extent + self.column.extent)
         self.skips = self.is_masked is not FALSE and self.keys.extent.high > s.block_keys
         self.reasons = [f"scores exist only for {s.block_keys} keys by {s.block_queries} queries at a time, in L1"]
+        if self.dot.atom:
+            self.reasons.append(f"{self.dot.atom} takes {'both products' if self.weighing else 'the first product'}")
         if self.skips:
             self.reasons.append("blocks that the mask hides altogether are skipped")
 
     def _blocked(self, shape: TileShape, score_bytes: int) -> AttentionSchedule:
         queries = shape.vectors * self.width
-        keys = max(score_bytes // (queries * F32.bytes * shape.rows), 1) * shape.rows
+        rows = amx.SIDE if self.tile_atom else shape.rows
+        keys = max(score_bytes // (queries * F32.bytes * rows), 1) * rows
         return AttentionSchedule(shape.rows, queries, keys, shape.unroll_from_scratch(self.cpu))
+
+    @property
+    def tuned_value(self) -> Expr:
+        """Where an instruction takes bf16, one entry serves values in either type."""
+        (attention, *_) = filter(is_attention, find(self.nest.value, "reduce"))
+        value = operands_of(attention)[1]
+        if self.dot.atom is None or (read := without_casts(value)).op != "load":
+            return self.nest.value
+        return substitute(self.nest.value, {value: load(read.pointer, read.offset, F32, read.mask)})
 
     def values(self) -> Sequence[Expr]:
         epilogue = self.attention.epilogue
         return [epilogue, self.score, self.dot.number, self.dot.vector, self.value, self.keys.extent]
 
-    def _array(self, rows: int, dtype: DType = F32) -> _Rows:
-        return _Rows(self.scratch(rows * self.schedule.block_queries, dtype), self.schedule.block_queries, dtype)
+    def _array(self, rows: int, dtype: DType = F32) -> Matrix:
+        return Matrix(self.scratch(rows * self.schedule.block_queries, dtype), self.schedule.block_queries, dtype)
 
     def _for_query(self, value: Expr, at: Bindings, query: Expr) -> Expr:
         """`value` for a query that may lie past the last one."""
@@ -164,10 +161,12 @@ class AttentionKernel(CpuKernel):
         scores = self._array(s.block_keys + s.tile_rows)
         results = self._array(self.column.extent.value)
         self._prefetch_start(code, at, query_block)
+        weights = self._array(s.block_keys // 2 + 1, U32) if self.weighing else scores
         queries.fill(
             code,
             self.width,
             depth.extent,
+            s.block_queries,
             lambda k, n: self._for_query(self.dot.vector, at | {depth: k}, first_query + n),
         )
         peaks = [code.local(const(-math.inf, F32), lane(self.width)) for _ in self.lanes]
@@ -178,13 +177,18 @@ class AttentionKernel(CpuKernel):
             self._stage_masks(code, block)
             with code.when(~self._is_hidden(code, block, peaks) if self.skips else TRUE):
                 earlier = [code.let(peak) for peak in peaks]
-                self._multiply_keys(code, block, queries)
+                both = BlockProducts(code, self.scratch, self.width, s, self.attention, at, block.first, count)
+                both.find_scores(self.dot, queries, scores)
                 self._finish_scores(code, block, peaks)
                 # While a row is all -inf, shifting by 0 keeps its weights 0 rather than NaN.
                 shifts = [code.let(select(peak.eq(-math.inf), 0, peak)) for peak in peaks]
                 decays = [code.let(attention_weight(old - shift)) for old, shift in zip(earlier, shifts, strict=True)]
-                self._exponentiate(code, block, shifts, decays, totals)
-                self._multiply_values(code, block, results, decays)
+                sums = self._exponentiate(code, block, shifts, weights)
+                for total, decay, own in zip(totals, decays, sums, strict=True):
+                    code.assign(total, multiply_add(total, decay, own))
+                for row, vector, own in both.weighted_values(self.weighing, weights):
+                    place = row, self.lanes[vector]
+                    results.put(code, *place, multiply_add(results.get(*place, block.first > 0), decays[vector], own))
         self._store_results(code, at, query_block, results, totals)
         for output, (lanes, peak, total) in itertools.product(
             self.attention.statistics, zip(self.lanes, peaks, totals, strict=True)
@@ -192,23 +196,6 @@ class AttentionKernel(CpuKernel):
             here = at | {self.queries: first_query + lanes, LOG_SUM_EXP: log_sum_exp(peak, total)}
             is_real = first_query + lanes < self.queries.extent
             code.store(output.pointer, substitute(output.offset, here), substitute(output.value, here), is_real)
-
-    def _gathered(self, code: Builder, block: _Block, operand: Expr, along: Expr) -> Expr:
-        """A block of rows that a table chooses is looked up once, into cache. Anything else is read where it lies."""
-        if not any(self.keys in lookup.free for lookup in lookups_in(without_casts(operand))):
-            return operand
-        length = along.extent.value
-        if self.schedule.block_keys * length * operand.dtype.bytes > LARGEST_GATHERED:
-            return operand
-        rows = self.scratch(self.schedule.block_keys * length, operand.dtype)
-        with code.loop(block.count) as key:
-            for steps in vector_steps(code, length, self.width, 4):
-                for step in steps:
-                    vector = evaluate(
-                        operand, block.at | {self.keys: block.first + key, along: step.position}, step.mask
-                    )
-                    code.store(rows, key * length + step.position, vector, step.mask)
-        return load(rows, (self.keys - block.first) * length + along, operand.dtype)
 
     def _stage_masks(self, code: Builder, block: _Block) -> None:
         """A mask or a bias lies along the keys, so it is transposed first."""
@@ -219,7 +206,7 @@ class AttentionKernel(CpuKernel):
                     return self._for_query(read, block.at | {self.keys: block.first + key}, block.first_query + column)
 
                 block.staged[read] = self._array(self.schedule.block_keys, read.dtype)
-                block.staged[read].fill(code, self.width, block.count, source)
+                block.staged[read].fill(code, self.width, block.count, self.schedule.block_queries, source)
 
     def _at_score(self, code: Builder, value: Expr, block: _Block, key: Expr, lanes: Expr) -> Expr:
         """Evaluate part of the score's formula for one key and a vector of queries."""
@@ -261,19 +248,6 @@ class AttentionKernel(CpuKernel):
                     code.assign(finite, finite & (abs(reduce(Expr.__add__, parts)) < math.inf))
         return reduce_lanes("min", finite)
 
-    def _multiply_keys(self, code: Builder, block: _Block, queries: _Rows) -> None:
-        height = self.schedule.tile_rows
-        depth = self.dot.depth
-        key = self._gathered(code, block, self.dot.number, depth)
-        with code.loop(index.ceildiv(block.count, height)) as n:
-            for rows in tile_rows(code, block.first + n * height, self.keys.extent, height):
-                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32, self.dot)
-                for k in unrolled_steps(code, depth.extent, self.schedule.unroll):
-                    numbers = [substitute(key, block.at | {depth: k, self.keys: row}) for row in rows]
-                    tile.multiply_add(numbers, [queries.get(k, lanes) for lanes in self.lanes])
-                for row, vector, dot in tile:
-                    block.scores.put(code, n * height + row, self.lanes[vector], dot)
-
     def _finish_scores(self, code: Builder, block: _Block, peaks: list[Expr]) -> None:
         """Apply the scale, mask and bias to the dot products, and find their maxima."""
         with code.loop(block.count) as key:
@@ -284,37 +258,23 @@ class AttentionKernel(CpuKernel):
                 block.scores.put(code, key, lanes, score)
                 code.assign(peak, select(score > peak, score, peak))  # A NaN reaches the total regardless.
 
-    def _exponentiate(
-        self, code: Builder, block: _Block, shifts: list[Expr], decays: list[Expr], totals: list[Expr]
-    ) -> None:
-        # A block's sums start from zero, here and for the values, so that a long row of keys loses few digits.
-        sums = [code.local(const(0, F32), lane(self.width)) for _ in totals]
-        with code.loop(block.count) as key:
-            if self.keys.extent.high > self.schedule.block_keys:
+    def _exponentiate(self, code: Builder, block: _Block, shifts: list[Expr], weights: Matrix) -> list[Expr]:
+        """Gives the weights' sums. These start from zero, as the values' do, so that a long row loses few digits."""
+        sums = [code.local(const(0, F32), lane(self.width)) for _ in shifts]
+        group = 2 if self.weighing else 1
+        with code.loop(index.ceildiv(block.count, group)) as step:
+            keys = [step * group + n for n in range(group)]
+            for key in keys if self.keys.extent.high > self.schedule.block_keys else ():
                 self._prefetch_key(code, block.at, block.first + self.schedule.block_keys + key)
             for lanes, shift, total in zip(self.lanes, shifts, sums, strict=True):
-                weight = code.let(attention_weight(block.scores.get(key, lanes) - shift))
-                block.scores.put(code, key, lanes, weight)
-                code.assign(total, total + weight)
-        for total, decay, own in zip(totals, decays, sums, strict=True):
-            code.assign(total, multiply_add(total, decay, own))
-
-    def _multiply_values(self, code: Builder, block: _Block, results: _Rows, decays: list[Expr]) -> None:
-        height = self.schedule.tile_rows
-        value = self._gathered(code, block, self.value, self.column)
-        with code.loop(index.ceildiv(self.column.extent, height)) as n:
-            for rows in tile_rows(code, n * height, self.column.extent, height):
-                tile = RegisterTile(code, lane(self.width), len(rows), len(self.lanes), F32)
-                for key in unrolled_steps(code, block.count, self.schedule.unroll):
-                    at = block.at | {self.keys: block.first + key}
-                    numbers = [substitute(value, at | {self.column: row}) for row in rows]
-                    tile.multiply_add(numbers, [block.scores.get(key, lanes) for lanes in self.lanes])
-                for row, vector, total in tile:
-                    place = n * height + row, self.lanes[vector]
-                    results.put(code, *place, multiply_add(results.get(*place, block.first > 0), decays[vector], total))
+                first, *second = (attention_weight(block.scores.get(key, lanes) - shift) for key in keys)
+                own = [code.let(first), *(code.let(select(keys[1] < block.count, x, 0)) for x in second)]
+                weights.put(code, step, lanes, _in_bf16(*own) if self.weighing else own[0])
+                code.assign(total, total + reduce(Expr.__add__, own))
+        return sums
 
     def _store_results(
-        self, code: Builder, at: Bindings, query_block: Expr, results: _Rows, totals: list[Expr]
+        self, code: Builder, at: Bindings, query_block: Expr, results: Matrix, totals: list[Expr]
     ) -> None:
         block = self.schedule.block_queries
         inverses = [code.let(1 / total) for total in totals]

@@ -11,6 +11,7 @@ from tilecast.ir.nest import RESULT, LoopNest
 from tilecast.kernels.base import Kernel
 from tilecast.runtime.abi import SCRATCH_BYTES
 from tilecast.support.dtypes import INDEX, POINTER, DType
+from tilecast.targets.atoms import Atom
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.vectors import in_first_lane
 
@@ -34,6 +35,7 @@ def result_so_far(code: Builder) -> Expr:
 
 class CpuKernel(Kernel):
     work: Expr  # In scalar operations.
+    tile_atom: Atom | None = None  # The instruction of AMX that it uses.
 
     def __init__(self, nest: LoopNest, cpu: Cpu) -> None:
         super().__init__(nest, cpu)

@@ -12,7 +12,7 @@ Weights are packed in exactly this order, so each thread reads them as one strea
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,11 +26,14 @@ from tilecast.ir.nest import RESULT, LoopNest, is_streamed, stride_of, typical_s
 from tilecast.kernels.contraction import Contraction
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
 from tilecast.kernels.cpu.gemm_schedule import GemmSchedule, gemm_schedules
-from tilecast.support.dtypes import I8, I32
+from tilecast.support.dtypes import I8, I32, U32
+from tilecast.targets.atoms import TILE_ROWS, Atom
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.cpu import amx
 from tilecast.tiles.cpu.products import Product, products
 from tilecast.tiles.cpu.registers import RegisterTile, tile_rows, unrolled_steps
 from tilecast.tiles.cpu.saturation import WHOLE, StepOrder
+from tilecast.tiles.cpu.scratch import Matrix
 from tilecast.tiles.cpu.transpose import for_each_vector
 from tilecast.tiles.totals import carried
 from tilecast.tiles.vectors import CACHE_LINE, Step, block_length, evaluate, prefetch, vector_steps
@@ -69,7 +72,8 @@ class GemmKernel(CpuKernel):
     def __init__(self, nest: LoopNest, cpu: Cpu, contraction: Contraction) -> None:
         super().__init__(nest, cpu)
         self.c = c = contraction
-        found = [Product(c.left, c.right, c.depth)] if nest.laid_out else products(cpu, c.left, c.right, c.depth)
+        operands = c.left, c.right, c.depth
+        found = [Product(*operands)] if nest.laid_out else products(cpu, *operands, [c.m.extent, c.n.extent])
         self._products = {product.instruction: product for product in found}
         if not nest.laid_out:
             ways = [self.is_packable(c.right)]
@@ -90,7 +94,9 @@ class GemmKernel(CpuKernel):
         self.may_saturate = FALSE if self.product.may_saturate is FALSE else TRUE
         c = self.c
         self.width = self.cpu.lanes(c.total.dtype)
-        self.reads_in_place = not self.is_packed and c.m.extent.high <= s.tile_rows and is_streamed(self.right, c.n)
+        self.tile_atom = self.product.atom if self.product.in_tiles else None
+        is_read_once = c.m.extent.high <= s.tile_rows and not self.tile_atom
+        self.reads_in_place = not self.is_packed and is_read_once and is_streamed(self.right, c.n)
         self.panels = index.ceildiv(c.n.extent, s.tile_columns)
         self.panel = axis("panel", self.panels)
         self.tiles = index.ceildiv(c.m.extent, s.tile_rows)
@@ -190,8 +196,11 @@ class GemmKernel(CpuKernel):
                 with code.when(self._is_wanted(code, block, first_row)):
                     with code.when(is_last):
                         self._prefetch_for_epilogue(code, block, first_row)
-                    for rows in tile_rows(code, first_row, c.m.extent, s.tile_rows):
-                        self._multiply(code, block, tile, rows, right, own)
+                    if self.tile_atom and right is not None:
+                        self._multiply_tiles(code, self.tile_atom, block, tile, first_row, right, own)
+                    else:
+                        for rows in tile_rows(code, first_row, c.m.extent, s.tile_rows):
+                            self._multiply(code, block, tile, rows, right, own)
                     if earlier is not None:
                         place = advance(earlier, tile * s.tile_rows * s.tile_columns, c.total.dtype)
                         self._carry(code, tap_block * depth_blocks + depth_block, is_last, own, place)
@@ -238,6 +247,50 @@ class GemmKernel(CpuKernel):
             for_each_vector(code, self.width, block.depth, s.tile_columns, partial(self._right_at, block, tap), sink)
         return copy
 
+    def _prefetcher(self, code: Builder, block: _Block, tile: Expr, right: Expr, words: int) -> Callable[[Expr], None]:
+        """The task's tiles divide the next block between them. Each turn, which takes `words`, asks for some of it."""
+        s = self.schedule
+        turn_bytes = words * self.right.dtype.bytes
+        turns = block.taps * block.depth * s.tile_columns // words
+        lines = math.ceil(turn_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch
+        pace = code.let(minimum(index.ceildiv(turn_bytes, block.tiles), lines * CACHE_LINE))
+        ahead = advance(right, turns * (turn_bytes + tile * pace), I8)
+
+        def ask(turn: Expr) -> None:
+            for line in range(lines):
+                code.emit(effects.Prefetch(advance(ahead, turn * pace + line * CACHE_LINE, I8)))
+
+        return ask
+
+    def _multiply_tiles(
+        self, code: Builder, atom: Atom, block: _Block, tile: Expr, first_row: Expr, right: Expr, sums: Expr
+    ) -> None:
+        """As `_multiply` does. A copy of the rows holds one tap after another, as the right operand does."""
+        c = self.c
+        s = self.schedule
+        length = s.block_taps * s.block_depth + TILE_ROWS  # Rows at a power of two would share a set of L1.
+        left = Matrix(self.scratch(s.tile_rows * length, U32), length)
+        rows = minimum(s.tile_rows, c.m.extent - first_row)
+
+        def word(tap: Expr, row: Expr, k: Expr) -> Expr:
+            at = {c.batch: block.batch, c.m: first_row + row, c.taps: block.first_tap + tap}
+            return substitute(self.left, at | {self.depth: block.start + k})
+
+        if c.taps.extent is ONE:
+            left = amx.in_rows(code, partial(word, ZERO), rows, block.depth, s.tile_rows, left)
+        else:
+            with code.loop(block.taps) as tap:
+                left.starting_at(0, tap * block.depth).fill(code, self.width, rows, block.depth, partial(word, tap))
+        amx.multiply(
+            code,
+            atom,
+            (left, Matrix(right, s.tile_columns)),
+            Matrix(sums, s.tile_columns),
+            (s.tile_rows, s.tile_columns, block.taps * block.depth),
+            adds=block.first_tap + block.start > 0,
+            at_each_step=self._prefetcher(code, block, tile, right, TILE_ROWS * amx.SIDE),
+        )
+
     def _multiply(
         self, code: Builder, block: _Block, tile: Expr, rows: list[Expr], right: Expr | None, sums: Expr
     ) -> None:
@@ -248,12 +301,8 @@ class GemmKernel(CpuKernel):
         columns = [first + lanes for first in range(0, s.tile_columns, self.width)]
 
         # Each block starts from zero, so that its terms are not rounded to the last place of all before it.
-        registers = RegisterTile(code, lanes, len(rows), len(columns), c.total.dtype, self.product)
-        # The task's tiles divide the next block between them, and each step asks for a line or a few of it.
-        steps = block.taps * block.depth
-        step_bytes = s.tile_columns * self.right.dtype.bytes
-        lines = math.ceil(step_bytes / CACHE_LINE / max(estimate(self.tiles), 1)) * s.prefetch
-        pace = code.let(minimum(index.ceildiv(step_bytes, block.tiles), lines * CACHE_LINE))
+        registers = RegisterTile(code, lanes, len(rows), len(columns), c.total.dtype, self.product.atom)
+        ask = None if right is None else self._prefetcher(code, block, tile, right, s.tile_columns)
         # Each step then reads another page, as of an image in planes, which the hardware does not foresee.
         read = without_casts(self.left)
         lies_across = read.op == "load" and typical_stride(read, self.depth) >= FAR
@@ -263,14 +312,12 @@ class GemmKernel(CpuKernel):
             in_order = ((k, k, WHOLE) for k in unrolled_steps(code, block.depth, s.unroll))
             for turn, k, masks in in_order if block.order is None else block.order.steps(code, tap):
                 step = tap * block.depth + k
-                if right is None:
+                if right is None or ask is None:
                     vectors = [self._right_at(block, tap, k, column) for column in columns]
                     prefetch(code, without_casts(self._right_at(block, tap, k + STEPS_AHEAD, c.n)), c.n, s.tile_columns)
                 else:
                     vectors = [load(right, step * s.tile_columns + column, self.right.dtype) for column in columns]
-                    ahead = advance(right, steps * (step_bytes + tile * pace), I8)
-                    for line in range(lines):
-                        code.emit(effects.Prefetch(advance(ahead, (step - k + turn) * pace + line * CACHE_LINE, I8)))
+                    ask(tap * block.depth + turn)
                 if lies_across:
                     later = {c.m: rows[0] + ROWS_AHEAD + c.m, self.depth: block.start + k}
                     prefetch(code, substitute(read, at | later), c.m, 1)
@@ -278,7 +325,8 @@ class GemmKernel(CpuKernel):
                 if self.product.atom is None:
                     vectors = [vector.to(self.left.dtype) for vector in vectors]
                 for mask in masks:
-                    registers.multiply_add(numbers, vectors if masks is WHOLE else [x & mask for x in vectors])
+                    weights = vectors if masks is WHOLE else [x & mask for x in vectors]
+                    registers.multiply_add(numbers, weights, self.product.is_swapped)
         has_sums = block.first_tap + block.start > 0
         for row, vector, total in registers:
             place = row * s.tile_columns + columns[vector]

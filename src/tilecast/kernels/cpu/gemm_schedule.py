@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 
-from tilecast.ir.expr import TRUE, Expr
+from tilecast.ir.expr import ONE, TRUE, Expr
 from tilecast.ir.expr.patterns import without_casts
 from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.kernel import ZEROS_BYTES
 from tilecast.ir.nest import stride_of
 from tilecast.kernels.contraction import Contraction
+from tilecast.targets.atoms import TILE_ROWS
 from tilecast.targets.cpu import Cpu
+from tilecast.tiles.cpu.amx import SIDE, row_stride
 from tilecast.tiles.cpu.products import Product
 from tilecast.tiles.cpu.registers import UNROLL, TileShape, ranked_shapes
 
@@ -43,6 +45,8 @@ def gemm_schedules(
     # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
     is_regular = step is not None and read.mask is TRUE and (step.value or 0) * read.dtype.bytes % 4096
     shapes = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8, product.atom)
+    if product.in_tiles:
+        shapes = _shapes_in_tiles(c, product)
     best, *others = (shape for shape in shapes if panel in (None, shape.vectors * width))
     # A block, the next one as it is prefetched, and the rows that pass through, all share the L2 cache.
     first = _blocked(c, product, cpu, is_packed, best, cpu.l2_bytes // 4)
@@ -57,14 +61,23 @@ def gemm_schedules(
     return list(dict.fromkeys([first, *variants]))
 
 
+def _shapes_in_tiles(c: Contraction, product: Product) -> list[TileShape]:
+    """Rows that must be copied first serve a wider panel."""
+    rows = SIDE if c.m.extent.high > TILE_ROWS else TILE_ROWS
+    is_in_place = c.taps.extent is ONE and row_stride(product.number, c.m, product.depth) is not None
+    counts = (2, 4) if is_in_place or estimate(c.n.extent) <= SIDE else (4, 2)
+    return [TileShape(rows, vectors) for vectors in counts]
+
+
 def _blocked(
     c: Contraction, product: Product, cpu: Cpu, is_packed: bool, shape: TileShape, block_bytes: int
 ) -> GemmSchedule:
     item = c.total.dtype.bytes
     run = product.depth.extent
     columns = shape.vectors * cpu.lanes(c.total.dtype)
-    longest = min(block_bytes // (columns * item * product.rows), LONGEST_RUN)
-    depth = _even_block(run, longest)
+    step = TILE_ROWS if product.in_tiles else 1  # Words of the sum.
+    longest = min(block_bytes // (columns * item * product.rows // step), LONGEST_RUN)
+    depth = _even_block(run // step, longest // step) * step
     rows = min(max(cpu.l2_bytes // 2 // (max(estimate(run), 1) * item), FEWEST_BLOCK_ROWS), MOST_BLOCK_ROWS)
     weights = estimate(c.batch.extent * c.n.extent * c.taps.extent * run) * item
     return GemmSchedule(

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tilecast.runtime.abi import Pool
+from tilecast.runtime.abi import AMX, Pool
 from tilecast.runtime.system import cgroups
 
 MEMINFO = Path("/proc/meminfo")
@@ -24,7 +24,9 @@ ANNOUNCED_FEATURES = {
     "aarch64": {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)},
     "riscv64": {"v": (_HWCAP, 21)},
 }
-_X86_FLAGS = {"avxvnni": "avx_vnni"}  # Those that NumPy does not ask for.
+_X86_FLAGS = {"avxvnni": "avx_vnni"} | {name: name.replace("-", "_") for name in AMX}  # NumPy does not ask for these.
+# A process that uses AMX without this system call is killed: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+TILE_REQUEST = 158, 0x1023, 18
 POOL_FUNCTIONS = {Pool.YIELD: "sched_yield", Pool.WAIT: "sem_wait", Pool.WAKE: "sem_post"}
 
 
@@ -35,7 +37,9 @@ def libc() -> ctypes.CDLL:
 
 def announced_features(architecture: str) -> frozenset[str]:
     if (announced := ANNOUNCED_FEATURES.get(architecture)) is None:
-        return frozenset(name for name, flag in _X86_FLAGS.items() if re.search(rf" {flag}\b", _cpu_description()))
+        listed = frozenset(name for name, flag in _X86_FLAGS.items() if re.search(rf" {flag}\b", _cpu_description()))
+        is_refused = not listed.isdisjoint(AMX) and libc().syscall(*map(ctypes.c_long, TILE_REQUEST))
+        return listed.difference(AMX) if is_refused else listed
     return frozenset(name for name, (entry, bit) in announced.items() if libc().getauxval(entry) >> bit & 1)
 
 

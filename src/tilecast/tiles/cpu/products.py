@@ -1,7 +1,7 @@
 """The two operands of a register tile, in the form that a multiply instruction takes.
 
-With an atom, a step covers several terms of the sum, and each operand is a word that holds them. Nothing else in a
-kernel changes.
+With an atom, a step covers several terms of the sum, and each operand is a word that holds them. For AMX, zeros fill
+the sum up to whole tiles.
 """
 
 import operator
@@ -11,11 +11,11 @@ from functools import reduce
 
 from tilecast.ir.expr import FALSE, ONE, TRUE, Expr, axis, const, index
 from tilecast.ir.expr.patterns import without_casts
-from tilecast.ir.expr.rewrite import substitute
+from tilecast.ir.expr.rewrite import masked, substitute
 from tilecast.ir.expr.scalar import bitcast, load
 from tilecast.ir.nest import stride_of
 from tilecast.support.dtypes import I32, unsigned
-from tilecast.targets.atoms import Atom, cpu_atoms
+from tilecast.targets.atoms import TILE_ROWS, Atom, cpu_atoms
 from tilecast.targets.cpu import Cpu
 
 
@@ -37,29 +37,43 @@ class Product:
         """Those that one instruction takes."""
         return self.atom.shape[0] if self.atom else 1
 
+    @property
+    def in_tiles(self) -> bool:
+        return self.atom is not None and self.atom.in_tiles
 
-def products(cpu: Cpu, number: Expr, vector: Expr, depth: Expr) -> list[Product]:
-    """The ways to multiply, the best first."""
-    return list(_with_atoms(cpu, number, vector, depth)) or [Product(number, vector, depth)]
+
+def products(cpu: Cpu, number: Expr, vector: Expr, depth: Expr, sizes: Sequence[Expr]) -> list[Product]:
+    """The ways to multiply, the best first. The result has these `sizes`."""
+    return list(_with_atoms(cpu, number, vector, depth, sizes)) or [Product(number, vector, depth)]
 
 
-def _with_atoms(cpu: Cpu, number: Expr, vector: Expr, depth: Expr) -> Iterator[Product]:
+def fills_tiles(sizes: Sequence[Expr]) -> bool:
+    """Whether rows, columns and words along the sum all fill enough of a tile for it to beat vectors."""
+    return all(size.high >= TILE_ROWS // 2 for size in sizes)
+
+
+def side_by_side(terms: Sequence[Expr]) -> Expr:
+    bits = terms[0].dtype.bits
+    word = unsigned(len(terms) * bits)
+    return reduce(operator.or_, (bitcast(x, unsigned(bits)).to(word) << n * bits for n, x in enumerate(terms)))
+
+
+def _with_atoms(cpu: Cpu, number: Expr, vector: Expr, depth: Expr, sizes: Sequence[Expr]) -> Iterator[Product]:
     """An atom applies if the broadcast operand lies in whole words along `depth`."""
     left, right = without_casts(number), without_casts(vector)
     if left.op != "load" or stride_of(left, depth) is not ONE or depth in left.mask.free:
         return
     for atom in cpu_atoms(cpu, left.dtype, right.dtype, number.dtype):
-        steps, start = (index.exact_quotient(x, const(atom.depth)) for x in (depth.extent, left.offset - depth))
-        if steps is None or start is None:
+        steps, start = (index.exact_quotient(x, const(atom.group)) for x in (depth.extent, left.offset - depth))
+        if steps is None or start is None or (atom.in_tiles and not fills_tiles([*sizes, steps])):
             continue
-        step = axis(depth.attr, steps)
-        bits = right.dtype.bits
-        word = unsigned(atom.depth * bits)
-        terms = [substitute(right, {depth: step * atom.depth + n}) for n in range(atom.depth)]
-        packed = reduce(operator.or_, (bitcast(x, unsigned(bits)).to(word) << n * bits for n, x in enumerate(terms)))
+        step = axis(depth.attr, index.ceildiv(steps, TILE_ROWS) * TILE_ROWS if atom.in_tiles else steps)
+        is_real = step < steps
+        terms = [masked(substitute(right, {depth: step * atom.group + n}), is_real) for n in range(atom.group)]
         is_swapped = left.dtype is not atom.operands[0]
-        words = load(left.pointer, start + step, unsigned(atom.depth * left.dtype.bits), left.mask)
-        yield Product(words, packed, step, atom, is_swapped, _may_saturate(terms, is_swapped) if atom.then else FALSE)
+        words = load(left.pointer, start + step, unsigned(atom.group * left.dtype.bits), left.mask & is_real)
+        may_saturate = _may_saturate(terms, is_swapped) if atom.then else FALSE
+        yield Product(words, side_by_side(terms), step, atom, is_swapped, may_saturate)
 
 
 def _may_saturate(terms: Sequence[Expr], are_unsigned: bool) -> Expr:

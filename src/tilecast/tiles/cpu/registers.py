@@ -17,7 +17,6 @@ from tilecast.ir.kernel import Builder, rearranged, width_of, words
 from tilecast.support.dtypes import DType
 from tilecast.targets.atoms import Atom
 from tilecast.targets.cpu import Cpu
-from tilecast.tiles.cpu.products import Product
 
 UNROLL = 2
 
@@ -101,19 +100,18 @@ def tile_rows(code: Builder, first: Expr, extent: Expr, height: int) -> Iterator
 
 class RegisterTile:
     def __init__(
-        self, code: Builder, lanes: Expr, rows: int, vectors: int, dtype: DType, product: Product | None = None
+        self, code: Builder, lanes: Expr, rows: int, vectors: int, dtype: DType, atom: Atom | None = None
     ) -> None:
         self._code = code
         self._rows = rows
-        self._atom = product.atom if product else None
-        self._is_swapped = product is not None and product.is_swapped
-        self._height = height = product.rows if product else 1
+        self._atom = atom
+        self._height = height = atom.shape[0] if atom else 1
         self._columns = width_of(lanes) // height  # Of one atom.
         self._accumulators = [
             [code.local(const(0, dtype), lanes) for _ in range(vectors * height)] for _ in range(0, rows, height)
         ]
 
-    def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr]) -> None:
+    def multiply_add(self, numbers: Sequence[Expr], vectors: Sequence[Expr], is_swapped: bool = False) -> None:
         code = self._code
         height = self._height
         spans = [range(n * self._columns, (n + 1) * self._columns) for n in range(height)]
@@ -122,13 +120,12 @@ class RegisterTile:
         for accumulators, group in zip(self._accumulators, itertools.batched(numbers, height), strict=True):
             left = code.let(rearranged(group))
             for total, right in zip(accumulators, rights, strict=True):
-                code.assign(total, self._step(left, right, total))
+                code.assign(total, self._step(*((right, left) if is_swapped else (left, right)), total))
 
     def _step(self, left: Expr, right: Expr, total: Expr) -> Expr:
         if self._atom is None:
             return multiply_add(left, right, total)
-        operands = (right, left) if self._is_swapped else (left, right)
-        in_words = [words(x) if self._height > 1 else x for x in operands]
+        in_words = [words(x) if self._height > 1 else x for x in (left, right)]
         return intern("dot", total.dtype, (total, *in_words), self._atom)
 
     def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
