@@ -88,9 +88,15 @@ def exp_of_nonpositive(x: Expr) -> Expr:
 
 
 def attention_weight(x: Expr) -> Expr:
-    """Cheaper still: it gives 0 in place of most denormals, which are nothing beside the row's weight of 1."""
-    near_one, n = _split_exp(maximum(x, -_format(x.dtype)[2] * math.log(2)))
-    return near_one * _power_of_two(n, x.dtype)
+    """Cheaper still, for f32. Its relative error grows with -x, and it gives 0 in place of most denormals: such
+    weights are nothing beside the row's weight of 1.
+    """
+    _, mantissa_bits, bias = _format(F32)
+    x = maximum(x, -bias * math.log(2))
+    rounder = const(1.5 * 2**mantissa_bits + bias, F32)
+    shifted = multiply_add(x, math.log2(math.e), rounder)
+    near_one = polynomial(multiply_add(shifted - rounder, -math.log(2), x), _EXP[F32])
+    return near_one * bitcast(bitcast(shifted, I32) << mantissa_bits, F32)
 
 
 def log(x: Expr) -> Expr:

@@ -36,6 +36,7 @@ Bindings = dict[Expr, Expr]
 # Masks add -inf or the least float. A score below the first number has no weight beside one above the second.
 MASKED_SCORE = -1e30
 LIVE_SCORE = -1e29
+ROW_CYCLES = 0.4  # Keys and values come from afar for each block of queries, so wide blocks pay.
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,17 @@ class AttentionKernel(CpuKernel):
         self.score = self.with_packed_constants(attention.score, self.queries)
         self.is_masked = _is_masked(self.score)
 
-        shapes = ranked_shapes(cpu, self.width, [self.keys.extent, self.column.extent], self.queries.extent, 8)
-        if self.tile_atom:
-            shapes = [shape for shape in shapes if shape.vectors * self.width % amx.SIDE == 0]
-        budgets = cpu.l1_bytes // 3, cpu.l1_bytes // 6, cpu.l1_bytes
-        self.candidates = [self._blocked(shape, size) for size in budgets for shape in shapes[:3]]
+        heights = self.keys.extent, self.column.extent
+        shapes = ranked_shapes(cpu, self.width, heights, self.queries.extent, 8, row_cycles=ROW_CYCLES)
+        self._shapes = [shape for shape in shapes if not self.tile_atom or shape.vectors * self.width % amx.SIDE == 0]
+        self.candidates = self._schedules(self._shapes[:3])
+
+    def _schedules(self, shapes: Sequence[TileShape]) -> list[AttentionSchedule]:
+        l1 = self.cpu.l1_bytes
+        return [self._blocked(shape, size) for size in (l1 // 3, l1 // 6, l1) for shape in shapes]
+
+    def feasible_schedules(self) -> list[AttentionSchedule]:
+        return self._schedules(self._shapes)
 
     def adopt(self, schedule: AttentionSchedule) -> None:
         self.schedule = s = schedule
@@ -169,6 +176,7 @@ class AttentionKernel(CpuKernel):
             s.block_queries,
             lambda k, n: self._for_query(self.dot.vector, at | {depth: k}, first_query + n),
         )
+        results.fill(code, self.width, self.column.extent, s.block_queries, lambda *_: const(0, F32))
         peaks = [code.local(const(-math.inf, F32), lane(self.width)) for _ in self.lanes]
         totals = [code.local(const(0, F32), lane(self.width)) for _ in self.lanes]
         with code.loop(maximum(index.ceildiv(self.keys.extent, s.block_keys), 1)) as key_block:
@@ -188,7 +196,7 @@ class AttentionKernel(CpuKernel):
                     code.assign(total, multiply_add(total, decay, own))
                 for row, vector, own in both.weighted_values(self.weighing, weights):
                     place = row, self.lanes[vector]
-                    results.put(code, *place, multiply_add(results.get(*place, block.first > 0), decays[vector], own))
+                    results.put(code, *place, multiply_add(results.get(*place), decays[vector], own))
         self._store_results(code, at, query_block, results, totals)
         for output, (lanes, peak, total) in itertools.product(
             self.attention.statistics, zip(self.lanes, peaks, totals, strict=True)

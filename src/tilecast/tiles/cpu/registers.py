@@ -43,16 +43,25 @@ class TileShape:
         return UNROLL if self.registers + self.vectors <= cpu.registers else 1
 
 
-def _cycles(rows: int, vectors: int, cpu: Cpu) -> float:
+def _cycles(rows: int, vectors: int, cpu: Cpu, row_cycles: float) -> float:
     """The time of one step. The last term prefers, among equals, the tile that loads less."""
     limits = (rows * vectors / MULTIPLY_ADDS, (rows + vectors) / LOADS, vectors * cpu.vector_bytes / L2_BYTES, LATENCY)
-    return max(limits) + 0.05 * (rows + vectors) if rows else 0
+    return max(limits) + 0.05 * vectors + row_cycles * rows if rows else 0
 
 
 def ranked_shapes(
-    cpu: Cpu, width: int, heights: Sequence[Size], columns: Size, most_rows: int, atom: Atom | None = None
+    cpu: Cpu,
+    width: int,
+    heights: Sequence[Size],
+    columns: Size,
+    most_rows: int,
+    atom: Atom | None = None,
+    row_cycles: float = 0.05,
 ) -> list[TileShape]:
-    """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`."""
+    """Shapes, by the cycles in which they cover products of each of these `heights` by `columns`.
+
+    Each row adds `row_cycles` to a step, for reading its number.
+    """
     atom_rows = atom.shape[0] if atom else 1
     is_pair = atom is not None and not atom.adds  # Each vector is then widened, or may make a step saturate.
 
@@ -64,12 +73,14 @@ def ranked_shapes(
         panels: float = math.ceil(estimate(columns) / (shape.vectors * width))
         if as_index(columns).value is None:  # On average, half of the last panel is wasted.
             panels = estimate(columns) / (shape.vectors * width) + 0.5
-        full = _cycles(shape.rows, shape.vectors, cpu) + is_pair * shape.vectors / (2 * MULTIPLY_ADDS)
+        full = _cycles(shape.rows, shape.vectors, cpu, row_cycles) + is_pair * shape.vectors / (2 * MULTIPLY_ADDS)
         cycles = 0.0
         for height in heights:
             tiles, rest = divmod(estimate(height), shape.rows)
             is_static = as_index(height).value is not None
-            cycles += tiles * full + (_cycles(rest, shape.vectors, cpu) if is_static else rest / shape.rows * full)
+            cycles += tiles * full + (
+                _cycles(rest, shape.vectors, cpu, row_cycles) if is_static else rest / shape.rows * full
+            )
         is_one_task = panels == 1 and all(estimate(height) <= shape.rows for height in heights)
         return panels * cycles * (1.5 if is_one_task else 1)  # One tile alone would leave other cores idle.
 
