@@ -17,7 +17,7 @@ from tilecast.ops import formulas
 from tilecast.ops.complex_formulas import conjugate
 from tilecast.ops.core import cast, elementwise, has_row_kernels, named_size, normalize_axis
 from tilecast.ops.views import as_complex, narrow, pad, padded_element, reshape, swap_axes
-from tilecast.support.dtypes import C64, C128, F64, I64, DType
+from tilecast.support.dtypes import C64, C128, F64, I64, INDEX, DType
 
 LARGEST_RADIX = 32  # A product takes this many complex terms for each element, which registers make cheap.
 LARGEST_TABLE = 512  # Past this, a prime factor makes the transform a convolution instead.
@@ -137,12 +137,20 @@ def _by_convolution(x: Tensor, padded: Expr, transform: Callable[[Tensor], Tenso
     """Bluestein's algorithm, from nk = (n² + k² - (k - n)²) / 2. `transform` takes rows of the padded length."""
     length = x.shape[-1]
     dtype = _complex_type(x)
-    chirp = compute([length], lambda n: _root(n * n % (2 * length), 2 * length, dtype))
+    whole = 2 * length
+
+    def turns(n: Expr) -> Expr:
+        """Vectors cannot divide by a size, but the squares of a dynamic length are exact in f64."""
+        if length.value is not None:
+            return n * n % whole
+        return n * n - formulas.floor((n * n).to(F64) / whole.to(F64)).to(INDEX) * whole
+
+    chirp = compute([length], lambda n: _root(turns(n), whole, dtype))
     mirrored = compute([padded], lambda n: conjugate(padded_element(chirp, [minimum(n, padded - n)])))
     turned = elementwise(lambda z, turn: z.to(dtype) * turn, x, chirp)
     spectrum = transform(_fitted(turned, x.rank - 1, padded))
-    whole = _inverse(elementwise(lambda a, b: a * b, spectrum, transform(mirrored)), transform)
-    return elementwise(lambda z, turn: z * turn, narrow(whole, x.rank - 1, 0, length), chirp)
+    convolved = _inverse(elementwise(lambda a, b: a * b, spectrum, transform(mirrored)), transform)
+    return elementwise(lambda z, turn: z * turn, narrow(convolved, x.rank - 1, 0, length), chirp)
 
 
 def _of_dynamic_length(x: Tensor) -> Tensor:
@@ -170,7 +178,11 @@ def _of_dynamic_length(x: Tensor) -> Tensor:
         side = select(2 * length > 4**n, 2 ** (n + 1), side)
     others = named(select(is_direct, 0, length), LONGEST_DYNAMIC)
     wide = named(select(is_direct, 0, side))
-    high = named(select(side * side >= 4 * length, wide // 2, wide))
+    high = wide
+    for sixteenths in 12, 10, 8, 6, 5:
+        lower = wide * sixteenths // 16
+        high = select(wide * lower >= 2 * length, lower, high)
+    high = named(high)
     convolved = _by_convolution(narrow(x, x.rank - 1, 0, others), wide * high, lambda y: _in_two_steps(y, wide, high))
     return compute(x.shape, lambda *i: select(i[-1] < others, padded_element(convolved, i), padded_element(direct, i)))
 

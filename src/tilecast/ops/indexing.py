@@ -20,7 +20,7 @@ from tilecast.ops.core import (
     require_rank,
 )
 from tilecast.ops.views import pick, replaced
-from tilecast.support.dtypes import F64, I64, INDEX
+from tilecast.support.dtypes import F64, I64, INDEX, U64
 
 Selection = tuple[Shape, Callable[[Sequence[Expr]], Sequence[Expr]]]  # A shape, and where each element is in x.
 Lookup = Callable[[Sequence[Expr]], Expr]
@@ -35,16 +35,16 @@ def _checked(indices: Tensor, extent: Expr, negative_wraps: bool) -> Lookup:
         position = indices[at].to(INDEX)
         return select(position < 0, position + extent, position) if negative_wraps else position
 
-    def fits(at: Sequence[Expr]) -> Expr:
-        return in_range(unclamped(at), extent)
+    def distance(*at: Expr) -> Expr:
+        """As an unsigned number. Where they wrap, indices go in the order 0, -1, 1, -2."""
+        given = indices[at].to(I64)
+        return (given << 1 ^ given >> 63 if negative_wraps else given).to(U64)
 
-    def offender(*at: Expr) -> Expr:
-        return select(fits(at), I64.limits[0], indices[at].to(I64))
-
-    if fits(positions_for(indices.shape)).value is not True:
-        all_fit = reduction.reduce("min", indices.shape, lambda *at: fits(at))
-        culprit = reduction.reduce("max", indices.shape, offender).to(INDEX)
-        require(all_fit, "index {} is out of range for a dimension of {}", culprit, extent)
+    if in_range(unclamped(positions_for(indices.shape)), extent).value is not True:
+        farthest = reduction.reduce("max", indices.shape, distance)
+        culprit = (farthest >> 1).to(I64) ^ -(farthest & 1).to(I64) if negative_wraps else farthest.to(I64)
+        all_fit = indices.size.eq(0) | (farthest < ((1 + negative_wraps) * extent).to(U64))
+        require(all_fit, "index {} is out of range for a dimension of {}", culprit.to(INDEX), extent)
     return lambda at: clamp(unclamped(at), 0, extent - 1)
 
 

@@ -39,9 +39,8 @@ def true_positions(mask: Tensor) -> Tensor:
     counts = cumulative("sum", flags, 0)
     length = flags.shape[0]
     count = read_size(clamp(padded_element(counts, [length - 1]).to(INDEX), 0, length))
-    # Whatever is not chosen goes to a spare place in front.
-    places = compute([length], lambda i: counts[i] * flags[i])
-    return narrow(_placed(arange(0, length, 1, I64), places, count + 1), 0, 1, count)
+    # The last position with so many before and at it is just ahead of the next one.
+    return narrow(_placed(arange(1, length + 1, 1, I64), counts, count + 1), 0, 0, count)
 
 
 def nonzero(x: Tensor) -> Tensor:

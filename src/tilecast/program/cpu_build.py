@@ -1,5 +1,6 @@
 """A module for a CPU: the kernels and the whole host program, linked into one image, and the thread pool's code."""
 
+import dataclasses
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,14 +15,17 @@ from tilecast.codegen.llvm.objects import cached_object
 from tilecast.ir.expr import ONE, Expr
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import load, select
+from tilecast.ir.graph.tensors import Compute
 from tilecast.ir.kernel import ZEROS, ZEROS_BYTES, Builder, Function, symbol
-from tilecast.ir.nest import as_loads
+from tilecast.ir.nest import RESULT, LoopNest, as_loads, nest_of, normalized, operand_pointer
 from tilecast.kernels.base import Kernel
 from tilecast.kernels.cpu import match_kernel
 from tilecast.kernels.cpu.base import THREADS, CpuKernel
+from tilecast.kernels.cpu.loops import LoopKernel
 from tilecast.program.backend import Backend, Pass
 from tilecast.program.build import Build
 from tilecast.program.dispatches import Dispatch
+from tilecast.program.generalising import generalised
 from tilecast.program.host import CALL, HostProgram
 from tilecast.program.pool import pool_functions
 from tilecast.program.run import WORK_BETWEEN_POLLS, RunWriter, spend
@@ -55,7 +59,11 @@ class CpuBuild(Build):
 
     def _host_functions(self) -> list[Function]:
         checks = [tile_check(self._tile_atoms)] if self._tile_atoms else []
-        return [self.host.plan(), *_Run(self.host, self.kernel_names).functions(self.routine.outputs), *checks]
+        return [
+            self.host.plan(),
+            *_Run(self.host, self.kernel_names, self.target).functions(self.routine.outputs),
+            *checks,
+        ]
 
     @property
     def _tile_atoms(self) -> list[Atom]:
@@ -89,9 +97,17 @@ def cpu_backend(cpu: Cpu, passes: Sequence[Pass], is_lossy: bool = False) -> Bac
 
 
 class _Run(RunWriter):
-    def __init__(self, host: HostProgram, kernel_names: Mapping[Kernel, str]) -> None:
+    def __init__(self, host: HostProgram, kernel_names: Mapping[Kernel, str], cpu: Cpu) -> None:
         super().__init__(host)
         self._names = kernel_names
+        self._cpu = cpu
+        self._reductions: dict[LoopNest, tuple[Kernel, Expr]] = {}
+
+    def _arguments(self, code: Builder, kernel: Kernel, meanings: Mapping[Expr, Expr]) -> Expr:
+        arguments = code.allocate(8 * len(kernel.parameters))
+        for n, parameter in enumerate(kernel.parameters):
+            code.store(arguments, n, self.host.now(meanings.get(parameter, parameter)))
+        return arguments
 
     def launch(self, code: Builder, dispatch: Dispatch) -> None:
         host = self.host
@@ -101,10 +117,8 @@ class _Run(RunWriter):
         def now(value: Expr) -> Expr:
             return host.now(substitute(value, dispatch.meanings))
 
-        arguments = code.allocate(8 * len(kernel.parameters))
-        for n, parameter in enumerate(kernel.parameters):
-            is_pointer = parameter.dtype is POINTER
-            code.store(arguments, n, host.pointer(dispatch.tensors[parameter]) if is_pointer else now(parameter))
+        pointers = {pointer: host.pointer(tensor) for pointer, tensor in dispatch.tensors.items()}
+        arguments = self._arguments(code, kernel, {**dispatch.meanings, **pointers})
         tasks, threads = map(now, (kernel.tasks, select(kernel.is_worth_sharing, THREADS, 1)))
         work = symbol(self._names[kernel]), arguments, tasks, threads
         code.call(load(CALL, Call.LAUNCH, POINTER), CALL, self.numbers[dispatch], *work)
@@ -123,5 +137,20 @@ class _Run(RunWriter):
                 code.store(trace, word, load(trace, word, INDEX) + addend)
 
     def read(self, code: Builder, value: Expr) -> Expr:
+        value = substitute(value, {x: self._reduced(code, x) for x in find(value, "reduce") if x.reads_memory})
         pointers = {read.tensor: self.host.pointer(read.tensor) for read in find(value, "element")}
         return self.host.evaluate(code, as_loads(value, pointers))
+
+    def _reduced(self, code: Builder, reduction: Expr) -> Expr:
+        """A check of many indices is a kernel of one task, which like checks share."""
+        tensor = Compute((), reduction, ())
+        nest = dataclasses.replace(nest_of(tensor), constants=frozenset())  # There is no time left to pack them.
+        nest, meanings = generalised(normalized(nest, 1))
+        if nest not in self._reductions:
+            kernel = LoopKernel(nest, self._cpu)
+            self._reductions[nest] = kernel, self.define(kernel.function)
+        shared, function = self._reductions[nest]
+        result = code.allocate(8)
+        meanings |= {operand_pointer(n): self.host.pointer(x) for n, x in enumerate(tensor.operands)}
+        code.call(function, self._arguments(code, shared, meanings | {RESULT: result}), 0, result)
+        return code.let(load(result, 0, reduction.dtype))

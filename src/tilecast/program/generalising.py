@@ -44,6 +44,6 @@ def generalised(nest: LoopNest) -> tuple[LoopNest, dict[Expr, Expr]]:
             return index.minimum(next(x for x in node.args if x is not bound), named(bound, 0, math.inf))
         return node
 
-    if not find(value, "reduce") and any(map(lookups_in, find(value, "load"))):
+    if not nest.axes or (not find(value, "reduce") and any(map(lookups_in, find(value, "load")))):
         value = transform(value, without_numbers)
     return replace(nest, axes=tuple(renamed[a] for a in nest.axes), value=value), meanings

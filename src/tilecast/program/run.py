@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tilecast.ir.expr import ZERO, Expr, Size, as_index, const, variable
@@ -84,9 +84,13 @@ class RunWriter(ABC):
             self.host.reply(code, self.host.derive(extent), self.host.now(extent))
         return [_spend(), *self._functions, Function("run", (CALL,), code.body)]
 
-    def _define(self, code: Builder) -> Expr:
-        self._functions.append(Function(f"part_{len(self._functions)}", (CALL,), code.body))
+    def define(self, make: Callable[[str], Function]) -> Expr:
+        """Add a function to the program, under a name of its own."""
+        self._functions.append(make(f"part_{len(self._functions)}"))
         return symbol(self._functions[-1].name)
+
+    def _define(self, code: Builder) -> Expr:
+        return self.define(lambda name: Function(name, (CALL,), code.body))
 
     def _sequence(self, code: Builder, actions: Sequence[Nested]) -> None:
         for first in range(0, len(actions), ACTIONS_OF_A_PART):

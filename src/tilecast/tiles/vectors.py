@@ -68,4 +68,4 @@ def prefetch(code: Builder, read: Expr, along: Expr, count: int) -> None:
     """Ask for the memory that a load will read over the first `count` steps of an axis, if that is one run."""
     if read.op == "load" and not read.offset.reads_memory and index.stride(read.offset, along) is ONE:
         for step in range(0, count, CACHE_LINE // read.dtype.bytes):
-            code.emit(effects.Prefetch(advance(read.pointer, substitute(read.offset, {along: step}), read.dtype)))
+            code.emit(effects.PrefetchNear(advance(read.pointer, substitute(read.offset, {along: step}), read.dtype)))

@@ -30,7 +30,7 @@ HAS_TILES = machine.cpu_features().issuperset(CPUS[REAL].features)
 def in_scalars(text):
     """The lowering takes only functions that are not optimised, and casts in their older spelling."""
     text = re.sub(r"call (.*) @llvm\.x86\.cast\.[a-z.]+\((.*)\)", r"bitcast \2 to \1", text)
-    return re.sub(r",\+amx-\w+", "", text).replace("{ nounwind", "{ noinline optnone nounwind")
+    return re.sub(r",\+amx-\w+", "", text).replace("{ nounwind", "{ optnone nounwind")
 
 
 @pytest.fixture(scope="module")

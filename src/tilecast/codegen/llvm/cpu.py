@@ -19,6 +19,7 @@ DATA_SUFFIX = ".data"  # Of a symbol that the linker supplies, and that is not a
 # The effects that are one instruction. {n} is an operand with its type.
 _EFFECTS: dict[type[Effect], str] = {
     effects.Prefetch: "call void @llvm.prefetch({0}, i32 0, i32 2, i32 1)",
+    effects.PrefetchNear: "call void @llvm.prefetch({0}, i32 0, i32 3, i32 1)",
     effects.PointerTo: "inttoptr {0} to ptr",
     effects.AddressOf: "ptrtoint {0} to i64",
     effects.AtomicLoad: "load atomic i64, {0} seq_cst, align 8",
@@ -40,7 +41,7 @@ def _enabled(features: Sequence[str]) -> str:
 
 def _legal(cpu: Cpu) -> Legal:
     conversions = [(F16, F32), (F32, F16)] if _CONVERTING_F16.intersection(cpu.features) else []
-    return Legal((effects.OnCpus,), conversions, has_masked_vectors=True)
+    return Legal((effects.OnCpus,), conversions, has_masked_vectors=True, has_cheap_branches=True)
 
 
 def to_llvm(
@@ -72,9 +73,10 @@ def to_llvm(
         )
     features = _enabled((*architecture.assumed, *cpu.features))
     bits = 8 * cpu.vector_bytes
+    # A host program is in parts because LLVM is slow on long functions, so none is inlined.
     lines.append(
-        f'attributes #0 = {{ nounwind "no-builtins" "no-jump-tables"="true" "target-cpu"="{architecture.base_cpu}" '
-        f'"tune-cpu"="{cpu.tuning or cpu.name}" "target-features"="{features}" '
+        'attributes #0 = { nounwind noinline "no-builtins" "no-jump-tables"="true" '
+        f'"target-cpu"="{architecture.base_cpu}" "tune-cpu"="{cpu.tuning or cpu.name}" "target-features"="{features}" '
         f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
     )
     return "\n".join(lines) + "\n"
@@ -135,7 +137,44 @@ class _Emitter(Statements):
         return [self.out.effect("i32", effects.TILE_WORDS, f"call {words} @llvm.x86.cast.tile.to.vector({tile})")]
 
     def _emit(self, node: Expr) -> Value:
-        return self._dot(node) if node.op == "dot" else super()._emit(node)
+        match node.op:
+            case "dot":
+                return self._dot(node)
+            case "rarely":
+                return self._rarely(node)
+        return super()._emit(node)
+
+    def _needs(self, node: Expr) -> Sequence[Expr]:
+        return node.args[::2] if node.op == "rarely" and self._lookup(node) is None else super()._needs(node)
+
+    def _rarely(self, node: Expr) -> Value:
+        """A selection whose first choice is computed only if some lane takes it."""
+        out = self.out
+        condition, rare, usual = node.args
+        width = width_of(node)
+        takes = self.value(condition, width)
+        otherwise = self.value(usual, width)
+        slot = out.stack_slot(otherwise.type)
+        inside, after = out.fresh("rarely"), out.fresh("after")
+        is_needed = out.pure("i1", 0, f"call i1 @llvm.vector.reduce.or({takes})") if width else takes
+        out.line(f"store {otherwise}, {slot}")
+        out.line(f'br {is_needed}, label %{inside}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 999}}')
+        out.label(inside)
+        outside = dict(self.volatile)
+        with out.scope():
+            out.line(f"store {out.select(takes, self.value(rare, width), otherwise)}, {slot}")
+        self.volatile = outside
+        out.line(f"br label %{after}")
+        out.label(after)
+        return out.effect(otherwise.element, width, f"load {otherwise.type}, {slot}")
+
+    def _extreme(self, op: str, dtype: DType, a: Value, b: Value, b_is_number: bool) -> Value:
+        """LLVM would merge the two selections, and then take three instructions for what needs no more than two."""
+        if b_is_number or not dtype.is_float:
+            return super()._extreme(op, dtype, a, b, b_is_number)
+        best = super()._extreme(op, dtype, a, b, b_is_number=True)
+        apart = self.out.intrinsic("arithmetic.fence", best)
+        return self.out.select(self.out.binary("fcmp uno", b, b), b, apart)
 
     def _dot(self, node: Expr) -> Value:
         total, *words = (self.value(arg, width_of(node)) for arg in node.args)

@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tilecast.codegen.llvm.text import Value, Writer, constant, integers, memory_type, register_type, vector_type
-from tilecast.ir.expr import VARIABLES, Expr, index, lane_of
-from tilecast.ir.expr.index import Polynomial
+from tilecast.ir.expr import ONE, VARIABLES, Expr, index, lane_of
+from tilecast.ir.expr.index import Monomial, Polynomial
 from tilecast.ir.expr.rewrite import postorder
 from tilecast.ir.kernel import lane_stride, width_of
 from tilecast.support.dtypes import BF16, BOOL, F16, I32, INDEX, DType
@@ -52,6 +53,22 @@ def _in_first_lane(position: Expr) -> Polynomial:
     """Of a position with a `lane_stride`."""
     lanes = lane_of(position)
     return {monomial: c for monomial, c in index.terms(position).items() if monomial != (lanes,)}
+
+
+def _by_what_moves(terms: Polynomial) -> dict[Monomial, tuple[int, Expr]]:
+    """The same sum, with terms joined that differ only in sizes: each is a number, times a stride, times its atoms."""
+    strides: dict[Monomial, Polynomial] = defaultdict(dict)
+    for monomial, coefficient in terms.items():
+        sizes = tuple(filter(index.is_size, monomial))
+        strides[tuple(atom for atom in monomial if atom not in sizes)][sizes] = coefficient
+    grouped = {}
+    for moving, stride in strides.items():
+        if moving and len(stride) > 1:
+            common = math.gcd(*stride.values())
+            grouped[moving] = common, index.from_terms({sizes: c // common for sizes, c in stride.items()})
+        else:
+            grouped |= {(*moving, *sizes): (coefficient, ONE) for sizes, coefficient in stride.items()}
+    return grouped
 
 
 class Expressions(ABC):
@@ -182,9 +199,13 @@ class Expressions(ABC):
             return b if a is None else self.out.binary(opcode, self.out.splat(a, lanes), self.out.splat(b, lanes))
 
         total = None
-        for monomial in sorted(terms, key=lambda monomial: max(map(depth, monomial), default=math.inf)):
-            coefficient = terms[monomial]
+        grouped = _by_what_moves(terms)
+        for monomial in sorted(grouped, key=lambda monomial: max(map(depth, monomial), default=math.inf)):
+            coefficient, stride = grouped[monomial]
             term = self._index(coefficient) if coefficient != 1 or not monomial else None
+            if stride is not ONE:  # LLVM takes quadratic time over the loops whose strides it can take apart.
+                whole = self.value(stride)
+                term = combine("mul", term, self.out.pure(whole.element, 0, f"freeze {whole}"))
             for atom in sorted(monomial, key=depth):
                 term = combine("mul", term, self.value(atom))
             assert term is not None

@@ -5,11 +5,12 @@ within a few units in the last place. f64 uses Taylor series, which are slower b
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 
 import numpy as np
 
-from tilecast.ir.expr import Expr, const
+from tilecast.ir.expr import Expr, const, intern
 from tilecast.ir.expr.scalar import apply, bitcast, clamp, is_nan, maximum, minimum, multiply_add, select
 from tilecast.support.dtypes import F32, F64, I32, I64, DType
 
@@ -190,8 +191,37 @@ def _sine(x: Expr, phase: float) -> Expr:
             total = total + wrapped(piece * factor)
     total = wrapped(total)
     angle = (select(abs(total) > 0.5, select(total > 0, 1 - total, -1 - total), total) * math.pi).to(x.dtype)
-    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7 if x.dtype is F32 else 12)]
+    return _sine_of_acute(angle)
+
+
+def _sine_of_acute(angle: Expr) -> Expr:
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7 if angle.dtype is F32 else 12)]
     return clamp(angle * polynomial(angle * angle, terms), -1, 1)
+
+
+def _pieces_of_pi(bits: int, count: int) -> Iterator[float]:
+    """So many of so many bits, and then the rest."""
+    rest = Fraction(16 ** len(_INVERSE_PI), int(_INVERSE_PI, 16))
+    for n in range(1, count + 1):
+        unit = Fraction(4, 2 ** (n * bits))
+        yield float(rest // unit * unit)
+        rest %= unit
+    yield float(rest)
+
+
+def sine_with_shortcut(op: str, x: Expr) -> Expr:
+    """`op` is sin or cos. Few angles are so large that their turns times short pieces of pi are not exact."""
+    integer, mantissa_bits, _ = _format(x.dtype)
+    range_bits, count = (14, 4) if x.dtype is F32 else (24, 3)
+    phase = 0.5 if op == "cos" else 0
+    rounder = 1.5 * 2**mantissa_bits
+    shifted = multiply_add(x, 1 / math.pi, phase) + rounder
+    angle = x
+    for piece in _pieces_of_pi(mantissa_bits + 1 - range_bits, count):
+        angle = multiply_add(shifted - rounder - phase, -piece, angle)
+    sign = bitcast(shifted, integer) << integer.bits - 1
+    usual = _sine_of_acute(bitcast(bitcast(angle, integer) ^ sign, x.dtype))
+    return intern("rarely", x.dtype, (~(abs(x) < 2**range_bits), EXPANSIONS[op](x), usual))
 
 
 def power(x: Expr, y: Expr) -> Expr:

@@ -8,6 +8,7 @@ from tilecast.ir.expr.reduction import SOFTMAX_REDUCERS, axes_of, operands_of, r
 from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.support.dtypes import DType
 
+MOST_TERMS_ALONG_ROWS = 160  # Of a convolution on a CPU. Past this, copying or transposing its data pays.
 FEWEST_QUERIES = 4  # For lanes that run across them.
 
 

@@ -76,8 +76,8 @@ OPERATIONS = {
     "tanh": Operation(16),
     "erf": Operation(16),
     "normal_cdf": Operation(16),
-    "sin": Operation(80),
-    "cos": Operation(80),
+    "sin": Operation(32),
+    "cos": Operation(32),
     "pow": Operation(120),
 }
 COMPARISONS = ("lt", "le", "eq")

@@ -86,6 +86,14 @@ class AddressOf(OnCpus, frozen=True):
 
 
 class Prefetch(OnCpus, frozen=True):
+    """Into the second cache."""
+
+    pointer: Expr
+
+
+class PrefetchNear(OnCpus, frozen=True):
+    """Into the first."""
+
     pointer: Expr
 
 

@@ -31,6 +31,8 @@ def runs_of(offset: Expr) -> list[Run] | None:
         return None
     most = max(width // 2, FEWEST_WORTH_A_GATHER - 1)
     step = lane_stride(moving)
+    if step is not None and abs(step) >= width > most:
+        return None
     groups: dict[Expr, dict[int, int]] = defaultdict(dict)  # Lanes whose distances are constants.
     for n in range(width):
         position = substitute(moving, {lanes: n}) if step is None else const(step * n)

@@ -84,6 +84,9 @@ class GemmKernel(CpuKernel):
         panel = cpu.panel if nest.laid_out else None
         self.candidates = [s for x in found for is_packed in ways for s in gemm_schedules(c, x, cpu, is_packed, panel)]
 
+    def feasible_schedules(self) -> list[GemmSchedule]:
+        return [*self.candidates, *(replace(s, unroll=unroll) for s in self.candidates for unroll in (1, 2, 4))]
+
     def adopt(self, schedule: GemmSchedule) -> None:
         self.schedule = s = schedule
         self.product = self._products[s.instruction]

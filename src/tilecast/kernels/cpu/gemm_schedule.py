@@ -80,6 +80,8 @@ def _blocked(
     depth = _even_block(run // step, longest // step) * step
     rows = min(max(cpu.l2_bytes // 2 // (max(estimate(run), 1) * item), FEWEST_BLOCK_ROWS), MOST_BLOCK_ROWS)
     weights = estimate(c.batch.extent * c.n.extent * c.taps.extent * run) * item
+    # A single row tile streams its weights once, which the hardware's own prefetcher follows best.
+    prefetches = is_packed and c.m.extent.high > shape.rows and weights > cpu.l1_bytes
     return GemmSchedule(
         tile_rows=shape.rows,
         tile_columns=columns,
@@ -87,9 +89,8 @@ def _blocked(
         block_taps=_even_block(c.taps.extent, longest // depth) if depth >= run.high else 1,
         block_depth=depth,
         group_rows=GROUP_ROWS if is_packed else FEWEST_BLOCK_ROWS,  # Each group repeats any copying.
-        # A single row tile streams its weights once, which the hardware's own prefetcher follows best.
-        prefetch=is_packed and c.m.extent.high > shape.rows and weights > cpu.l1_bytes,
-        unroll=UNROLL if is_packed else shape.unroll_from_scratch(cpu),
+        prefetch=prefetches,
+        unroll=UNROLL if prefetches else shape.unroll_from_scratch(cpu),
         instruction=product.instruction,
         copies=not is_packed,
     )

@@ -5,15 +5,16 @@ axes, whichever takes fewer instructions. That mostly means whichever reads memo
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, index, lane
-from tilecast.ir.expr.patterns import lookups_in
+from tilecast.ir.expr.patterns import axes_in, lookups_in
 from tilecast.ir.expr.rewrite import cost, estimate, find, substitute
 from tilecast.ir.kernel.runs import runs_of
 from tilecast.ir.nest import LoopNest, extents, is_streamed, stride_of, typical_stride
+from tilecast.kernels.cpu.pieces import pieces_of
 from tilecast.kernels.rows import Reduction, Rows
 from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
@@ -25,6 +26,7 @@ ACROSS_LANES_COST = 8
 SCATTER_COST = 64
 SCAN_COST = 12
 SCALAR_GATHER_GAIN = 3  # For each element.
+SHARED_GATHERS = 4
 RUN_COST = 2  # A load and a shuffle.
 LIGHT = 8  # Below this, a loop's own overhead shows.
 HEAVY = 16  # From this on, latency hides behind the work.
@@ -99,9 +101,11 @@ class LoopScheduler:
         interleaves = self._can_interleave(across)
         unrolled = axes[-1:] if interleaves else self._selecting_axes(across) or self._interleaved_operand_axes(across)
         is_light = cost(self.rows.value) < LIGHT and not unrolled
-        gathers = sum(any(across in x.free for x in lookups_in(read)) for read in find(self.rows.value, "load"))
-        if cost(self.rows.value) < SCALAR_GATHER_GAIN * gathers and not unrolled:
-            return LoopSchedule(1, axes.index(across))  # Few CPUs gather faster than they load one by one.
+        longest = max(pieces_of([self.rows.value], across, in_addresses=True), key=lambda x: estimate(x.stop - x.start))
+        usual = longest.simplified(self.rows.value)
+        gathers = [read for read in find(usual, "load") if any(across in x.free for x in lookups_in(read))]
+        if gathers and not unrolled:
+            return self._for_gathers(across, gathers, cost(usual))
         return LoopSchedule(
             self.width,
             axes.index(across),
@@ -109,6 +113,18 @@ class LoopScheduler:
             interleaves=interleaves,
             vectors=INDEPENDENT_ACCUMULATORS if is_light else 1,
         )
+
+    def _for_gathers(self, across: Expr, gathers: Sequence[Expr], instructions: int) -> LoopSchedule:
+        """Few CPUs gather faster than they load one by one. Rows or channels that share positions find them once."""
+        axes = self.nest.axes
+        lanes = 1 if instructions < SCALAR_GATHER_GAIN * len(gathers) else self.width
+        positions = {a for read in gathers for lookup in lookups_in(read) for a in axes_in(lookup)}
+        sharing = [a for a in self.rows.outer if a not in positions and all(a in read.free for read in gathers)]
+        if not sharing:
+            return LoopSchedule(lanes, axes.index(across), vectors=INDEPENDENT_ACCUMULATORS if lanes == 1 else 1)
+        grouped = max(reversed(sharing), key=lambda a: min(estimate(a.extent), SHARED_GATHERS))
+        group = _even_group(grouped.extent, SHARED_GATHERS)
+        return LoopSchedule(lanes, axes.index(across), grouped=axes.index(grouped), group=group)
 
     def _for_reductions(self, across: Expr) -> LoopSchedule:
         axes = self.nest.axes
@@ -119,7 +135,9 @@ class LoopScheduler:
             group, vectors = self._register_tile(channels, across)
             return replace(plain, grouped=axes.index(channels), group=group, vectors=vectors)
         if (sliding := self._sliding(across)) is not None:
-            group = _even_group(sliding[0].extent, self.cpu.registers // 4)
+            # Loads that take shuffles are much code, and the windows of neighbours then overlap little.
+            is_plain = all(self._load_cost(read, across) == 1 for read in find(self.rows.reductions[0].term, "load"))
+            group = _even_group(sliding[0].extent, self.cpu.registers // 4 if is_plain else INDEPENDENT_ACCUMULATORS)
             return replace(plain, grouped=axes.index(sliding[0]), group=group, vectors=1)
         return plain
 

@@ -24,6 +24,7 @@ from tilecast.tiles.vectors import Step, block_length, in_first_lane, vector_ste
 
 LONGEST_WRITTEN_OUT = 4
 EDGE_GROUP = 4
+LARGE = 2**17  # Operations.
 
 Spans = dict[Expr, Span]
 
@@ -55,7 +56,7 @@ class LoopKernel(CpuKernel):
 
     def emit(self, code: Builder, task: Expr) -> None:
         constants = {*self.nest.constants, *(part.pointer for part in self.packed)}
-        whole = RowWriter(code, self.rows, self.nest.offset, constants, self.width)
+        whole = RowWriter(code, self.rows, self.nest.offset, constants, self.width, self.work.high >= LARGE)
         for numbers in self._pieces_of_work(code, task):
             spans = {a: Span(n * self.blocks[a], block_length(a.extent, n, self.blocks[a])) for a, n in numbers.items()}
             starts = {a: span.start for a, span in spans.items()}
@@ -183,7 +184,7 @@ class LoopKernel(CpuKernel):
 
         def sink(row: Expr, step: Step, vector: Expr) -> None:
             ahead = substitute(self.nest.offset, at(row, in_first_lane(step.position) + AHEAD))
-            writer.code.emit(effects.Prefetch(advance(RESULT, ahead, value.dtype)))
+            writer.code.emit(effects.PrefetchNear(advance(RESULT, ahead, value.dtype)))
             writer.store(value, at(row, step.position) | ({} if strided is None else {strided: vector}), step.mask)
 
         for_each_vector(writer.code, self.width, rows.length, columns.length, source, sink)

@@ -1,5 +1,6 @@
 """The general kernel's code for a few rows: their reductions, and then their results."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -10,17 +11,19 @@ from tilecast.ir.expr.reduction import LONGEST_RUN, REDUCERS, reduce_lanes
 from tilecast.ir.expr.results import Output
 from tilecast.ir.expr.rewrite import cost, estimate, find, substitute, walk
 from tilecast.ir.expr.scalar import advance, all_of, conjuncts, load, select
-from tilecast.ir.kernel import Builder, effects, shuffle, width_of
+from tilecast.ir.kernel import Builder, effects, lane_stride, shuffle, width_of
 from tilecast.ir.nest import RESULT, extents, flattened
 from tilecast.kernels.cpu.base import result_so_far
-from tilecast.kernels.cpu.loop_schedule import HEAVY, INDEPENDENT_ACCUMULATORS, LIGHT, is_short
+from tilecast.kernels.cpu.loop_schedule import HEAVY, INDEPENDENT_ACCUMULATORS, LIGHT, WIDEST_INTERLEAVED, is_short
 from tilecast.kernels.cpu.pieces import Piece, pieces_of
 from tilecast.kernels.rows import Reduction, Rows
 from tilecast.tiles.cpu.transpose import store_interleaved
 from tilecast.tiles.totals import Span, Total, runs, span_loops
-from tilecast.tiles.vectors import Step, evaluate, in_first_lane, nested_loops, vector_steps
+from tilecast.tiles.vectors import CACHE_LINE, Step, evaluate, in_first_lane, nested_loops, vector_steps
 
 ROWS_AHEAD = 8
+BYTES_AHEAD = 2048
+MOST_STREAMS = 16
 SHORTEST_CUT_ANEW = 1024  # Of a reduction whose pieces differ from row to row.
 
 Bindings = dict[Expr, Expr]
@@ -36,6 +39,7 @@ class RowWriter:
     offset: Expr  # Of the result.
     constants: Collection[Expr]  # The pointers to them.
     width: int
+    is_large: bool  # Whether its tensors may be too large for the near caches.
 
     def within(self, piece: Piece) -> "RowWriter":
         return replace(self, rows=self.rows.map(piece.simplified))
@@ -45,6 +49,26 @@ class RowWriter:
 
     def store(self, value: Expr, at: Bindings, mask: Expr) -> None:
         _store_all(self.code, self._outputs(value), at, mask)
+
+    def read_ahead(self, formula: Expr, points: Sequence[Point], with_results: bool = True) -> None:
+        """Ask for what streams will reach soon. The hardware's own prefetchers stop at the end of each page."""
+        reads = [read for read in find(formula, "load") if read.pointer not in self.constants]
+        reads += [load(x.pointer, x.offset, x.value.dtype) for x in self._outputs(self.rows.value) if with_results]
+        if not self.is_large or len(reads) * len(points) > 2 * MOST_STREAMS:
+            return
+        lines: dict[tuple[Expr, Expr, int], Expr] = {}
+        for read, (at, mask) in itertools.product(reads, points):
+            offset = substitute(read.offset, at)
+            step = lane_stride(offset) or 0
+            if mask is not TRUE or offset.reads_memory or axes_in(read) - at.keys() or step > WIDEST_INTERLEAVED:
+                continue
+            each = CACHE_LINE // read.dtype.bytes
+            for place in (in_first_lane(offset) + n for n in range(0, self.width * step, each)):
+                fixed = index.terms(place).get((), 0)
+                ahead = advance(read.pointer, place + BYTES_AHEAD // read.dtype.bytes, read.dtype)
+                lines.setdefault((read.pointer, place - fixed, fixed // each), ahead)
+        for ahead in lines.values() if len(lines) <= MOST_STREAMS else ():
+            self.code.emit(effects.PrefetchNear(ahead))
 
     def store_interleaved(self, points: Sequence[Point]) -> None:
         """The points of a map along all of a short innermost axis, with lanes across the axis before it."""
@@ -59,6 +83,8 @@ class RowWriter:
         """Run several vectors of outer points side by side."""
         code = self.code
         lanes = lane(self.width)
+        if self.rows.is_map:
+            self.read_ahead(self.rows.value, points)
         for reduction in self.rows.reductions:
             reducer = REDUCERS[reduction.reducer]
             totals = [Total(code, reducer, reduction.term.dtype, lanes, reduction.extent.high) for _ in points]
@@ -119,7 +145,7 @@ class RowWriter:
                 for read in (*find(term, "load"), load(RESULT, self.offset, term.dtype)):
                     if lanes is not None and not read.offset.reads_memory:
                         ahead = substitute(read.offset, at | {along: inner[along] + ROWS_AHEAD})
-                        code.emit(effects.Prefetch(advance(read.pointer, in_first_lane(ahead), read.dtype)))
+                        code.emit(effects.PrefetchNear(advance(read.pointer, in_first_lane(ahead), read.dtype)))
 
     def along(self, at: Bindings, has_lanes: bool) -> None:
         """Run one row."""
@@ -143,8 +169,10 @@ class RowWriter:
             for piece in pieces_of([value], last, in_addresses=True):
                 own = piece.simplified(value)
                 for steps in self.steps(piece, Span(const(0), last.extent), 2 if cost(own) < HEAVY else 1):
-                    for step in steps:
-                        self.store(own, at | others | {last: step.position}, step.mask)
+                    points = [(at | others | {last: step.position}, step.mask) for step in steps]
+                    self.read_ahead(own, points)
+                    for point, mask in points:
+                        self.store(own, point, mask)
 
     def steps(self, piece: Piece, span: Span, unroll: int, at: Bindings | None = None) -> Iterator[list[Step]]:
         """As `vector_steps`, over what a piece and a span have in common."""
@@ -162,6 +190,7 @@ class RowWriter:
         with runs(code, [total], [along.extent], LONGEST_RUN * width) as (run,):
             for (step,) in vector_steps(code, run.length, width, start=run.start):
                 point = at | {along: step.position}
+                self.read_ahead(term, [(point, step.mask)])
                 terms = code.local(select(step.mask, evaluate(term, point, step.mask), start), lane(width))
                 prefixes = code.let(terms)
                 for distance in (1 << bit for bit in range(width.bit_length() - 1)):
@@ -195,6 +224,9 @@ class RowWriter:
                 if (own := piece.simplified(reduction.term)) is start and not keeps_terms:
                     continue
                 for steps in self.steps(piece, run, count, at):
+                    points = [(at | outer | {along: step.position}, step.mask) for step in steps]
+                    if reduction is self.rows.reductions[0]:
+                        self.read_ahead(own, points, with_results=False)
                     for total, step in zip(totals, steps, strict=False):
                         point = at | outer | {along: step.position}
                         term = evaluate(own, point, step.mask)

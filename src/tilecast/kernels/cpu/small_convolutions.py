@@ -4,6 +4,7 @@ It shares each load among a window's taps, and needs no copy of the windows. But
 """
 
 from tilecast.ir.expr import Expr
+from tilecast.ir.expr.patterns import MOST_TERMS_ALONG_ROWS
 from tilecast.ir.expr.reduction import axes_of
 from tilecast.ir.expr.rewrite import estimate, find
 from tilecast.ir.nest import LoopNest, typical_stride
@@ -11,7 +12,6 @@ from tilecast.kernels.contraction import Contraction
 from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 
-MOST_TERMS_ALONG_ROWS = 160  # Past this, copying windows into the cache pays.
 SHORTEST_ROW = 16
 
 
