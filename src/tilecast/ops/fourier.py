@@ -146,7 +146,11 @@ def _by_convolution(x: Tensor, padded: Expr, transform: Callable[[Tensor], Tenso
         return n * n - formulas.floor((n * n).to(F64) / whole.to(F64)).to(INDEX) * whole
 
     chirp = compute([length], lambda n: _root(turns(n), whole, dtype))
-    mirrored = compute([padded], lambda n: conjugate(padded_element(chirp, [minimum(n, padded - n)])))
+
+    def from_both_ends(n: Expr) -> Expr:
+        return conjugate(select(n < length, padded_element(chirp, [n]), padded_element(chirp, [padded - n])))
+
+    mirrored = compute([padded], from_both_ends)
     turned = elementwise(lambda z, turn: z.to(dtype) * turn, x, chirp)
     spectrum = transform(_fitted(turned, x.rank - 1, padded))
     convolved = _inverse(elementwise(lambda a, b: a * b, spectrum, transform(mirrored)), transform)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, complex_numbers, const, index, lane
 from tilecast.ir.expr.reduction import LONGEST_FOURIER, axes_of, operands_of
-from tilecast.ir.expr.rewrite import substitute
+from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import advance, load, maximum, multiply_add
-from tilecast.ir.kernel import Builder
-from tilecast.ir.nest import RESULT, LoopNest, extents, is_streamed
+from tilecast.ir.kernel import Builder, effects
+from tilecast.ir.nest import RESULT, LoopNest, extents, stride_of
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.kernels.cpu.loop_schedule import TASK_COST
 from tilecast.targets.cpu import Cpu
@@ -71,11 +71,20 @@ class FourierKernel(CpuKernel):
         def keep(j: Expr, _: Step | None, vector: Expr) -> None:
             code.store(array, 2 * j * self.width + lanes, vector)
 
-        if not is_streamed(value, self.across):
+        strides = (stride_of(read, self.across) for read in find(value, "load"))
+        if any(step is None or step.value is None or abs(step.value) > 2 for step in strides):
             transposing(code, self.width, self.length, rows, lambda j, row: self._at(value, j, row), keep)
             return
         with code.loop(self.length) as j:
+            for read in find(value, "load"):
+                self._prefetch(code, substitute(read, {self.along: j}))
             keep(j, None, evaluate(value, {self.along: j, self.across: lanes}, lanes < rows))
+
+    def _prefetch(self, code: Builder, read: Expr) -> None:
+        """Each point lies in another page, which the hardware does not foresee. So ask for the next rows'."""
+        if self.across in read.free and not read.offset.reads_memory:
+            place = substitute(read.offset, {self.across: const(self.width)})
+            code.emit(effects.Prefetch(advance(read.pointer, place, read.dtype)))
 
     def _at(self, value: Expr, j: Expr, row: Expr) -> Expr:
         return substitute(value, {self.along: j, self.across: row})
@@ -98,6 +107,7 @@ class FourierKernel(CpuKernel):
                 transposing(code, self.width, rows, self.length, spectrum, store_run)
                 return
             with code.loop(self.length) as k:
+                self._prefetch(code, load(RESULT, substitute(offset, {self.part: part, self.frequency: k}), self.dtype))
                 store(lanes, k, lanes < rows, spectrum(lanes, k))
 
     def _transform(self, code: Builder, source: Expr, target: Expr) -> Expr:

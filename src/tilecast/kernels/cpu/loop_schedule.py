@@ -170,6 +170,11 @@ class LoopScheduler:
         """The one of a reduction's own axes for lanes to run along."""
         return min(reversed(reduction.axes), key=partial(self._instructions, reduction.term))
 
+    def is_short_gather(self, rows: Rows, along: Expr, length: Expr) -> bool:
+        """Whether a piece of a map, such as a padded edge, is quicker element by element."""
+        is_short = rows.is_map and estimate(length) <= self.width // 4
+        return is_short and any(self._load_cost(read, along) == GATHER_COST for read in find(rows.value, "load"))
+
     def _transposed_axis(self) -> Expr | None:
         rows = self.rows
         if not rows.is_map or not rows.outer or self._selecting_axes(rows.outer[-1]):

@@ -12,7 +12,7 @@ from tilecast.ir.expr.scalar import advance, clamp, maximum, minimum
 from tilecast.ir.kernel import Builder, effects
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
 from tilecast.kernels.cpu.base import CpuKernel
-from tilecast.kernels.cpu.loop_schedule import TASK_COST, LoopSchedule, LoopScheduler
+from tilecast.kernels.cpu.loop_schedule import TASK_COST, LoopSchedule, LoopScheduler, is_short
 from tilecast.kernels.cpu.pieces import interior_of, pieces_of
 from tilecast.kernels.cpu.row_writer import Bindings, RowWriter
 from tilecast.kernels.rows import Rows
@@ -20,7 +20,7 @@ from tilecast.support.dtypes import F32
 from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.transpose import AHEAD, for_each_vector
 from tilecast.tiles.totals import Span
-from tilecast.tiles.vectors import Step, block_length, in_first_lane, vector_steps
+from tilecast.tiles.vectors import Step, block_length, in_first_lane, nested_loops, vector_steps
 
 LONGEST_WRITTEN_OUT = 4
 EDGE_GROUP = 4
@@ -47,6 +47,11 @@ class LoopKernel(CpuKernel):
         self.counts = {a: index.ceildiv(a.extent, block) for a, block in self.blocks.items()}
         points = math.prod(min(block, estimate(a.extent)) for a, block in self.blocks.items())
         points *= estimate(index.product(extents(self.unrolled)))
+        # Where pieces are small, a short last axis is a plain loop, or else each few of them would take a division.
+        last = [a for a in self.blocks if self.blocks[a] == 1][1:][-1:]
+        self.looped = [a for a in last if is_short(a) and estimate(self.rows.row_cost * a.extent) * points <= TASK_COST]
+        for a in self.looped:
+            points *= self.counts.pop(a).value
         self.grain = index.ceildiv(TASK_COST, maximum(self.rows.row_cost * points, 1))
         self.tasks = index.ceildiv(index.product(self.counts.values()), self.grain)
         self.work = self.rows.row_cost * index.product(extents(self.rows.outer))
@@ -57,7 +62,7 @@ class LoopKernel(CpuKernel):
     def emit(self, code: Builder, task: Expr) -> None:
         constants = {*self.nest.constants, *(part.pointer for part in self.packed)}
         whole = RowWriter(code, self.rows, self.nest.offset, constants, self.width, self.work.high >= LARGE)
-        for numbers in self._pieces_of_work(code, task):
+        for numbers in self._with_looped(code, self._pieces_of_work(code, task)):
             spans = {a: Span(n * self.blocks[a], block_length(a.extent, n, self.blocks[a])) for a, n in numbers.items()}
             starts = {a: span.start for a, span in spans.items()}
             for writer in _branches(whole, {a: start for a, start in starts.items() if self.blocks[a] == 1}):
@@ -73,6 +78,11 @@ class LoopKernel(CpuKernel):
                     self._vectors(
                         writer, spans, self.across, [flattened(self.unrolled, const(n)) for n in range(count)]
                     )
+
+    def _with_looped(self, code: Builder, pieces: Iterator[Bindings]) -> Iterator[Bindings]:
+        for numbers in pieces:
+            with nested_loops(code, self.looped) as own:
+                yield numbers | own
 
     def _pieces_of_work(self, code: Builder, task: Expr) -> Iterator[Bindings]:
         """The numbers of a task's blocks, in loops that this opens. It divides only when one axis is through."""
@@ -146,6 +156,13 @@ class LoopKernel(CpuKernel):
             own = writer.within(piece)
             interior = interior_of(own.rows.formulas, across, own.rows.taps)
             part = piece.part_of(spans[across])
+            if (
+                self.scheduler.is_short_gather(own.rows, across, piece.stop - piece.start)
+                and not self.schedule.interleaves
+            ):
+                for steps in vector_steps(own.code, part.length, 1, start=part.start):
+                    emit(replace(own, width=1), steps)
+                continue
             if unroll == 1 and interior is not None:
                 # Its loads have masks anyway, so the last vector needs no code of its own.
                 with own.code.loop(index.ceildiv(part.length, self.width)) as n:

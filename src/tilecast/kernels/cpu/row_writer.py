@@ -73,6 +73,7 @@ class RowWriter:
     def store_interleaved(self, points: Sequence[Point]) -> None:
         """The points of a map along all of a short innermost axis, with lanes across the axis before it."""
         first, mask = points[0]
+        self.read_ahead(self.rows.value, points)
         for at, _ in points:
             _store_all(self.code, self.rows.per_point, at, mask)
         vectors = [evaluate(self.rows.value, at, mask) for at, _ in points]
