@@ -176,3 +176,19 @@ def test_reading_a_pt2_runs_no_code_from_it(tmp_path, plant):
     with pytest.raises(InputError, match=r"model\.pt2.*could run code"):
         tilecast.compile(path)
     assert not marker.exists()
+
+
+@pytest.mark.parametrize("kind", ["int32", "int64"])
+def test_one_index_among_many_is_checked_to_the_last_place(kind):
+    model = onnx_model(f"(float[n] x, {kind}[m] i) => (float[m] y) {{ y = Gather(x, i) }}")
+    module = tilecast.compile(model)
+    x = np.arange(6, dtype="f")
+    limits = np.iinfo(kind)
+    assert module(x[:0], np.zeros(0, kind)).shape == (0,)
+    for count in 1, 31, 300:
+        ids = np.resize([-6, 5, 0, -1], count).astype(kind)
+        np.testing.assert_array_equal(module(x, ids), x[ids])
+        for bad in 6, -7, limits.min, limits.max:
+            ids[-1] = bad
+            with pytest.raises(InputError, match=f"index {bad} is out of range for a dimension of 6"):
+                module(x, ids)

@@ -65,6 +65,14 @@ def test_f64_functions(name):
     torch.testing.assert_close(run(function, x), function(x), rtol=1e-14, atol=floor, equal_nan=True)
 
 
+def test_sines_keep_their_digits_beside_their_zeros(target):
+    """On both sides of the largest angle that takes the shortcut, in vectors that have angles of both kinds."""
+    x = (torch.arange(-12000, 12000).double() * math.pi / 2).float()
+    x = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))]
+    expected = [x.double().sin().float(), x.double().cos().float()]
+    torch.testing.assert_close(run(lambda x: [x.sin(), x.cos()], x, target=target), expected, rtol=4 * 2**-23, atol=0)
+
+
 def test_f64_sines_of_any_magnitude():
     x = torch.logspace(0, 308.25, 5000, dtype=torch.float64) * torch.tensor([1, -1]).repeat(2500)
     expected = [torch.tensor(list(map(function, x.tolist())), dtype=x.dtype) for function in (math.sin, math.cos)]

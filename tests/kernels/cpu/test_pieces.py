@@ -63,10 +63,21 @@ def convolutions(x):
     )
 
 
+def gathers(x):
+    grid = x[:, :2].permute(0, 2, 3, 1) * 0.7
+    columns = (x[0, 0, 0].abs() * 2).long().clamp(max=5)
+    return (
+        F.grid_sample(x, grid, align_corners=False),
+        x.index_select(3, columns),
+        wide(x)[..., columns - 6],
+        x.gather(3, (x > 0).long() * 5),
+    )
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("target", ["cpu", "x86-64-v3", "x86-64-v2"])
 @pytest.mark.parametrize("is_dynamic", [False, True])
-@pytest.mark.parametrize("function", [moves, pads, resizes, pools, convolutions])
+@pytest.mark.parametrize("function", [moves, pads, resizes, pools, convolutions, gathers])
 def test_beside_pytorch(function, is_dynamic, target):
     if target == "x86-64-v3" and "avx2" not in cpu_features():
         pytest.skip("this CPU lacks AVX2")
@@ -78,7 +89,20 @@ def test_beside_pytorch(function, is_dynamic, target):
     module = tilecast.compile(as_module(function), (example,), dynamic_shapes=shapes, target=target)
     others = [(6, 6), (7, 16), (13, 33), (25, 129), (8, 300)] if is_dynamic else []
     for x in [example, *(randn(2, 3, *sides) for sides in others)]:
-        assert_same(module(fenced(x)), function(x), 1e-4 if function is resizes else None)
+        assert_same(module(fenced(x)), function(x), 1e-4 if function in (resizes, gathers) else None)
+
+
+def test_convolutions_of_one_input_share_its_copy():
+    """As the phases of a transposed convolution do. One of few terms and a long stride needs none."""
+
+    def function(x):
+        long_stride = F.conv1d(x[:, :1].flatten(2), weights(40, 1, 7), stride=5, padding=2)
+        return F.conv_transpose2d(x, weights(18, 16, 3, 3), stride=2, padding=1), long_stride
+
+    expected = function(x := randn(2, 18, 13, 21))
+    module = tilecast.compile(as_module(function), (x,))
+    assert sum("transpose" in dispatch.name for dispatch in module.dispatches) == 1
+    assert_same(module(fenced(x)), expected)
 
 
 def test_nan_in_the_other_factor_counts_beside_padding():
