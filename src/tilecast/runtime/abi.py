@@ -6,6 +6,8 @@ return 0, `FAILED`, or the number of the requirement that failed, counted from 1
     plan(call)    checks the sizes, and works out the sizes that are derived from them
     run(call)     launches the dispatches
 
+One that uses AMX has a third, `TILE_CHECK`.
+
 The record is a `Call` header, then the addresses of the inputs and of the outputs, then the dynamic sizes, then
 room for derived sizes. After a failure that room holds the values for the requirement's message.
 
