@@ -9,13 +9,14 @@ rest joins the epilogue.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilecast import ops
 from tilecast.ir.expr import ONE, TRUE, Expr, const, reduction
 from tilecast.ir.expr.patterns import axes_in, is_contraction, without_casts
-from tilecast.ir.expr.rewrite import substitute
-from tilecast.ir.expr.scalar import select
+from tilecast.ir.expr.rewrite import substitute, transform
+from tilecast.ir.expr.scalar import all_of, clamp, conjuncts, select
 from tilecast.ir.graph import Graph
 from tilecast.ir.graph.recording import attributed_to, compute
 from tilecast.ir.graph.tensors import Compute, Constant, Tensor, inlined, positions_for
@@ -85,7 +86,13 @@ class _Quantized:
             return None
         formula = integers.to(I32) - zero
         is_exact = whole is (formula.to(read.dtype) if scale is None else formula.to(F32) * scale)
-        return cls(integers, zero, scale) if is_exact and all(p.free.isdisjoint(summed) for p in parts) else None
+        if not is_exact or not all(part.free.isdisjoint(summed) for part in parts):
+            return None
+        if read.mask is TRUE:
+            return cls(integers, zero, scale)
+        # A whole sum may lie in the padding, where it has no scale or zero point of its own.
+        tests = [test for test in conjuncts(read.mask) if test.free.isdisjoint(summed)]
+        return cls(integers, _within(zero, tests), None if scale is None else _within(scale, tests))
 
     def stored_as(self, dtype: DType) -> "_Quantized":
         """The same numbers in the other signedness, if need be: integers and zero both move by 128."""
@@ -104,6 +111,16 @@ class _Quantized:
             shift = -128
         moved = compute(source.shape, lambda *i: (source[i].to(I32) + shift).to(dtype)) if shift else source
         return _Quantized(moved[self.integers.indices], self.zero + shift, self.scale)
+
+
+def _within(formula: Expr, tests: Sequence[Expr]) -> Expr:
+    def kept_inside(node: Expr) -> Expr:
+        if node.op != "element" or not axes_in(node):
+            return node
+        indices = [clamp(i, 0, extent - 1) for i, extent in zip(node.indices, node.tensor.shape, strict=True)]
+        return node.tensor.element(indices, node.mask & all_of(x for x in tests if axes_in(x) <= axes_in(node)))
+
+    return transform(formula, kept_inside)
 
 
 def is_dequantized(read: Expr) -> bool:

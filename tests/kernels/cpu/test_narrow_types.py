@@ -160,6 +160,20 @@ def test_int8_copes_with_a_few_large_channels(depth):
     assert relative_error(tilecast.compile(net, (x,), precision="int8")(x), net(x).detach()) < 0.08
 
 
+def test_int8_where_whole_sums_lie_in_the_padding():
+    torch.manual_seed(0)
+    pointwise = nn.Conv2d(64, 32, 1, padding=1)
+    flat = nn.Conv2d(64, 32, (1, 3), padding=1)
+    linear = nn.Linear(64, 32)
+
+    def function(x):
+        return pointwise(x), flat(x), linear(F.pad(x.permute(0, 2, 3, 1), (0, 0, 4, 5)))
+
+    x = randn(3, 64, 11, 11)
+    results = tilecast.compile(as_module(function), (x,), precision="int8")(fenced(x))
+    assert all(relative_error(y, exact.detach()) < 2e-2 for y, exact in zip(results, function(x), strict=True))
+
+
 def test_dynamic_quantisation_as_onnx_runtime_writes_it(target):
     weights = np.random.default_rng(0).integers(-127, 128, (64, 40)).astype("i1")
     text = """(float[n, 64] x) => (int32[n, 40] y) {
