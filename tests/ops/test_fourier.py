@@ -57,6 +57,8 @@ def test_a_dynamic_length(options):
     drawn = np.random.default_rng(0).integers(2, 5000, 20)
     for length in [2, 12, 17] if options else [*range(2, 70), *drawn.tolist(), 2**15, 48000, 1_000_003]:
         assert_matches(module, function, randn(2, length))
+    for length in () if options else (2, 11, 56, 343, 2048, 2100):  # Rows that fill lanes may take one step.
+        assert_matches(module, function, randn(19, length))
 
 
 def test_a_row_with_nan_spoils_no_other():

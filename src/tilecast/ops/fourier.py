@@ -7,8 +7,8 @@ shorter ones, a length with large prime factors becomes a convolution, and a rea
 import math
 from collections.abc import Callable
 
-from tilecast.ir.expr import ONE, Expr, Size, as_index, complex_numbers, fresh_axis, index, reduction
-from tilecast.ir.expr.reduction import LONGEST_FOURIER
+from tilecast.ir.expr import FALSE, ONE, Expr, Size, as_index, complex_numbers, fresh_axis, index, reduction
+from tilecast.ir.expr.reduction import DYNAMIC_PRIMES, LONGEST_FOURIER
 from tilecast.ir.expr.rewrite import estimate
 from tilecast.ir.expr.scalar import all_of, minimum, select
 from tilecast.ir.graph.recording import compute, require
@@ -158,7 +158,7 @@ def _by_convolution(x: Tensor, padded: Expr, transform: Callable[[Tensor], Tenso
 
 
 def _of_dynamic_length(x: Tensor) -> Tensor:
-    """Two steps if the length is a product of 2s, 3s and 5s, and else a convolution. The other way gets no elements."""
+    """One or two steps if the length has only small factors, and else a convolution. Other ways get no elements."""
     length = x.shape[-1]
     require(length <= LONGEST_DYNAMIC, f"a dynamic transform has at most {LONGEST_DYNAMIC} points, not {{}}", length)
 
@@ -172,9 +172,11 @@ def _of_dynamic_length(x: Tensor) -> Tensor:
     def named(size: Expr, greatest: int = LONGEST_FOURIER) -> Expr:
         return named_size(size, 0, greatest)
 
-    root, smooth = (index.product(divisor(prime, step) for prime in (2, 3, 5)) for step in (2, 1))
+    root, smooth = (index.product(divisor(prime, step) for prime in DYNAMIC_PRIMES) for step in (2, 1))
     is_direct = all_of([smooth.eq(length), length // root <= LONGEST_FOURIER])
-    first, rest = (named(select(is_direct, size, 0)) for size in (length // root, root))
+    rows = next((extent for extent in reversed(x.shape[:-1]) if extent is not ONE), ONE)
+    is_whole = is_direct & (length <= LONGEST_IN_CACHE) & (rows >= FEWEST_ROWS) & has_row_kernels.get()
+    first, rest = (named(select(is_direct & ~is_whole, size, 0)) for size in (length // root, root))
     direct = _in_two_steps(narrow(x, x.rank - 1, 0, first * rest), first, rest)
 
     side = ONE
@@ -188,7 +190,17 @@ def _of_dynamic_length(x: Tensor) -> Tensor:
         high = select(wide * lower >= 2 * length, lower, high)
     high = named(high)
     convolved = _by_convolution(narrow(x, x.rank - 1, 0, others), wide * high, lambda y: _in_two_steps(y, wide, high))
-    return compute(x.shape, lambda *i: select(i[-1] < others, padded_element(convolved, i), padded_element(direct, i)))
+    ways = [convolved]
+    if is_whole is not FALSE:
+        ways.append(_short(narrow(x, x.rank - 1, 0, named(select(is_whole, length, 0)))))
+
+    def element(*i: Expr) -> Expr:
+        value = padded_element(direct, i)
+        for way in ways:
+            value = select(i[-1] < way.shape[-1], padded_element(way, i), value)
+        return value
+
+    return compute(x.shape, element)
 
 
 def _inverse(x: Tensor, transform: Callable[[Tensor], Tensor] = _forward) -> Tensor:

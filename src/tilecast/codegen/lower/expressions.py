@@ -21,7 +21,7 @@ def expanded(node: Expr, legal: Legal) -> Expr | None:
         case "exp_of_nonpositive" if legal.has_exp2 and node.dtype is F32:
             return apply("exp2", node.args[0] * math.log2(math.e))
         case "sin" | "cos" if legal.has_cheap_branches:
-            return maths.sine_with_shortcut(node.op, *node.args)
+            return maths.sine(node.op, node.args[0], has_shortcuts=True)
         case op if op in maths.EXPANSIONS:
             return maths.EXPANSIONS[op](*node.args)
         case "cast":

@@ -7,6 +7,7 @@ within a few units in the last place. f64 uses Taylor series, which are slower b
 import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
@@ -37,6 +38,7 @@ _LOG_NORMAL_TAIL = (
     *(0.00817881722, -0.00083803528, 4.96576459e-05, -1.26376941e-06),
 )
 _NORMAL_END = 12.9488
+_MODERATE = {F32: (14, 4), F64: (24, 3)}  # The bits of an angle that is, and the pieces of pi that reduce it.
 _INVERSE_PI = (  # The hexadecimal digits of 1/pi.
     "517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5EF5DE2B0DB92371D2126E9700324977504E8C9"
     "0E7F0EF58E5894D39F74411AFA975DA24274CE38135A2FBF209CC8EB1CC1A99CFA4E422FC5DEFC941D8FFC4BFFEF02"
@@ -173,8 +175,11 @@ def _with_inverse_pi(x: Expr) -> tuple[Expr, list[Expr]]:
     return x * scale, factors
 
 
-def _sine(x: Expr, phase: float) -> Expr:
-    """sin(x + phase*pi). Products with 28-bit pieces of 1/pi are exact, so whole turns drop out."""
+def _acute(x: Expr, phase: float) -> Expr:
+    """The acute angle with the sine of x + phase*pi.
+
+    Products with 28-bit pieces of 1/pi are exact, so whole turns drop out.
+    """
     wide, factors = _with_inverse_pi(x)
     pieces = [wide]
     if x.dtype is F64:
@@ -190,8 +195,7 @@ def _sine(x: Expr, phase: float) -> Expr:
         for piece in pieces:
             total = total + wrapped(piece * factor)
     total = wrapped(total)
-    angle = (select(abs(total) > 0.5, select(total > 0, 1 - total, -1 - total), total) * math.pi).to(x.dtype)
-    return _sine_of_acute(angle)
+    return (select(abs(total) > 0.5, select(total > 0, 1 - total, -1 - total), total) * math.pi).to(x.dtype)
 
 
 def _sine_of_acute(angle: Expr) -> Expr:
@@ -209,19 +213,27 @@ def _pieces_of_pi(bits: int, count: int) -> Iterator[float]:
     yield float(rest)
 
 
-def sine_with_shortcut(op: str, x: Expr) -> Expr:
-    """`op` is sin or cos. Few angles are so large that their turns times short pieces of pi are not exact."""
+def _acute_if_moderate(x: Expr, phase: float) -> Expr:
+    """As `_acute`, for angles whose turns times short pieces of pi are exact."""
     integer, mantissa_bits, _ = _format(x.dtype)
-    range_bits, count = (14, 4) if x.dtype is F32 else (24, 3)
-    phase = 0.5 if op == "cos" else 0
+    range_bits, count = _MODERATE[x.dtype]
     rounder = 1.5 * 2**mantissa_bits
     shifted = multiply_add(x, 1 / math.pi, phase) + rounder
-    angle = x
     for piece in _pieces_of_pi(mantissa_bits + 1 - range_bits, count):
-        angle = multiply_add(shifted - rounder - phase, -piece, angle)
+        x = multiply_add(shifted - rounder - phase, -piece, x)
     sign = bitcast(shifted, integer) << integer.bits - 1
-    usual = _sine_of_acute(bitcast(bitcast(angle, integer) ^ sign, x.dtype))
-    return intern("rarely", x.dtype, (~(abs(x) < 2**range_bits), EXPANSIONS[op](x), usual))
+    return bitcast(bitcast(x, integer) ^ sign, x.dtype)
+
+
+def sine(op: str, x: Expr, has_shortcuts: bool = False) -> Expr:
+    """`op` is sin or cos."""
+    phase = 0.5 if op == "cos" else 0
+    angle = _acute(x, phase)
+    for dtype in dict.fromkeys([F64, x.dtype]) if has_shortcuts else ():
+        is_large = ~(abs(x) < 2 ** _MODERATE[dtype][0])
+        angle = intern("rarely", x.dtype, (is_large, angle, _acute_if_moderate(x.to(dtype), phase).to(x.dtype)))
+    result = _sine_of_acute(angle)
+    return result if phase else select(x.eq(0), x, result)  # A zero keeps its sign.
 
 
 def power(x: Expr, y: Expr) -> Expr:
@@ -247,7 +259,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "tanh": tanh,
     "erf": erf,
     "normal_cdf": normal_cdf,
-    "sin": lambda x: select(x.eq(0), x, _sine(x, 0)),  # A zero keeps its sign.
-    "cos": lambda x: _sine(x, 0.5),
+    "sin": partial(sine, "sin"),
+    "cos": partial(sine, "cos"),
     "pow": power,
 }

@@ -58,8 +58,9 @@ SORT = "position_in_order"
 
 # One part of one element of a Fourier transform. Its operands are which part and which frequency, the two parts of the
 # root of unity exp(-2πi j / n), and those of the signal at j. The length has no large prime factor, and if it is
-# dynamic none but 2, 3 and 5. It may only be the whole body of a tensor.
+# dynamic none but these. It may only be the whole body of a tensor.
 FOURIER = "fourier"
+DYNAMIC_PRIMES = 2, 3, 5, 7
 LONGEST_FOURIER = 2**13
 
 # These reduce a term over the places where walks end, such as the leaves of a forest. They bind three axes: the walks,

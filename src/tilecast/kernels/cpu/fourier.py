@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilecast.ir.expr import ONE, ZERO, Expr, axis, complex_numbers, const, index, lane
-from tilecast.ir.expr.reduction import LONGEST_FOURIER, axes_of, operands_of
+from tilecast.ir.expr.reduction import DYNAMIC_PRIMES, LONGEST_FOURIER, axes_of, operands_of
 from tilecast.ir.expr.rewrite import find, substitute
 from tilecast.ir.expr.scalar import advance, load, maximum, multiply_add
 from tilecast.ir.kernel import Builder, effects
@@ -20,7 +20,7 @@ from tilecast.targets.cpu import Cpu
 from tilecast.tiles.cpu.transpose import transposing
 from tilecast.tiles.vectors import Step, block_length, evaluate
 
-DYNAMIC_RADICES = 4, 2, 3, 5
+DYNAMIC_RADICES = 4, *DYNAMIC_PRIMES
 POINT_COST = 64
 
 
