@@ -26,6 +26,15 @@ Selection = tuple[Shape, Callable[[Sequence[Expr]], Sequence[Expr]]]  # A shape,
 Lookup = Callable[[Sequence[Expr]], Expr]
 
 
+def _zigzag(x: Expr) -> Expr:
+    """Numbers 0, -1, 1, -2 and so on from 0 up, so that those from -n to n - 1 are those below 2n."""
+    return (x << 1 ^ x >> 63).to(U64)
+
+
+def _from_zigzag(code: Expr) -> Expr:
+    return (code >> 1).to(I64) ^ -(code & 1).to(I64)
+
+
 def _checked(indices: Tensor, extent: Expr, negative_wraps: bool) -> Lookup:
     """Require that all `indices` fit `extent`, and return a way to read them as positions."""
     if not indices.dtype.is_integer:
@@ -36,13 +45,12 @@ def _checked(indices: Tensor, extent: Expr, negative_wraps: bool) -> Lookup:
         return select(position < 0, position + extent, position) if negative_wraps else position
 
     def distance(*at: Expr) -> Expr:
-        """As an unsigned number. Where they wrap, indices go in the order 0, -1, 1, -2."""
         given = indices[at].to(I64)
-        return (given << 1 ^ given >> 63 if negative_wraps else given).to(U64)
+        return _zigzag(given) if negative_wraps else given.to(U64)
 
     if in_range(unclamped(positions_for(indices.shape)), extent).value is not True:
         farthest = reduction.reduce("max", indices.shape, distance)
-        culprit = (farthest >> 1).to(I64) ^ -(farthest & 1).to(I64) if negative_wraps else farthest.to(I64)
+        culprit = _from_zigzag(farthest) if negative_wraps else farthest.to(I64)
         all_fit = indices.size.eq(0) | (farthest < ((1 + negative_wraps) * extent).to(U64))
         require(all_fit, "index {} is out of range for a dimension of {}", culprit.to(INDEX), extent)
     return lambda at: clamp(unclamped(at), 0, extent - 1)

@@ -13,7 +13,7 @@ from tilecast.ir.graph.tensors import Compute, Constant, Tensor, stored_formula
 from tilecast.passes.operands import Operands
 from tilecast.support.dtypes import F32
 
-FAINT = 2.0**-100
+FAINT = 2.0**-126  # The least normal number.
 ORDINARY = 2.0**-30  # A tensor with no weight this large is meant to be small, and stays as it is.
 SAMPLES = 509  # Enough to find faint weights that are many enough to matter, without reading the others from disk.
 

@@ -105,6 +105,16 @@ def test_convolutions_of_one_input_share_its_copy():
     assert_same(module(fenced(x)), expected)
 
 
+def test_gathers_one_by_one_beside_padding():
+    def function(x):
+        pooled = F.max_pool1d(F.pad(F.pad(x, (1, 3), "reflect"), (2, 0), value=-torch.inf), 3, 2)
+        return F.pad(pooled.triu(-1), (1, 2), value=3.0)
+
+    free = torch.export.Dim.AUTO
+    module = tilecast.compile(as_module(function), (randn(1, 15, 7),), dynamic_shapes=[({1: free, 2: free},)])
+    assert_same(module(fenced(x := randn(1, 9, 40))), function(x))
+
+
 def test_nan_in_the_other_factor_counts_beside_padding():
     def function(x, y):
         return (F.pad(x, (0, 0, 2, 2)) * y).sum(0)

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilecast.ir.expr import ONE, ZERO, Expr, const, index, lane
+from tilecast.ir.expr import ONE, ZERO, Expr, const, index
 from tilecast.ir.expr.patterns import axes_in
 from tilecast.ir.expr.reduction import unrolled
 from tilecast.ir.expr.rewrite import estimate, find, substitute
 from tilecast.ir.expr.scalar import advance, clamp, maximum, minimum
-from tilecast.ir.kernel import Builder, effects
+from tilecast.ir.kernel import Builder, effects, lanes_for
 from tilecast.ir.nest import RESULT, LoopNest, extents, flattened
 from tilecast.kernels.cpu.base import CpuKernel
 from tilecast.kernels.cpu.loop_schedule import TASK_COST, LoopSchedule, LoopScheduler, is_short
-from tilecast.kernels.cpu.pieces import interior_of, pieces_of
+from tilecast.kernels.cpu.pieces import Piece, interior_of, pieces_of
 from tilecast.kernels.cpu.row_writer import Bindings, RowWriter
 from tilecast.kernels.rows import Rows
 from tilecast.support.dtypes import F32
@@ -142,42 +142,42 @@ class LoopKernel(CpuKernel):
     def _vectors(self, writer: RowWriter, spans: Spans, across: Expr, together: list[Bindings]) -> None:
         """Run along a block of the axis that lanes run across."""
         starts = {a: span.start for a, span in spans.items()}
-        unroll = self.schedule.vectors
-
-        def emit(own: RowWriter, steps: Sequence[Step]) -> None:
-            points = [[(starts | at | {across: step.position}, step.mask) for at in together] for step in steps]
-            if self.schedule.interleaves:
-                for each in points:
-                    own.store_interleaved(each)
-            else:
-                own.across([point for each in zip(*points, strict=True) for point in each])
-
         for piece in pieces_of(writer.rows.formulas, across, in_addresses=True):
-            own = writer.within(piece)
-            interior = interior_of(own.rows.formulas, across, own.rows.taps)
-            part = piece.part_of(spans[across])
-            if (
-                self.scheduler.is_short_gather(own.rows, across, piece.stop - piece.start)
-                and not self.schedule.interleaves
-            ):
-                for steps in vector_steps(own.code, part.length, 1, start=part.start):
-                    emit(replace(own, width=1), steps)
-                continue
-            if unroll == 1 and interior is not None:
-                # Its loads have masks anyway, so the last vector needs no code of its own.
-                with own.code.loop(index.ceildiv(part.length, self.width)) as n:
-                    done = n * self.width + lane(self.width)
-                    emit(own, [Step(part.start + done, done < part.length)])
-                continue
-            for steps in vector_steps(own.code, part.length, self.width, unroll, part.start):
+            for own, steps in self._steps(writer.within(piece), piece, spans[across], across):
+                points = [[(starts | at | {across: step.position}, step.mask) for at in together] for step in steps]
+                if self.schedule.interleaves:
+                    for each in points:
+                        own.store_interleaved(each)
+                else:
+                    own.across([point for each in zip(*points, strict=True) for point in each])
+
+    def _steps(
+        self, writer: RowWriter, piece: Piece, span: Span, across: Expr
+    ) -> Iterator[tuple[RowWriter, list[Step]]]:
+        """The vectors that cover a piece, a few in each loop or branch that this opens, with the writer for them."""
+        code = writer.code
+        part = piece.part_of(span)
+        unroll = self.schedule.vectors
+        interior = interior_of(writer.rows.formulas, across, writer.rows.taps)
+        is_short_gather = self.scheduler.is_short_gather(writer.rows, across, piece.stop - piece.start)
+        if is_short_gather and not self.schedule.interleaves:
+            for steps in vector_steps(code, part.length, 1, start=part.start):
+                yield replace(writer, width=1), steps
+        elif interior is not None and unroll == 1:
+            # Its loads have masks anyway, so the last vector needs no code of its own.
+            with code.loop(index.ceildiv(part.length, self.width)) as n:
+                done = n * self.width + lanes_for(self.width)
+                yield writer, [Step(part.start + done, done < part.length)]
+        else:
+            for steps in vector_steps(code, part.length, self.width, unroll, part.start):
                 if interior is None or len(steps) < unroll:
-                    emit(own, steps)
+                    yield writer, steps
                     continue
                 first = in_first_lane(steps[0].position)
                 is_inside = interior.holds(first, first + unroll * self.width - 1)
-                for condition, variant in (is_inside, own.within(interior)), (~is_inside, own):
-                    with own.code.when(condition):
-                        emit(variant, steps)
+                for condition, variant in (is_inside, writer.within(interior)), (~is_inside, writer):
+                    with code.when(condition):
+                        yield variant, steps
 
     def _transposing(self, writer: RowWriter, spans: Spans, across: Expr, down: Expr) -> None:
         starts = {a: span.start for a, span in spans.items()}
