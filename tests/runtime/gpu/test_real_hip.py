@@ -112,6 +112,7 @@ def test_a_module_loads_and_computes(chip, is_old, under_hip, tmp_path, monkeypa
     from test_gpu_modules import TABLE, WEIGHTS, lookup_and_multiply
 
     if is_old:
+        monkeypatch.setenv("TILECAST_CACHE_DIR", str(tmp_path))  # The other case has cached the same model.
         monkeypatch.setattr("tilecast.codegen.link.code_object.with_symbol_table", lambda code_object: code_object)
     module = tilecast.compile(lookup_and_multiply(), target=chip)
     ids = np.arange(70) % 7
