@@ -105,7 +105,7 @@ class AttentionKernel(CpuKernel):
 
     def adopt(self, schedule: AttentionSchedule) -> None:
         self.schedule = s = schedule
-        self.lanes = [first + lane(self.width) for first in range(0, s.block_queries, self.width)]
+        self.lanes = s.lanes(self.width)
         self.counts = [*extents(self.batch), index.ceildiv(self.queries.extent, s.block_queries)]
         self.tasks = index.product(self.counts)
         self.work = self.tasks * s.block_queries * self.keys.extent * (self.key_row[1].extent + self.column.extent)

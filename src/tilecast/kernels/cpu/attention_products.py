@@ -29,6 +29,10 @@ class AttentionSchedule:
     block_keys: int
     unroll: int
 
+    def lanes(self, width: int) -> list[Expr]:
+        """The queries of each of a block's vectors."""
+        return [first + lane(width) for first in range(0, self.block_queries, width)]
+
 
 @dataclass(frozen=True)
 class BlockProducts:
@@ -76,7 +80,7 @@ class BlockProducts:
 
     @property
     def _lanes(self) -> list[Expr]:
-        return [first + lane(self.width) for first in range(0, self.schedule.block_queries, self.width)]
+        return self.schedule.lanes(self.width)
 
     def _matrix(self, rows: int, columns: int, dtype: DType) -> Matrix:
         stride = -(-columns // self.width) * self.width

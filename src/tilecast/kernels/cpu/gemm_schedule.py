@@ -44,9 +44,10 @@ def gemm_schedules(
     step = stride_of(read, c.m)
     # Rows at a fixed distance share one address register, unless at a multiple of 4 KiB they would share a set of L1.
     is_regular = step is not None and read.mask is TRUE and (step.value or 0) * read.dtype.bytes % 4096
-    shapes = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8, product.atom)
     if product.in_tiles:
         shapes = _shapes_in_tiles(c, product)
+    else:
+        shapes = ranked_shapes(cpu, width, [c.m.extent], c.n.extent, 12 if is_regular else 8, product.atom)
     best, *others = (shape for shape in shapes if panel in (None, shape.vectors * width))
     # A block, the next one as it is prefetched, and the rows that pass through, all share the L2 cache.
     first = _blocked(c, product, cpu, is_packed, best, cpu.l2_bytes // 4)
